@@ -1,0 +1,96 @@
+"""Runs a TVM build: writes a step into the plan's input tensors, calls the VM once, and copies the results out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from numpy.typing import NDArray
+
+from infopt.runtime.executor import Executor, Integers, Placement, Result
+from infopt.runtime.memory import lazy_zeros
+from infopt.runtime.signature import Signature
+
+from .cache import PagedCache
+from .plan import Place, Plan, Stored
+from .threads import use_threads
+
+
+def _for_vm(arrays: list[NDArray[Any]]) -> Any:
+    """Tensors over the same memory. The kernels take 64-byte alignment for granted, so it is checked here."""
+    return tvm_ffi.Array([tvm_ffi.from_dlpack(array, require_alignment=64, require_contiguous=True) for array in arrays])
+
+
+class TvmExecutor(Executor):
+    def __init__(
+        self, module: Any, plan: Plan, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int
+    ) -> None:
+        super().__init__(signature)
+        self._plan, self._threads = plan, threads
+        self._machine = tvm.runtime.vm.VirtualMachine(module, tvm.cpu())
+        self._functions = {name: self._machine[name] for name in signature.graphs}
+        self._arrays = [
+            tensors[slot.name] if isinstance(slot, Stored) else lazy_zeros(slot.shape, slot.dtype)
+            for slot in plan.tensors
+        ]
+        self._tensors = _for_vm(self._arrays)
+        self._cache = PagedCache(plan.pools)
+        self._bound_cache = (self._cache.arrays, _for_vm(self._cache.arrays))
+
+    def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:
+        io, arrays, sizes = self._plan.io, self._arrays, self.signature.graphs[graph]
+        tokens = rows = pages = 0
+        for placement in placements:
+            span = slice(tokens, tokens + len(placement.tokens))
+            arrays[io.ids][span, 0] = placement.tokens
+            arrays[io.positions][span, 0] = placement.positions
+            arrays[io.wanted][rows : rows + len(placement.wanted), 0] = [tokens + index for index in placement.wanted]
+            if placement.states is not None:
+                arrays[io.states][span, : placement.states.shape[1]] = placement.states
+            if sizes.uses_cache:
+                pages += self._describe_cache(placement, span, pages)
+            tokens, rows = span.stop, rows + len(placement.wanted)
+
+        use_threads(self._threads)
+        self._functions[graph](self._tensors, self._cache_tensors(), tokens, rows, top_k)
+
+        outputs = self._plan.outputs[graph]
+        hidden = arrays[outputs.hidden][:rows, : sizes.hidden].copy()
+        if not top_k:
+            return Result(hidden, arrays[outputs.logits][:rows, : sizes.logits].copy())
+        return Result(hidden, arrays[io.top_logits][:rows, :top_k].copy(), arrays[io.top_ids][:rows, :top_k].astype(int))
+
+    def _describe_cache(self, placement: Placement, span: slice, first_page: int) -> int:
+        """Tell the attention kernel what each token of a span writes and sees. Returns the pages listed."""
+        io, arrays, end = self._plan.io, self._arrays, len(placement.entry_positions)
+        table = self._cache.reserve(placement.slot, end)
+        arrays[io.pages][first_page : first_page + len(table)] = table
+        places, entries = arrays[io.places][span], np.arange(placement.cached, end)
+        places[:, Place.TABLE], places[:, Place.ENTRY] = first_page, entries
+        if placement.paths is None:
+            places[:, Place.RUN] = places[:, Place.LENGTH] = entries + 1
+        else:
+            places[:, Place.RUN] = placement.cached
+            places[:, Place.LENGTH] = [placement.cached + len(path) for path in placement.paths]
+            for token, path in enumerate(placement.paths, span.start):
+                arrays[io.paths][token, : len(path)] = path
+        for window, index in io.too_old.items():
+            if window:
+                arrays[index][span] = placement.out_of_window(window)
+        return len(table)
+
+    def _cache_tensors(self) -> Any:
+        if self._bound_cache[0] is not self._cache.arrays:
+            self._bound_cache = (self._cache.arrays, _for_vm(self._cache.arrays))
+        return self._bound_cache[1]
+
+    def _move(self, slot: int, sources: Integers, targets: Integers) -> None:
+        self._cache.move(slot, sources, targets)
+
+    def _truncate(self, slot: int, length: int) -> None:
+        self._cache.truncate(slot, length)
+        self._cache_tensors()  # Lets go of the old arrays, if the cache shrank.
+
+    def _copy(self, source: int, target: int, length: int) -> None:
+        self._cache.copy(source, target, length)

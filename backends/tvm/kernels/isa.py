@@ -1,0 +1,120 @@
+"""The instruction sets, behind the one thing they do differently: dot products of bytes.
+
+A vector of weight codes holds four consecutive inputs in each 32-bit lane, one output to a lane. It meets a quad:
+four int8 activations, repeated in every lane.
+"""
+
+from collections.abc import Collection, Sequence
+
+from tvm import tirx
+
+from .dsl import Expr, bitcast, dtype, intrinsic, let, like, splat
+
+
+class Isa:
+    """The portable fallback, which the others specialize."""
+
+    lanes = 8
+    """32-bit lanes in a register."""
+    rows = 2
+    """Tokens whose sums for one tile of outputs fit in the registers."""
+
+    def operand(self, codes: Expr, bits: int) -> Expr:
+        """Get unsigned codes ready for `multiply_add`. The work is shared by all the tokens."""
+        return let(bitcast(codes, "int8") if bits < 8 else _signed(codes))
+
+    def zero_point(self, bits: int) -> int:
+        """What is still to be subtracted from each code after `operand`."""
+        return 2 ** (bits - 1) if bits < 8 else 0
+
+    def multiply_add(self, total: Expr | None, terms: Sequence[tuple[Expr, Expr]], bits: int) -> Expr:
+        """Add two `(operand, quad)` products to a block's running sum, or start one."""
+        total = splat(0, self.lanes, "int32") if total is None else total
+        for operand, quad in terms:
+            total = self.dot(total, operand, quad)
+        return total
+
+    def dot(self, total: Expr, operand: Expr, quad: Expr) -> Expr:
+        """Add each lane's four products to int32 `total`. Any target can take bytes out of lanes by shifts."""
+        for byte in range(4):
+            total += _signed_byte(operand, byte) * _signed_byte(quad, byte)
+        return total
+
+    def widen(self, total: Expr) -> Expr:
+        """A finished running sum as int32 lanes."""
+        return total
+
+
+def _signed_byte(value: Expr, byte: int) -> Expr:
+    words = bitcast(value, "int32")
+    return tirx.shift_right(tirx.shift_left(words, like(24 - 8 * byte, words)), like(24, words))
+
+
+def _signed(codes: Expr) -> Expr:
+    """8-bit codes less 128."""
+    return bitcast(tirx.bitwise_xor(codes, like(128, codes)), "int8")
+
+
+class Avx2(Isa):
+    """`pmaddubsw` multiplies unsigned by signed bytes and sums pairs into int16, which narrow codes fill slowly."""
+
+    lanes, rows = 8, 4
+
+    def multiply_add(self, total: Expr | None, terms: Sequence[tuple[Expr, Expr]], bits: int) -> Expr:
+        sums = [self._pairs(operand, quad, bits) for operand, quad in terms]
+        # A pair of products is at most 2 * 127 * (2 ** bits - 1). int16 holds eight such at 4 bits, and two at 6.
+        if bits > 6:
+            sums = [self.widen(pairs) for pairs in sums]
+        both = sums[0] + sums[1] if bits <= 4 else self.widen(sums[0] + sums[1])
+        return both if total is None else total + both
+
+    @staticmethod
+    def _pairs(operand: Expr, quad: Expr, bits: int) -> Expr:
+        if bits == 8:  # Full bytes would saturate a pair. |w| * (x * sign(w)) cannot.
+            quad = intrinsic("int8x32", "x86.avx2.psign.b", quad, operand)
+            operand = intrinsic("int8x32", "abs", operand, tirx.const(False, "bool"))
+        return intrinsic("int16x16", "x86.avx2.pmadd.ub.sw", operand, quad)
+
+    def widen(self, total: Expr) -> Expr:
+        return total if dtype(total) == "int32x8" else intrinsic("int32x8", "x86.avx2.pmadd.wd", total, like(1, total))
+
+
+class AvxVnni(Isa):
+    """`vpdpbusd` multiplies unsigned by signed bytes and sums each lane's four into int32."""
+
+    lanes, rows = 8, 4
+
+    def operand(self, codes: Expr, bits: int) -> Expr:
+        return let(codes)
+
+    def zero_point(self, bits: int) -> int:
+        return 2 ** (bits - 1)
+
+    def dot(self, total: Expr, operand: Expr, quad: Expr) -> Expr:
+        return intrinsic(dtype(total), f"x86.avx512.vpdpbusd.{32 * self.lanes}", total, operand, quad)
+
+
+class Avx512Vnni(AvxVnni):
+    lanes, rows = 16, 8
+
+
+class NeonDot(Isa):
+    """`sdot` multiplies signed bytes and sums each lane's four into int32."""
+
+    lanes, rows = 4, 4
+
+    def dot(self, total: Expr, operand: Expr, quad: Expr) -> Expr:
+        return intrinsic("int32x4", "aarch64.neon.sdot", total, operand, quad)
+
+
+_BY_FEATURE: dict[str, Isa] = {
+    "avx512vnni": Avx512Vnni(),
+    "avxvnni": AvxVnni(),
+    "avx2": Avx2(),
+    "dotprod": NeonDot(),
+}
+
+
+def best_isa(features: Collection[str]) -> Isa:
+    """The fastest instruction set among a CPU's LLVM features."""
+    return next((isa for feature, isa in _BY_FEATURE.items() if feature in features), Isa())

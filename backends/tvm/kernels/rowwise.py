@@ -1,0 +1,233 @@
+"""Everything between two matrix products, fused into one kernel that takes a token through all of it.
+
+An op here reads and writes one token's rows. Rows that nothing later needs stay on the stack.
+"""
+
+import operator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tvm import tirx
+
+from infopt.ir.packing import BLOCK, QUADS, TILE, round_up
+
+from . import dsl, functions
+from .dsl import Array, Buffer, Expr, Register, bitcast, cast, fma, let, like, load, loop, splat, store, sweep, when
+from .formats import BLOCK_WORDS, SCALE, OFFSET, Floats, Packed
+from .isa import Isa
+
+_LANES = 16
+_SERIAL_TOKENS = 2
+"""Up to this many tokens take less time than waking the threads."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One token's part of a value."""
+
+    buffer: Buffer
+    token: Expr
+    start: int
+
+    def read(self, column: Expr | int, count: int = 1) -> Expr:
+        return load(self.buffer, self.token, self.start + column, count=count)
+
+    def write(self, column: Expr | int, value: Expr) -> None:
+        store(self.buffer, self.token, self.start + column, value=value)
+
+
+class RowOp(Protocol):
+    def emit(self, result: Row, *operands: Any) -> None:
+        """Values come as rows, and weights as buffers."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A kernel's buffer by number: whole if `start` is None, and otherwise the token's row from that column."""
+
+    buffer: int
+    start: int | None
+
+
+@dataclass(frozen=True)
+class RowKernel:
+    """`(tokens, arguments...)`: runs `ops` in order on each token. Local rows are numbered after the arguments."""
+
+    arguments: tuple[Array, ...]
+    local_widths: tuple[int, ...]
+    ops: tuple[tuple[RowOp, tuple[Operand, ...]], ...]
+
+    def build(self, isa: Isa) -> tirx.PrimFunc:
+        def body(tokens: Expr, *arguments: Buffer) -> None:
+            for condition, over in ((tokens <= _SERIAL_TOKENS, loop), (tokens > _SERIAL_TOKENS, dsl.parallel)):
+                with when(condition):
+                    with over(tokens) as token:
+                        self._run(token, arguments)
+
+        return dsl.prim_func([None, *self.arguments], body)
+
+    def _run(self, token: Expr, arguments: tuple[Buffer, ...]) -> None:
+        places = [(buffer, token) for buffer in arguments] + [(dsl.scratch(1, n), 0) for n in self.local_widths]
+        for op, operands in self.ops:
+            op.emit(*(places[o.buffer][0] if o.start is None else Row(*places[o.buffer], o.start) for o in operands))
+
+
+@dataclass(frozen=True)
+class Lookup:
+    table: Floats | Packed
+    offset: int
+
+    def emit(self, result: Row, *operands: Any) -> None:
+        index, *stored = operands
+        table, row = self.table, let(dsl.index(index.read(0)) + self.offset)
+        if isinstance(table, Floats):
+            for column, count in sweep(table.shape[1], _LANES):
+                result.write(column, table.read(stored[0], row, column, count=count))
+            return
+        tile, output = let(tirx.truncdiv(row, TILE)), let(tirx.truncmod(row, TILE))
+        with loop(round_up(table.shape[1], BLOCK) // BLOCK) as block:
+            step = let(cast(load(stored[1], tile, tirx.truncdiv(block, table.group_size // BLOCK), output), "float32"))
+            for quad in range(QUADS):
+                codes = cast(table.codes(stored[0], (tile, block), dsl.index(quad // 2), quad % 2, output, 1), "float32")
+                result.write(block * BLOCK + 4 * quad, (codes - like(2 ** (table.bits - 1), codes)) * splat(step, 4))
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Copies the row that `wanted` names, from column `start` of a whole buffer."""
+
+    width: int
+    start: int
+
+    def emit(self, result: Row, *operands: Any) -> None:
+        wanted, source = operands
+        for column, count in sweep(self.width, _LANES):
+            result.write(column, load(source, wanted.read(0), self.start + column, count=count))
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """`function` is "add", "mul", "scale" (by `factor`) or the name of an activation."""
+
+    width: int
+    function: str
+    factor: float = 1.0
+
+    def emit(self, result: Row, *operands: Any) -> None:
+        arithmetic = {"add": operator.add, "mul": operator.mul, "scale": lambda x: x * like(self.factor, x)}
+        apply: Any = (arithmetic | functions.ACTIVATIONS)[self.function]
+        for column, count in sweep(self.width, _LANES):
+            result.write(column, apply(*(let(row.read(column, count)) for row in operands)))
+
+
+@dataclass(frozen=True)
+class AddBias:
+    bias: Floats
+
+    def emit(self, result: Row, *operands: Any) -> None:
+        x, bias = operands
+        for column, count in sweep(self.bias.shape[0], _LANES):
+            result.write(column, x.read(column, count) + self.bias.read(bias, column, count=count))
+
+
+@dataclass(frozen=True)
+class Norm:
+    width: int
+    size: int
+    centred: bool
+    eps: float
+    weight: Floats | None
+    bias: Floats | None
+
+    def emit(self, result: Row, *operands: Any) -> None:
+        x, *vectors = operands
+        with loop(self.width // self.size) as run:
+            start = let(run * self.size)
+            mean = self._mean(x, start, lambda values: values) if self.centred else None
+
+            def centre(values: Expr) -> Expr:
+                return values if mean is None else let(values - splat(mean, dsl.lanes(values)))
+
+            variance = self._mean(x, start, lambda values: (centred := centre(values)) * centred)
+            inverse = let(like(1, variance) / tirx.sqrt(variance + like(self.eps, variance)))
+            for column, count in sweep(self.size, _LANES):
+                y = centre(x.read(start + column, count)) * splat(inverse, count)
+                if self.weight:
+                    y *= self.weight.read(vectors[0], column, count=count)
+                if self.bias:
+                    y += self.bias.read(vectors[-1], column, count=count)
+                result.write(start + column, y)
+
+    def _mean(self, x: Row, start: Expr, term: Any) -> Expr:
+        partial = dsl.scratch(2 * _LANES)
+        store(partial, 0, value=splat(0, 2 * _LANES))
+        for column, count in sweep(self.size, 2 * _LANES):
+            store(partial, 0, value=load(partial, 0, count=count) + term(let(x.read(start + column, count))))
+        total = dsl.fold(operator.add, load(partial, 0, count=2 * _LANES))
+        return let(total / like(self.size, total))
+
+
+@dataclass(frozen=True)
+class Waves:
+    """The cosines, then the sines, of a position's rotary angles. Every layer that shares them reads this one row."""
+
+    frequencies: Floats
+    amplitude: float
+
+    def emit(self, result: Row, *operands: Any) -> None:
+        position, frequencies = operands
+        pairs = self.frequencies.shape[0]
+        with loop(pairs) as pair:
+            angle = let(cast(position.read(0), "float32") * self.frequencies.read(frequencies, pair))
+            result.write(pair, tirx.cos(angle) * like(self.amplitude, angle))
+            result.write(pairs + pair, tirx.sin(angle) * like(self.amplitude, angle))
+
+
+@dataclass(frozen=True)
+class Rotary:
+    width: int
+    head_size: int
+    pairs: int
+
+    def emit(self, result: Row, *operands: Any) -> None:
+        x, waves = operands
+        with loop(self.width // self.head_size) as head:
+            start = let(head * self.head_size)
+            for pair, count in sweep(self.pairs, _LANES):
+                low, high = (let(x.read(start + half + pair, count)) for half in (0, self.pairs))
+                cos, sin = (let(waves.read(half + pair, count)) for half in (0, self.pairs))
+                result.write(start + pair, low * cos - high * sin)
+                result.write(start + self.pairs + pair, fma(high, cos, low * sin))
+            for column, count in sweep(self.head_size - 2 * self.pairs, _LANES):
+                result.write(start + 2 * self.pairs + column, x.read(start + 2 * self.pairs + column, count))
+
+
+@dataclass(frozen=True)
+class Round:
+    """Rounds activations to int8, each block by its own largest magnitude, for weights with `zero_point`."""
+
+    width: int
+    zero_point: int
+
+    def emit(self, result: Row, *operands: Any) -> None:
+        (x,) = operands
+        for column, count in sweep(self.width, BLOCK):
+            values = let(x.read(column, BLOCK) if count == BLOCK else self._padded(x, column, count))
+            # Compared as integers, magnitudes keep their order and NaN is the greatest, so it is not lost.
+            largest = let(bitcast(dsl.fold(tirx.Max, bitcast(functions.absolute(values), "int32")), "float32"))
+            scale = let(largest * like(1 / 127, largest))
+            inverse = tirx.Select(largest > like(1e-30, largest), like(127, largest) / largest, like(0, largest))
+            biased = let(functions.round_to_int32(values * splat(inverse, BLOCK)))
+            levels = let(biased - functions.round_to_int32(splat(0, BLOCK)))
+            total = cast(dsl.fold(operator.add, levels), "float32")
+            words = let(tirx.truncdiv(column, BLOCK) * BLOCK_WORDS)
+            result.write(words, bitcast(cast(levels, "int8"), "float32"))
+            result.write(words + SCALE, scale)
+            result.write(words + OFFSET, total * scale * like(-self.zero_point, scale))
+
+    @staticmethod
+    def _padded(x: Row, column: Expr, count: int) -> Expr:
+        block = dsl.scratch(BLOCK)
+        store(block, 0, value=splat(0, BLOCK))
+        store(block, 0, value=x.read(column, count))
+        return load(block, 0, count=BLOCK)

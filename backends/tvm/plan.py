@@ -1,0 +1,79 @@
+"""What a build tells its executor: the tensors to pass to the VM, and which of them carry a step in and out.
+
+Every tensor is allocated once, for the largest step, so a step allocates nothing.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from pydantic import BaseModel
+
+PAGE = 32
+"""Cache entries in a page."""
+
+
+class Place(IntEnum):
+    """The columns of `Io.places`. A token sees the first `RUN` entries of its slot, then its row of `Io.paths`."""
+
+    TABLE = 0
+    """Where its slot's list starts in `Io.pages`."""
+    ENTRY = 1
+    """The entry that it writes."""
+    RUN = 2
+    LENGTH = 3
+    """How many entries it sees in all."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor of the artifact's weights."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Scratch:
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The cache for all heads of one size and type, whichever layer they are in."""
+
+    heads: int
+    head_size: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Io:
+    """Indexes into `Plan.tensors`."""
+
+    ids: int
+    positions: int
+    wanted: int
+    states: int
+    pages: int
+    """The page numbers of the step's slots, one list after another."""
+    places: int
+    paths: int
+    too_old: dict[int, int]
+    """For each window, how many of the entries that a token sees lie outside it. Window 0 is none: all zeros."""
+    top_logits: int
+    top_ids: int
+
+
+@dataclass(frozen=True)
+class Outputs:
+    hidden: int
+    logits: int
+
+
+class Plan(BaseModel, frozen=True):
+    """Each graph is a VM function of `(tensors, caches, tokens, rows, k)`; `caches` has each pool's keys and values."""
+
+    tensors: list[Stored | Scratch]
+    pools: list[Pool]
+    io: Io
+    outputs: dict[str, Outputs]

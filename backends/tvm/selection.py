@@ -1,0 +1,243 @@
+"""Chooses kernels for a graph's nodes, giving a list of calls on tensors that have no memory yet."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from torch import fx
+
+from infopt.ir import MAIN, FloatWeight, Program, Weight, ops, widths
+from infopt.ir.packing import BLOCK, round_up
+from infopt.ir.program import INPUTS, attributes, operands
+from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
+
+from .kernels import rowwise
+from .kernels.attention import Attention, Columns
+from .kernels.dsl import Array
+from .kernels.formats import Floats, Packed, rounded_width
+from .kernels.isa import Isa
+from .kernels.matmul import FloatMatmul, PackedMatmul, output_starts
+from .kernels.top_k import TopK
+from .plan import PAGE, Place, Pool
+
+Count = Literal["tokens", "rows", "k"]
+"""The integers that a step passes in."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Stored under a name in the artifact, or else scratch. Scratch that is `pinned` is never shared."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    stored: str | None = None
+    pinned: bool = False
+
+    @property
+    def array(self) -> Array:
+        return Array(self.shape if self.stored else (None, *self.shape[1:]), self.dtype)
+
+
+@dataclass(frozen=True)
+class Value:
+    """Columns of a tensor that has a row for each of the step's tokens, or for each wanted one."""
+
+    tensor: Tensor
+    count: Count
+    start: int = 0
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.tensor.shape[1], self.start)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """An index into the VM function's `caches`."""
+
+    index: int
+
+
+class Kernel(Protocol):
+    def build(self, isa: Isa) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Kernel
+    arguments: tuple[Count | int | Tensor | Cache, ...]
+
+
+@dataclass(frozen=True)
+class RowCall:
+    """An op that has yet to be fused with its neighbours. Its result is the first operand."""
+
+    op: rowwise.RowOp
+    count: Count
+    operands: tuple[Value | Tensor, ...]
+
+
+@dataclass
+class Selection:
+    calls: list[Call | RowCall]
+    hidden: Tensor
+    logits: Tensor
+
+
+def _per_token(*inner: int, dtype: str = "int32") -> Tensor:
+    return Tensor((MAX_STEP_TOKENS, *inner), dtype, pinned=True)
+
+
+@dataclass
+class Interface:
+    """What all of a program's graphs share: the tensors of `plan.Io`, and the layout of the cache."""
+
+    inputs: dict[str, Tensor]
+    pages: Tensor
+    places: Tensor = field(default_factory=lambda: _per_token(len(Place)))
+    paths: Tensor = field(default_factory=lambda: _per_token(MAX_STEP_TOKENS))
+    top_logits: Tensor = field(default_factory=lambda: _per_token(MAX_TOP_K, dtype="float32"))
+    top_ids: Tensor = field(default_factory=lambda: _per_token(MAX_TOP_K))
+    too_old: dict[int, Tensor] = field(default_factory=dict)
+    pools: list[Pool] = field(default_factory=list)
+    layers: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """For each layer, its pool and its first head there."""
+
+    @classmethod
+    def of(cls, program: Program) -> "Interface":
+        hidden = widths(program, program.main)[operands(program.main.output_node())[0]]
+        inputs = {name: _per_token(1) for name in INPUTS}
+        inputs["states"] = _per_token(round_up(hidden, BLOCK), dtype="float32")
+        most_pages = round_up(program.max_context + MAX_STEP_TOKENS, PAGE) // PAGE
+        interface = cls(inputs, Tensor((MAX_STEP_TOKENS * most_pages,), "int32", pinned=True))
+        heads: dict[tuple[int, str], int] = {}
+        for graph in program.graphs.values():
+            width = widths(program, graph)
+            for node in graph.find_nodes(op="call_function", target=ops.attention):
+                given = attributes(node)
+                interface.too_old.setdefault(given["window"] or 0, _per_token())
+                if given["layer"] not in interface.layers:
+                    kind = (width[node] // given["heads"], given["cache"])
+                    first = heads.setdefault(kind, 0)
+                    interface.layers[given["layer"]] = (list(heads).index(kind), first)
+                    heads[kind] += given["kv_heads"]
+        interface.pools = [Pool(count, *kind) for kind, count in heads.items()]
+        return interface
+
+
+def select(program: Program, interface: Interface, isa: Isa, graph: str = MAIN) -> Selection:
+    return _Selector(program, interface, isa, program.graphs[graph]).run()
+
+
+class _Selector:
+    def __init__(self, program: Program, interface: Interface, isa: Isa, graph: fx.Graph) -> None:
+        self.program, self.interface, self.isa, self.graph = program, interface, isa, graph
+        self.widths = widths(program, graph)
+        self.calls: list[Call | RowCall] = []
+        self.waves: dict[tuple[str, float], Value] = {}
+
+    def run(self) -> Selection:
+        values: dict[fx.Node, Any] = {}
+        for node in self.graph.nodes:
+            if node.op == "placeholder":
+                count: Count = "rows" if node.target == "wanted" else "tokens"
+                values[node] = Value(self.interface.inputs[str(node.target)], count)
+            elif node.op == "call_function":
+                values[node] = self.node(node, *fx.map_arg(node.args, values.__getitem__))
+        results = operands(self.graph.output_node())
+        hidden, logits = (self.from_start(values[node], self.widths[node]).tensor for node in results)
+        top = (self.interface.top_logits, self.interface.top_ids)
+        self.calls.append(Call(TopK(self.widths[results[1]], logits.shape[1]), ("rows", "k", logits, *top)))
+        return Selection(self.calls, hidden, logits)
+
+    def node(self, node: fx.Node, *inputs: Any) -> Value | tuple[Value, ...]:
+        given, width, x = attributes(node), self.widths[node], inputs[0]
+        match node.target:
+            case ops.embedding:
+                lookup = rowwise.Lookup(self.format(given["table"]), given["offset"])
+                return self.row(lookup, width, x, *self.stored(given["table"]))
+            case ops.linear:
+                return self.linears(x, [given["weight"]], [given["bias"]])[0]
+            case ops.linears:
+                return self.linears(x, given["weights"], given["biases"])
+            case ops.norm:
+                return self.norm(x, width, **given)
+            case ops.add_norm:
+                total = self.row(rowwise.Pointwise(width[0], "add"), width[0], *inputs)
+                return total, self.norm(total, width[0], **given)
+            case ops.rotary:
+                return self.rotary(x, inputs[1], width, **given)
+            case ops.attention:
+                return self.attention(inputs[:3], width, **given)
+            case ops.activation:
+                return self.row(rowwise.Pointwise(width, given["kind"]), width, x)
+            case ops.add | ops.mul | ops.scale as op:
+                return self.row(rowwise.Pointwise(width, op.__name__, **given), width, *inputs)
+            case ops.rows:
+                return self.row(rowwise.Gather(width, x.start), width, inputs[1], x.tensor)
+            case ops.pick:
+                return x[inputs[1]]
+        raise AssertionError(f"the verifier let {node.target} through")
+
+    def row(self, op: rowwise.RowOp, width: int, first: Value, *rest: Value | Tensor) -> Value:
+        result = Value(Tensor((MAX_STEP_TOKENS, round_up(width, BLOCK))), first.count)
+        self.calls.append(RowCall(op, first.count, (result, first, *rest)))
+        return result
+
+    def from_start(self, x: Value, width: int) -> Value:
+        return self.row(rowwise.Pointwise(width, "scale"), width, x) if x.start else x
+
+    def linears(self, x: Value, names: list[str], biases: list[str | None]) -> tuple[Value, ...]:
+        forms = tuple(self.format(name) for name in names)
+        first, starts = forms[0], output_starts(forms)
+        kernel: Kernel
+        if isinstance(first, Packed):
+            rounding = rowwise.Round(first.shape[1], self.isa.zero_point(first.bits))
+            x = self.row(rounding, rounded_width(first.shape[1]), x)
+            kernel = PackedMatmul(forms, x.columns.stride)
+        else:
+            x = self.from_start(x, first.shape[1])
+            kernel = FloatMatmul(forms, x.columns.stride)
+        y = Tensor((MAX_STEP_TOKENS, starts[-1]))
+        self.calls.append(Call(kernel, (x.count, x.tensor, y, *(part for name in names for part in self.stored(name)))))
+        results = [Value(y, x.count, start) for start in starts[:-1]]
+        return tuple(
+            self.row(rowwise.AddBias(self.format(bias)), form.shape[0], result, *self.stored(bias)) if bias else result
+            for result, form, bias in zip(results, forms, biases, strict=True)
+        )
+
+    def norm(self, x: Value, width: int, kind: str, size: int, eps: float, weight: str | None, bias: str | None) -> Value:
+        gain, shift = (self.format(name) if name else None for name in (weight, bias))
+        vectors = [part for name in (weight, bias) if name for part in self.stored(name)]
+        return self.row(rowwise.Norm(width, size, kind == "layer", eps, gain, shift), width, x, *vectors)
+
+    def rotary(self, x: Value, positions: Value, width: int, head_size: int, frequencies: str, amplitude: float) -> Value:
+        form = self.format(frequencies)
+        if (frequencies, amplitude) not in self.waves:
+            waves = self.row(rowwise.Waves(form, amplitude), 2 * form.shape[0], positions, *self.stored(frequencies))
+            self.waves[frequencies, amplitude] = waves
+        return self.row(rowwise.Rotary(width, head_size, form.shape[0]), width, x, self.waves[frequencies, amplitude])
+
+    def attention(self, inputs: tuple[Value, ...], width: int, layer: int, window: int | None, **given: Any) -> Value:
+        shared, result = self.interface, Value(Tensor((MAX_STEP_TOKENS, round_up(width, BLOCK))), "tokens")
+        pool, first_head = shared.layers[layer]
+        values = (*inputs, result)
+        columns = dict(zip(("query", "key", "value", "result"), (value.columns for value in values), strict=True))
+        kernel = Attention(head_size=width // given["heads"], pool_heads=shared.pools[pool].heads, **given, **columns)
+        caches = (Cache(2 * pool), Cache(2 * pool + 1))
+        tables = (shared.pages, shared.places, shared.paths, shared.too_old[window or 0])
+        self.calls.append(Call(kernel, ("tokens", first_head, *(value.tensor for value in values), *caches, *tables)))
+        return result
+
+    def format(self, name: str) -> Any:
+        return _format(self.program.weights[name])
+
+    def stored(self, name: str) -> list[Tensor]:
+        weight = self.program.weights[name]
+        parts = zip(weight.tensors(name).items(), _format(weight).arrays, strict=True)
+        return [Tensor(tuple(tensor.shape), array.dtype, stored=key) for (key, tensor), array in parts]
+
+
+def _format(weight: Weight) -> Floats | Packed:
+    if isinstance(weight, FloatWeight):
+        return Floats(weight.shape, weight.format)
+    return Packed(weight.shape, weight.bits, weight.group_size)

@@ -1,0 +1,89 @@
+"""Keeps a backend's build in step with the artifact, the machine and the libraries. Builds are derived data."""
+
+import hashlib
+import inspect
+import logging
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from infopt.artifact.folder import BUILDS, Artifact
+from infopt.artifact.manifest import Checksum
+from infopt.artifact.staging import staged
+from infopt.backend import Backend
+from infopt.cache import cache_folder
+from infopt.errors import ArtifactError
+from infopt.progress import Progress
+from infopt.version import VERSION
+
+if TYPE_CHECKING:
+    from infopt.ir import Program
+
+_log = logging.getLogger("infopt")
+_STAMP = "build.json"
+
+
+class _Stamp(BaseModel):
+    fingerprint: dict[str, str]
+    files: dict[str, Checksum]
+
+
+def write_build(artifact: Artifact, backend: Backend, fused: "Program", folder: Path, progress: Progress) -> None:
+    backend.build(fused, folder, progress)
+    files = {path.name: Checksum.of(path) for path in sorted(folder.iterdir())}
+    stamp = _Stamp(fingerprint=_fingerprint(artifact, backend), files=files)
+    (folder / _STAMP).write_text(stamp.model_dump_json(indent=1), encoding="utf-8")
+
+
+def current_build(artifact: Artifact, backend: Backend, rebuild: bool = False) -> Path:
+    """The folder of a build that is good here, made now if there is none."""
+    wanted = _fingerprint(artifact, backend)
+    own = artifact.folder / BUILDS / backend.name
+    cached = cache_folder() / "builds" / hashlib.sha256(repr(wanted).encode()).hexdigest()[:32]
+    reason = "a rebuild was asked for" if rebuild else _unusable(own, wanted)
+    if reason is None:
+        return own
+    if not rebuild and _unusable(cached, wanted) is None:
+        return cached
+    if find_spec("torch") is None:
+        raise ArtifactError(f"{artifact.folder} needs a new {backend.name} build ({reason}). Install torch to make it.")
+
+    from infopt.artifact.programs import read_program
+    from infopt.pipeline.run import fuse
+
+    is_writable = all(os.access(folder, os.W_OK) for folder in (artifact.folder, own.parent) if folder.exists())
+    destination = own if is_writable else cached
+    _log.warning("Building for %s in %s, since %s.", backend.name, destination, reason)
+    with staged(destination) as folder:
+        write_build(artifact, backend, fuse(read_program(artifact.folder)), folder, Progress())
+    return destination
+
+
+def _fingerprint(artifact: Artifact, backend: Backend) -> dict[str, str]:
+    code = f"{VERSION} {_code_digest(type(backend))}"
+    return {"program": artifact.digest, "infopt version": code, **backend.fingerprint()}
+
+
+def _code_digest(kind: type) -> str:
+    """A hash of a backend's source, so that installs from different commits never share a build."""
+    module = Path(inspect.getfile(kind))
+    files = sorted(module.parent.rglob("*.py")) if module.name == "__init__.py" else [module]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
+def _unusable(folder: Path, wanted: dict[str, str]) -> str | None:
+    """Why the build in `folder` cannot be used, if it cannot."""
+    try:
+        stamp = _Stamp.model_validate_json((folder / _STAMP).read_bytes())
+    except (OSError, ValueError):
+        return "the artifact has no such build"
+    for key, value in wanted.items():
+        if stamp.fingerprint.get(key) != value:
+            return f"the artifact's build is for another {key}"
+    for name, checksum in stamp.files.items():
+        if fault := checksum.fault(folder / name):
+            return f"the build's {name} {fault}"
+    return None

@@ -1,0 +1,86 @@
+"""Opens, checks and copies an artifact's folder."""
+
+import hashlib
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from infopt.artifact.manifest import MANIFEST, Manifest, damaged
+from infopt.artifact.staging import require_space, staged
+from infopt.errors import UsageError
+from infopt.files import PathLike
+from infopt.runtime.text import TextFiles
+
+GRAPHS = "graphs.json"
+WEIGHTS = "weights.safetensors"
+TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+BUILDS = "build"
+
+_OWN_NAMES = {MANIFEST, GRAPHS, WEIGHTS, TOKENIZER, CHAT_TEMPLATE, BUILDS, ".DS_Store"}
+
+
+@dataclass(frozen=True)
+class Artifact:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: PathLike) -> Self:
+        """Read the manifest and check every file against it."""
+        folder = Path(path).expanduser()
+        manifest = Manifest.read(folder)
+        for name, checksum in manifest.files.items():
+            if fault := checksum.fault(folder / name):
+                raise damaged(folder, f"{name} {fault}")
+        return cls(folder.resolve(), manifest)
+
+    @property
+    def digest(self) -> str:
+        """Stands for the program: its graphs and its weights."""
+        parts = [self.manifest.files[name].sha256 for name in (GRAPHS, WEIGHTS)]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    @property
+    def text_files(self) -> TextFiles:
+        tokenizer, template = (
+            (self.folder / name).read_bytes().decode() if name in self.manifest.files else None
+            for name in (TOKENIZER, CHAT_TEMPLATE)
+        )
+        return TextFiles(tokenizer, template, self.manifest.special_tokens)
+
+    def copy_to(self, path: PathLike, force: bool) -> None:
+        destination = checked_destination(path, force)
+        if not self.folder.is_dir() or Manifest.read(self.folder) != self.manifest:
+            raise UsageError(f"Cannot save this model: its artifact {self.folder} has been replaced or removed.")
+        with staged(destination) as folder:
+            require_space(folder, sum(checksum.size for checksum in self.manifest.files.values()))
+            builds = [file.relative_to(self.folder) for file in self.folder.glob(f"{BUILDS}/[!.]*/*")]
+            for name in (*self.manifest.files, MANIFEST, *builds):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.folder / name, folder / name)
+
+
+def write_text_files(text: TextFiles, folder: Path) -> None:
+    for name, content in ((TOKENIZER, text.tokenizer), (CHAT_TEMPLATE, text.chat_template)):
+        if content is not None:
+            (folder / name).write_bytes(content.encode())
+
+
+def checked_destination(path: PathLike, force: bool) -> Path:
+    """`path`, if an artifact may be written there: it is absent or empty, or with `force` it is only an artifact."""
+    folder = Path(path).expanduser()
+    if not folder.exists():
+        return folder
+    if folder.resolve() == Path.cwd():
+        raise UsageError("The output cannot be the current folder. Name a folder inside it.")
+    names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else {folder.name}
+    if names and not (folder / MANIFEST).is_file():
+        raise UsageError(f"{folder} exists and is not an artifact, so it will not be replaced. Choose another output.")
+    if foreign := sorted(names - _OWN_NAMES):
+        raise UsageError(f"{folder} holds files that replacing it would lose: {', '.join(foreign)}. Move them first.")
+    if names and not force:
+        raise UsageError(f"{folder} already holds an artifact. Replace it with --force (force=True in Python).")
+    return folder

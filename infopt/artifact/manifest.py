@@ -1,0 +1,93 @@
+"""`infopt.json`, which says what an artifact is and what files it has."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, JsonValue, ValidationError
+
+from infopt.errors import ArtifactError
+from infopt.runtime.signature import Signature
+from infopt.version import VERSION
+
+FORMAT_VERSION = 1
+MANIFEST = "infopt.json"
+
+
+class Checksum(BaseModel, frozen=True):
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+
+    def fault(self, path: Path) -> str | None:
+        """What is wrong with the file that this is the checksum of, if anything."""
+        if not path.is_file():
+            return "is missing"
+        if (size := path.stat().st_size) != self.size:
+            return f"has {size:,} bytes instead of {self.size:,}"
+        return None if self.of(path) == self else "does not match its checksum"
+
+
+class Source(BaseModel, frozen=True):
+    name: str
+    """A Hub id or a folder's absolute path. Empty for a model that was only ever in memory."""
+    model_type: str
+    revision: str | None = None
+
+
+class PassReport(BaseModel, frozen=True):
+    name: str
+    stage: str
+    options: dict[str, JsonValue]
+    record: dict[str, JsonValue]
+    seconds: float
+
+
+class Report(BaseModel, frozen=True):
+    passes: list[PassReport]
+    parameters: int
+    bytes_by_format: dict[str, int]
+    bytes_per_step: int
+    """The weights that decoding one token reads."""
+
+
+class Manifest(BaseModel, frozen=True):
+    format_version: int = FORMAT_VERSION
+    source: Source
+    recipe: list[dict[str, dict[str, JsonValue]]]
+    seed: int
+    backend: str
+    versions: dict[str, str]
+    signature: Signature
+    generation: dict[str, JsonValue]
+    special_tokens: dict[str, str]
+    report: Report
+    files: dict[str, Checksum]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not (folder / MANIFEST).is_file():
+            found = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+            raise ArtifactError(f"{folder} is not an artifact: {found}. Make one with `infopt compile MODEL -o DIR`.")
+        try:
+            fields = json.loads((folder / MANIFEST).read_bytes())
+            if fields["format_version"] > FORMAT_VERSION:
+                raise ArtifactError(
+                    f"{folder} has format {fields['format_version']}, and infopt {VERSION} reads formats up to "
+                    f"{FORMAT_VERSION}. Upgrade infopt."
+                )
+            manifest = cls.model_validate(fields)
+        except (ValueError, ValidationError, KeyError, TypeError) as error:
+            raise damaged(folder, f"{MANIFEST} cannot be parsed") from error
+        if any(Path(name).name != name for name in manifest.files):
+            raise damaged(folder, f"{MANIFEST} lists a file outside the folder")
+        return manifest
+
+
+def damaged(folder: Path, fault: str) -> ArtifactError:
+    return ArtifactError(f"The artifact {folder} is damaged: {fault}. Copy or compile it again.")

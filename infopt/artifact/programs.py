@@ -1,0 +1,74 @@
+"""A program as two files: its graphs as JSON and its weights as safetensors."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import fx
+
+from infopt.artifact.folder import GRAPHS, WEIGHTS
+from infopt.artifact.tensors import map_tensors, write_tensors
+from infopt.errors import InvalidProgramError
+from infopt.ir import FloatWeight, Program, QuantizedWeight, Weight, WeightName, ops, verify
+from infopt.ir.program import new_graph, operands
+
+_OPS = {op.__name__: op for op in ops.CANONICAL}
+
+
+def write_program(program: Program, folder: Path) -> None:
+    description = {
+        "max_context": program.max_context,
+        "graphs": {name: _describe_graph(graph) for name, graph in program.graphs.items()},
+        "weights": {name: _describe_weight(weight) for name, weight in program.weights.items()},
+    }
+    (folder / GRAPHS).write_text(json.dumps(description), encoding="utf-8")
+    tensors = {key: tensor for name, weight in program.weights.items() for key, tensor in weight.tensors(name).items()}
+    write_tensors(folder / WEIGHTS, tensors)
+
+
+def read_program(folder: Path) -> Program:
+    description, arrays = json.loads((folder / GRAPHS).read_bytes()), map_tensors(folder / WEIGHTS)
+    graphs = {name: _make_graph(graph) for name, graph in description["graphs"].items()}
+    weights = {name: _make_weight(name, weight, arrays) for name, weight in description["weights"].items()}
+    program = Program(graphs, weights, description["max_context"])
+    verify(program)
+    return program
+
+
+def _describe_graph(graph: fx.Graph) -> dict[str, Any]:
+    nodes = []
+    for node in graph.nodes:
+        if callable(node.target):
+            if node.target not in ops.CANONICAL:
+                raise InvalidProgramError(f"A pass left the fused op '{node.name}' in the program; use canonical ops.")
+            given = {key: {"weight": x} if isinstance(x, WeightName) else x for key, x in node.kwargs.items()}
+            inputs = [operand.name for operand in operands(node)]
+            nodes.append({"name": node.name, "op": node.target.__name__, "inputs": inputs, "attributes": given})
+    return {"nodes": nodes, "outputs": [result.name for result in operands(graph.output_node())]}
+
+
+def _make_graph(description: dict[str, Any]) -> fx.Graph:
+    graph = new_graph()
+    made = {node.name: node for node in graph.nodes}
+    for node in description["nodes"]:
+        given = {key: WeightName(x["weight"]) if isinstance(x, dict) else x for key, x in node["attributes"].items()}
+        inputs = tuple(made[name] for name in node["inputs"])
+        made[node["name"]] = graph.call_function(_OPS[node["op"]], inputs, given, name=node["name"])
+    graph.output(tuple(made[name] for name in description["outputs"]))
+    return graph
+
+
+def _describe_weight(weight: Weight) -> dict[str, Any]:
+    return {"kind": "float" if isinstance(weight, FloatWeight) else "quantized", "shape": weight.shape}
+
+
+def _make_weight(name: str, description: dict[str, Any], arrays: Mapping[str, NDArray[Any]]) -> Weight:
+    if description["kind"] == "float":
+        tensor = torch.from_numpy(arrays[name])
+        return FloatWeight(tensor.view(torch.bfloat16) if arrays[name].dtype == np.uint16 else tensor)
+    codes, scales = (torch.from_numpy(arrays[f"{name}.{part}"]) for part in ("codes", "scales"))
+    return QuantizedWeight(tuple(description["shape"]), codes, scales)

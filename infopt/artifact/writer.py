@@ -1,0 +1,71 @@
+"""Writes a program, and all that goes with it, as an artifact."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from infopt.artifact.builds import write_build
+from infopt.artifact.folder import BUILDS, Artifact, write_text_files
+from infopt.artifact.manifest import MANIFEST, Checksum, Manifest, PassReport, Report, Source
+from infopt.artifact.programs import write_program
+from infopt.artifact.staging import require_space
+from infopt.backend import Backend
+from infopt.ir import Program, ops
+from infopt.ir.analysis import signature
+from infopt.ir.program import weight_names
+from infopt.pipeline.run import Dump, fuse
+from infopt.progress import Progress
+from infopt.runtime.text import TextFiles
+from infopt.version import VERSION
+
+
+@dataclass(frozen=True)
+class Contents:
+    program: Program
+    source: Source
+    text: TextFiles = field(default_factory=TextFiles)
+    generation: dict[str, Any] = field(default_factory=dict)
+    passes: list[PassReport] = field(default_factory=list)
+    seed: int = 0
+
+
+def write_artifact(contents: Contents, backend: Backend, folder: Path, progress: Progress, dump: Dump) -> Artifact:
+    """Fill the empty `folder`, build included."""
+    program = contents.program
+    with progress.working("Writing the artifact"):
+        require_space(folder, sum(weight.nbytes for weight in program.weights.values()))
+        write_program(program, folder)
+        write_text_files(contents.text, folder)
+        manifest = Manifest(
+            source=contents.source,
+            recipe=[{report.name: report.options} for report in contents.passes],
+            seed=contents.seed,
+            backend=backend.name,
+            versions={"infopt": VERSION} | {name: version(name) for name in ("torch", "transformers")},
+            signature=signature(program),
+            generation=contents.generation,
+            special_tokens=contents.text.special_tokens,
+            report=_report(program, contents.passes),
+            files={path.name: Checksum.of(path) for path in sorted(folder.iterdir())},
+        )
+        (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    artifact, build = Artifact(folder, manifest), folder / BUILDS / backend.name
+    build.mkdir(parents=True)
+    write_build(artifact, backend, fuse(program, dump), build, progress)
+    return artifact
+
+
+def _report(program: Program, passes: list[PassReport]) -> Report:
+    by_format: Counter[str] = Counter()
+    for weight in program.weights.values():
+        by_format[weight.format] += weight.nbytes
+    read_whole = {name for node in program.main.nodes if node.target is not ops.embedding for name in weight_names(node)}
+    return Report(
+        passes=passes,
+        parameters=sum(prod(weight.shape) for weight in program.weights.values()),
+        bytes_by_format=dict(by_format.most_common()),
+        bytes_per_step=sum(program.weights[name].nbytes for name in read_whole),
+    )

@@ -1,0 +1,50 @@
+"""The user's cache: results of costly work, kept under the hash of all that they depend on."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import platformdirs
+
+MAX_CACHE_BYTES = 8 * 2**30
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("INFOPT_CACHE") or platformdirs.user_cache_dir("infopt")).expanduser()
+
+
+def content_key(parts: Iterable[bytes | memoryview | str]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+    return digest.hexdigest()
+
+
+class Cache:
+    """Past `limit` bytes, the results that were used longest ago are dropped."""
+
+    def __init__(self, folder: Path | None = None, limit: int = MAX_CACHE_BYTES) -> None:
+        self._folder, self._limit = (folder or cache_folder()) / "results", limit
+
+    def remember(self, key: str, compute: Callable[[], bytes]) -> bytes:
+        """The result stored under a `content_key`, computed and stored if there is none."""
+        path = self._folder / key
+        if path.is_file():
+            path.touch()
+            return path.read_bytes()
+        result = compute()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=self._folder) as partial:
+            (Path(partial) / key).write_bytes(result)
+            (Path(partial) / key).replace(path)
+        self._evict()
+        return result
+
+    def _evict(self) -> None:
+        total = 0
+        for path in sorted(self._folder.glob("[!.]*"), key=lambda path: -path.stat().st_mtime_ns):
+            total += path.stat().st_size
+            if total > self._limit:
+                path.unlink(missing_ok=True)

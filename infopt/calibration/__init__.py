@@ -1,0 +1,2 @@
+class Calibration:
+    def __init__(self, x): pass

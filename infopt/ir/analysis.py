@@ -1,0 +1,116 @@
+"""Finds a transformer's structure from dataflow alone: its head, its residual sublayers and its groups of linears."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import fx
+
+from infopt.ir import ops
+from infopt.ir.program import Program, graph_input, operands
+from infopt.ir.verify import widths
+from infopt.runtime.signature import GraphSignature, Signature
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """One branch that reads the residual stream and is added back to it."""
+
+    layer: int
+    kind: Literal["attn", "mlp"]
+    source: fx.Node
+    """The value of the residual stream that the branch reads."""
+    nodes: tuple[fx.Node, ...]
+    """The branch in order, its norms included. Parallel attention and MLP branches may share the first norm."""
+    join: fx.Node
+    """The sum that takes the branch's last node. Replacing it by its other operand removes the sublayer."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer}.{self.kind}"
+
+    @property
+    def linears(self) -> tuple[fx.Node, ...]:
+        """The projections that read the stream, then the one that writes it."""
+        return tuple(node for node in self.nodes if node.target is ops.linear)
+
+
+def ancestors(nodes: Iterable[fx.Node], stop: Iterable[fx.Node] = ()) -> set[fx.Node]:
+    """`nodes` and everything they depend on, going no further back than `stop`, which is left out."""
+    found, pending, barrier = set(), list(nodes), set(stop)
+    while pending:
+        node = pending.pop()
+        if node not in found and node not in barrier:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def head(graph: fx.Graph) -> fx.Node:
+    """The linear that makes the logits."""
+    node = operands(graph.output_node())[1]
+    while node.target is not ops.linear:
+        node = operands(node)[0]
+    return node
+
+
+def signature(program: Program) -> Signature:
+    """What a runtime needs to know about `program` to step it."""
+    graphs = {}
+    for name, graph in program.graphs.items():
+        hidden, logits = map(widths(program, graph).__getitem__, operands(graph.output_node()))
+        attends = any(node.target is ops.attention for node in graph.nodes)
+        graphs[name] = GraphSignature(hidden, logits, bool(graph_input(graph, "states").users), attends)
+    tables = [program.resolve(lookup)["table"] for lookup in graph_input(program.main, "ids").users]
+    return Signature(graphs, min(table.shape[0] for table in tables), program.max_context)
+
+
+def linear_groups(graph: fx.Graph) -> list[list[fx.Node]]:
+    """The linears, grouped by the value they read. A group shares one format, so that it can be fused."""
+    groups: dict[fx.Node, list[fx.Node]] = {}
+    for node in graph.nodes:
+        if node.target is ops.linear:
+            groups.setdefault(operands(node)[0], []).append(node)
+    return list(groups.values())
+
+
+def sublayers(graph: fx.Graph) -> list[Sublayer]:
+    """The attention and MLP branches of a graph that has not been fused, in order.
+
+    A branch ends in a linear, perhaps followed by a norm or a scale, that feeds a sum. Walking back from there, the
+    stream is the latest value that also reaches that sum without passing through any linear.
+    """
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    found: list[Sublayer] = []
+    layer = 0
+    for node in graph.find_nodes(op="call_function", target=ops.linear):
+        end = node
+        while len(end.users) == 1 and (user := next(iter(end.users))).target in (ops.norm, ops.scale):
+            end = user
+        join = next(iter(end.users))
+        if join.target is not ops.add:
+            continue
+        stream = _stream_before(join, end)
+        branch = sorted((n for n in ancestors([end], stream) if n.op != "placeholder"), key=order.__getitem__)
+        sources = {operand for n in branch for operand in n.all_input_nodes if operand in stream}
+        if len(sources) != 1:
+            continue
+        kind: Literal["attn", "mlp"] = "attn" if any(n.target is ops.attention for n in branch) else "mlp"
+        if found and (kind == "attn" or found[-1].kind == "mlp"):
+            layer += 1
+        found.append(Sublayer(layer, kind, sources.pop(), tuple(branch), join))
+    return found
+
+
+def _stream_before(join: fx.Node, end: fx.Node) -> set[fx.Node]:
+    """The values that reach `join`, or the sum that alone reads it, by a path without `end` and without linears."""
+    if len(join.users) == 1 and (user := next(iter(join.users))).target is ops.add:
+        join = user  # Parallel branches are summed with each other before the stream joins them.
+    stream, pending = set(), [join]
+    while pending:
+        node = pending.pop()
+        if node is not end and node not in stream:
+            stream.add(node)
+            if node.target in (ops.add, ops.norm, ops.scale):
+                pending += node.all_input_nodes
+    return stream

@@ -1,0 +1,34 @@
+"""A program as text for people, one node to a line."""
+
+from typing import Any
+
+from torch import fx
+
+from infopt.ir.program import INPUTS, Program, operands
+from infopt.ir.verify import widths
+from infopt.ir.weights import WeightName
+
+
+def listing(program: Program) -> str:
+    lines = []
+    for name, graph in program.graphs.items():
+        width = widths(program, graph)
+        lines.append(f"graph {name}({', '.join(INPUTS)}):")
+        lines += [f"  {node}: {width[node]} = {_call(program, node)}" for node in graph.nodes if callable(node.target)]
+        lines.append(f"  return {', '.join(map(str, operands(graph.output_node())))}\n")
+    return "\n".join(lines)
+
+
+def _call(program: Program, node: fx.Node) -> str:
+    assert callable(node.target)
+    given = [f"{key}={_attribute(program, value)}" for key, value in node.kwargs.items() if value is not None]
+    return f"{node.target.__name__}({', '.join([*map(str, node.args), *given])})"
+
+
+def _attribute(program: Program, value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(_attribute(program, item) for item in value)})"
+    if isinstance(value, WeightName):
+        weight = program.weights[value]
+        return f"{value}<{weight.format} {'x'.join(map(str, weight.shape))}>"
+    return str(value)

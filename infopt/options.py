@@ -1,0 +1,40 @@
+"""Typed, frozen options whose mistakes are reported as one plain sentence."""
+
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from infopt.errors import UsageError, unknown
+
+T = TypeVar("T")
+
+Many = Annotated[tuple[T, ...], BeforeValidator(lambda given: [given] if isinstance(given, str | int) else given)]
+"""A list, for which a single item may stand."""
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    def __init__(self, **given: Any) -> None:
+        fields = type(self).model_fields
+        for name, value in given.items():
+            if name not in fields:
+                raise unknown("option", name, fields, f" for {self.subject()}")
+            if get_origin(fields[name].annotation) is Literal:
+                choices = {str(choice): choice for choice in get_args(fields[name].annotation)}
+                if str(value) not in choices:
+                    raise unknown("value", str(value), choices, f" for '{name}' of {self.subject()}")
+                given[name] = choices[str(value)]
+        try:
+            super().__init__(**given)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            name = str(fault["loc"][0]) if fault["loc"] else "options"
+            shown = f"{name}={given[name]!r}" if name in given else name
+            raise UsageError(f"Bad {shown} for {self.subject()}: {reason}.") from None
+
+    @classmethod
+    def subject(cls) -> str:
+        """What these are the options of, for messages."""
+        return cls.__name__

@@ -1,0 +1,66 @@
+"""Runs passes in order, verifying the program after each."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from infopt import plugins
+from infopt.artifact.manifest import PassReport
+from infopt.errors import InvalidProgramError, UsageError
+from infopt.files import PathLike
+from infopt.ir import Program, verify
+from infopt.ir.listing import listing
+from infopt.pipeline.base import Context, Fusion, Pass
+
+FUSIONS = ["select-rows", "fuse-linears", "fuse-norms"]
+"""The lossless rewrites that every program gets on its way to a backend. An artifact stores the program before them."""
+
+
+class Dump:
+    """Writes a numbered listing of the program after each phase, if it has a folder."""
+
+    def __init__(self, folder: PathLike | None = None) -> None:
+        self._folder, self._count = Path(folder) if folder else None, 0
+        try:
+            if self._folder:
+                self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"Cannot write IR dumps to {folder}: {error.strerror}.") from None
+
+    def __call__(self, phase: str, program: Program) -> None:
+        if self._folder:
+            (self._folder / f"{self._count:02}-{phase}.txt").write_text(listing(program), encoding="utf-8")
+            self._count += 1
+
+
+def run_passes(passes: Sequence[Pass], context: Context, dump: Dump) -> tuple[Program, list[PassReport]]:
+    for each in passes:
+        each.check(context.original)
+    program, reports = context.original.copy(), []
+    for each in passes:
+        start = time.perf_counter()
+        record = each.run(program, context)
+        _finish(each.name, program, dump)
+        options = each.model_dump(mode="json")
+        seconds = round(time.perf_counter() - start, 2)
+        reports.append(PassReport(name=each.name, stage=each.stage.name, options=options, record=record, seconds=seconds))
+    return program, reports
+
+
+def fuse(program: Program, dump: Dump | None = None) -> Program:
+    program = program.copy()
+    for name in FUSIONS:
+        fusion: Fusion = plugins.load("pass", name)()
+        for graph in program.graphs.values():
+            fusion.rewrite(graph, program)
+        _finish(name, program, dump or Dump())
+    return program
+
+
+def _finish(name: str, program: Program, dump: Dump) -> None:
+    program.prune()
+    try:
+        verify(program)
+    except InvalidProgramError as error:
+        raise InvalidProgramError(f"The pass '{name}' left an invalid program: {error}.") from None
+    dump(name, program)

@@ -1,0 +1,1 @@
+"""Runs compiled models. Nothing here imports torch or transformers."""

@@ -1,0 +1,194 @@
+"""The one contract between the runtime and a backend, for prompt chunks, decoding, token trees and batches.
+
+Each sequence lives in a numbered slot, whose cache is a list of entries. A step appends one entry for each token it
+is given. A token sees every entry from before the step, its ancestors within the step, and itself.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infopt.errors import NumericalError, UsageError, unknown
+from infopt.runtime.signature import MAIN, Signature
+
+MAX_STEP_TOKENS = 256
+MAX_TOP_K = 64
+
+Floats = NDArray[np.float32]
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Span:
+    """One sequence's tokens in a step."""
+
+    slot: int
+    tokens: Sequence[int]
+    wanted: Sequence[int] = (-1,)
+    """The tokens to return results for, as Python indexes. The default is the last."""
+    parents: Sequence[int] | None = None
+    """Each token's parent as an index into `tokens`, or -1 for a root. The default is a chain."""
+    positions: Sequence[int] | None = None
+    """These must rise along every path. The default is one past the parent's, or past the last cached entry's."""
+    states: Floats | None = None
+    """A row of hidden states for each token, for a graph that takes them."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """A row for each wanted token, span after span."""
+
+    hidden: Floats
+    logits: Floats
+    """Over the whole vocabulary, or the `top_k` greatest in falling order."""
+    token_ids: Integers | None = None
+    """With `top_k`, the tokens that `logits` belong to."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A span with its defaults filled in, and where it goes in the cache."""
+
+    slot: int
+    cached: int
+    """The slot's length before the step, and so the entry of the span's first token."""
+    tokens: Sequence[int]
+    wanted: list[int]
+    entry_positions: Integers
+    """The position of every entry in the slot, the new ones included."""
+    paths: list[list[int]] | None
+    """For each token of a tree, the new entries from its root to itself. None for a chain."""
+    states: Floats | None
+
+    @property
+    def positions(self) -> Integers:
+        return self.entry_positions[self.cached :]
+
+    def out_of_window(self, window: int) -> Integers:
+        """For each token, how many of the entries on its path, cached ones first, are too old for `window`."""
+        oldest = self.positions - window + 1
+        if self.paths is None:
+            return np.searchsorted(self.entry_positions, oldest)
+        in_step = [(self.entry_positions[path] < limit).sum() for path, limit in zip(self.paths, oldest, strict=True)]
+        return np.searchsorted(self.entry_positions[: self.cached], oldest) + in_step
+
+
+_NO_ENTRIES = np.zeros(0, np.int64)
+
+
+class Executor(ABC):
+    """Checks requests and keeps the books. A backend supplies the arithmetic and the cache's memory.
+
+    One thread at a time may use an executor.
+    """
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self._positions: dict[int, Integers] = {}
+
+    def length(self, slot: int) -> int:
+        return len(self._positions.get(slot, _NO_ENTRIES))
+
+    def step(self, spans: Sequence[Span], top_k: int = 0, graph: str = MAIN) -> Result:
+        """Run `graph` on `spans`. After a tree, `keep` one path of it before the slot's next step."""
+        if graph not in self.signature.graphs:
+            raise unknown("graph", graph, self.signature.graphs)
+        if not 0 < sum(len(span.tokens) for span in spans) <= MAX_STEP_TOKENS:
+            raise UsageError(f"A step takes 1 to {MAX_STEP_TOKENS} tokens.")
+        if len({span.slot for span in spans}) < len(spans):
+            raise UsageError("A step takes each slot at most once.")
+        if not 0 <= top_k <= MAX_TOP_K:
+            raise UsageError(f"A step's top_k is 0 to {MAX_TOP_K}, not {top_k}.")
+        placements = [self._place(span, graph) for span in spans]
+        result = self._run(graph, placements, min(top_k, self.signature.graphs[graph].logits))
+        if not (np.isfinite(result.hidden).all() and np.isfinite(result.logits).all()):
+            raise NumericalError("The model computed NaN or infinite logits. Its weights or activations overflow.")
+        if self.signature.graphs[graph].uses_cache:
+            self._positions.update({placement.slot: placement.entry_positions for placement in placements})
+        return result
+
+    def keep(self, slot: int, entries: Sequence[int]) -> None:
+        """Keep only these entries, in rising order: an accepted path, a truncation or an eviction.
+
+        They keep their positions. Keeping none frees the slot.
+        """
+        kept, length = np.asarray(entries, np.int64), self.length(slot)
+        if len(kept) and (kept[0] < 0 or kept[-1] >= length or (np.diff(kept) <= 0).any()):
+            raise UsageError(f"The entries to keep must rise, and lie among the slot's {length}.")
+        if len(kept) == length:
+            return
+        moved = np.flatnonzero(kept != np.arange(len(kept)))
+        positions = self._positions.pop(slot)[kept]
+        if len(moved):
+            self._move(slot, kept[moved], moved)
+        self._truncate(slot, len(kept))
+        if len(kept):
+            self._positions[slot] = positions
+
+    def copy_prefix(self, source: int, target: int, length: int) -> None:
+        """Make `target` hold the first `length` entries of `source`, and nothing else."""
+        if source == target or target < 0 or not 0 <= length <= self.length(source):
+            raise UsageError(f"Cannot copy {length} of slot {source}'s {self.length(source)} entries to slot {target}.")
+        self.keep(target, ())
+        if length:
+            self._copy(source, target, length)
+            self._positions[target] = self._positions[source][:length]
+
+    def _place(self, span: Span, graph: str) -> Placement:
+        count, limits, takes = len(span.tokens), self.signature, self.signature.graphs[graph]
+        before = self._positions.get(span.slot, _NO_ENTRIES) if takes.uses_cache else _NO_ENTRIES
+        if not count or span.slot < 0:
+            raise UsageError("A span needs a token, and a slot of 0 or more.")
+        if min(span.tokens) < 0 or max(span.tokens) >= limits.vocabulary:
+            raise UsageError(f"Token ids must lie between 0 and {limits.vocabulary - 1}.")
+        if len(span.wanted) > count or not all(-count <= index < count for index in span.wanted):
+            raise UsageError(f"A span's wanted rows must lie among its {count} tokens.")
+        if getattr(span.states, "shape", None) != ((count, limits.graphs[MAIN].hidden) if takes.takes_states else None):
+            raise UsageError(f"Graph '{graph}' takes {'a row of' if takes.takes_states else 'no'} states per token.")
+        if len(before) + count > limits.max_context + MAX_STEP_TOKENS:
+            raise UsageError(f"Slot {span.slot} is full: it holds {len(before)} entries.")
+        paths = None if span.parents is None else _paths(span.parents, count, len(before))
+        positions = np.concatenate([before, _positions(span, before, paths)])
+        if positions[len(before) :].max() >= limits.max_context:
+            raise UsageError(f"Position {positions.max()} is past the context of {limits.max_context} tokens.")
+        wanted = [index % count for index in span.wanted]
+        return Placement(span.slot, len(before), span.tokens, wanted, positions, paths, span.states)
+
+    @abstractmethod
+    def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:
+        """Compute one step, writing the new entries in place. The result must own its arrays."""
+
+    @abstractmethod
+    def _move(self, slot: int, sources: Integers, targets: Integers) -> None:
+        """Copy entries within a slot, reading all before writing any."""
+
+    @abstractmethod
+    def _truncate(self, slot: int, length: int) -> None:
+        """Entries from `length` on are no longer needed."""
+
+    @abstractmethod
+    def _copy(self, source: int, target: int, length: int) -> None:
+        """Fill the empty slot `target` with the first entries of `source`."""
+
+
+def _paths(parents: Sequence[int], count: int, cached: int) -> list[list[int]]:
+    if len(parents) != count or not all(-1 <= parent < index for index, parent in enumerate(parents)):
+        raise UsageError("Each token needs a parent: -1 or an earlier token of its span.")
+    paths: list[list[int]] = []
+    for index, parent in enumerate(parents):
+        paths.append([*(paths[parent] if parent >= 0 else ()), cached + index])
+    return paths
+
+
+def _positions(span: Span, before: Integers, paths: list[list[int]] | None) -> Integers:
+    last, count = before[-1] if len(before) else -1, len(span.tokens)
+    if span.positions is None:
+        return last + (np.arange(1, count + 1) if paths is None else np.array([len(path) for path in paths]))
+    given = np.asarray(span.positions, np.int64)
+    parents = np.arange(-1, count - 1) if span.parents is None else np.asarray(span.parents)
+    if given.shape != (count,) or (given <= np.append(given, last)[parents]).any():
+        raise UsageError("Each token needs a position greater than its parent's and than every cached one.")
+    return given

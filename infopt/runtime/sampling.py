@@ -1,0 +1,95 @@
+"""Chooses the next token. Options have the names, meanings and order of application that transformers gives them."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from infopt.options import Many, Options
+from infopt.runtime.executor import MAX_TOP_K, Floats, Integers
+
+
+class GenerationOptions(Options):
+    """The keyword arguments of `generate`. One that is left out, or None, comes from the model's generation config."""
+
+    max_new_tokens: int = Field(128, ge=0)
+    temperature: float = Field(0, ge=0)
+    """0 is greedy."""
+    top_k: int = Field(0, ge=0)
+    """Keep this many of the likeliest tokens; 0 keeps all."""
+    top_p: float = Field(1, gt=0, le=1)
+    """Keep the fewest likeliest tokens whose probabilities reach this."""
+    min_p: float = Field(0, ge=0, le=1)
+    """Keep tokens at least this share as likely as the likeliest."""
+    top_n_sigma: float = Field(0, ge=0)
+    """Keep logits within this many standard deviations of the greatest (Tang et al., 2024); 0 keeps all."""
+    repetition_penalty: float = Field(1, gt=0)
+    """Above 1, makes tokens of the prompt and the output less likely."""
+    seed: int | None = Field(None, ge=0)
+    stop: Many[Annotated[str, Field(min_length=1)]] = ()
+    """End just before the first of these strings."""
+    eos_token_id: Many[int] = ()
+    ignore_eos: bool = False
+    speculate: bool = True
+    """Allow speculative decoding. No drafter exists yet, so both values decode one token at a time."""
+
+    @classmethod
+    def subject(cls) -> str:
+        return "generation"
+
+
+class Sampler:
+    def __init__(self, options: GenerationOptions) -> None:
+        self._options = options
+        self._random = np.random.default_rng(options.seed)
+
+    @property
+    def top_k(self) -> int:
+        """How many of the greatest logits are enough to choose from, or 0 if it takes them all."""
+        options = self._options
+        if options.repetition_penalty != 1:
+            return 0
+        if options.temperature == 0:
+            return 1
+        return options.top_k if options.top_k <= MAX_TOP_K and not options.top_n_sigma else 0
+
+    def choose(self, logits: Floats, token_ids: Integers | None, history: Sequence[int]) -> int:
+        """`logits` cover the vocabulary, or else are the greatest ones and belong to `token_ids`."""
+        if self._options.temperature == 0:
+            best = int(self._penalized(logits, history).argmax())
+        else:
+            kept, probabilities = self.distribution(logits, history)
+            cumulative = probabilities.cumsum()
+            best = int(kept[np.searchsorted(cumulative, self._random.random() * cumulative[-1])])
+        return best if token_ids is None else int(token_ids[best])
+
+    def distribution(self, logits: Floats, history: Sequence[int]) -> tuple[Integers, NDArray[np.float64]]:
+        """The indexes into `logits` that may be drawn, and their probabilities."""
+        options, logits = self._options, self._penalized(logits, history)
+        floor = -np.inf
+        if options.top_n_sigma:
+            floor = logits.max() - options.top_n_sigma * logits.std()
+        if 0 < options.top_k < len(logits):
+            floor = max(floor, np.partition(logits, -options.top_k)[-options.top_k])
+        kept = np.flatnonzero(logits >= floor)
+        weights = np.exp((logits[kept].astype(np.float64) - logits.max()) / options.temperature)
+        if options.top_k or options.top_p < 1:
+            # Tokens this unlikely add up to less than top_p leaves out, so they need no sorting.
+            total = weights.sum()
+            order = np.flatnonzero(weights >= (1 - options.top_p) * total / len(weights))
+            order = order[np.argsort(-weights[order], kind="stable")]
+            order = order[weights[order].cumsum() - weights[order] < options.top_p * total]
+            kept, weights = kept[order], weights[order]
+        likely = (weights >= options.min_p) & (weights > 0)
+        return kept[likely], weights[likely] / weights[likely].sum()
+
+    def _penalized(self, logits: Floats, history: Sequence[int]) -> Floats:
+        penalty = self._options.repetition_penalty
+        if penalty == 1:
+            return logits
+        seen, logits = np.asarray(history), logits.copy()
+        seen = seen[seen < len(logits)]
+        logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+        return logits

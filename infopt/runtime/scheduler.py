@@ -1,0 +1,71 @@
+"""Fills steps from requests: decoding tokens first, then as much prompt as there is room for."""
+
+from collections import deque
+
+from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Span
+from infopt.runtime.request import Request
+
+MAX_RUNNING = 16
+
+
+class Scheduler:
+    """The slot of the last request to finish keeps its cache, so the next turn of a chat starts where that ended."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._waiting: deque[Request] = deque()
+        self._running: dict[int, Request] = {}
+        self._idle: dict[int, list[int]] = {}
+        """The tokens that idle slots were last given."""
+
+    def submit(self, request: Request) -> None:
+        if not request.finish_reason:
+            self._waiting.append(request)
+
+    def release(self, request: Request) -> None:
+        """Stop working on a request, finished or not."""
+        if request in self._waiting:
+            self._waiting.remove(request)
+        for slot in [slot for slot, running in self._running.items() if running is request]:
+            del self._running[slot]
+            self.forget()
+            self._idle[slot] = request.tokens
+
+    def forget(self) -> None:
+        """Free the cache of every idle slot."""
+        while self._idle:
+            self._executor.keep(self._idle.popitem()[0], ())
+
+    def unused_slot(self) -> int:
+        taken = self._running.keys() | self._idle.keys()
+        return min(set(range(len(taken) + 1)) - taken)
+
+    def step(self) -> None:
+        while self._waiting and len(self._running) < MAX_RUNNING:
+            self._admit(self._waiting.popleft())
+        spans = self._pick()
+        choosing = [self._running[span.slot] for span in spans if span.wanted]
+        needs = [request.sampler.top_k for request in choosing]
+        result = self._executor.step(spans, top_k=max(needs, default=0) if all(needs) else 0)
+        for row, request in enumerate(choosing):
+            request.advance(result.logits[row], None if result.token_ids is None else result.token_ids[row])
+            if request.finish_reason:
+                self.release(request)
+
+    def _admit(self, request: Request) -> None:
+        slot, known = self._idle.popitem() if self._idle else (self.unused_slot(), [])
+        # The prompt's last token is always run, since its logits are not kept.
+        most = min(self._executor.length(slot), len(known), len(request.tokens) - 1)
+        shared = next((index for index in range(most) if known[index] != request.tokens[index]), most)
+        self._executor.keep(slot, range(shared))
+        self._running[slot] = request
+        request.start(shared)
+
+    def _pick(self) -> list[Span]:
+        pending = {slot: request.tokens[self._executor.length(slot) :] for slot, request in self._running.items()}
+        spans, room = [], MAX_STEP_TOKENS
+        for slot, tokens in sorted(pending.items(), key=lambda item: len(item[1])):
+            if room:
+                spans.append(Span(slot, tokens[:room], wanted=(-1,) if len(tokens) <= room else ()))
+                room -= len(spans[-1].tokens)
+        return spans

@@ -1,0 +1,21 @@
+"""The sizes of a program's inputs and outputs, which is all that the runtime knows of it."""
+
+from dataclasses import dataclass
+
+MAIN = "main"
+"""The name of the graph that computes the model's own output."""
+
+
+@dataclass(frozen=True)
+class GraphSignature:
+    hidden: int
+    logits: int
+    takes_states: bool
+    uses_cache: bool
+
+
+@dataclass(frozen=True)
+class Signature:
+    graphs: dict[str, GraphSignature]
+    vocabulary: int
+    max_context: int

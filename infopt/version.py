@@ -1,0 +1,3 @@
+"""The release number."""
+
+VERSION = "0.1.0"

@@ -1,0 +1,58 @@
+"""Tiny random Hugging Face models, the oracle for most tests."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+VOCABULARY = 300
+SLIDING = ["sliding_attention", "full_attention"] * 2
+
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 8},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 8, "layer_types": SLIDING},
+    "qwen3": {"head_dim": 24},
+    "gemma": {"head_dim": 32},
+    "gemma2": {"head_dim": 32, "sliding_window": 8, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": {"head_dim": 32, "sliding_window": 8, "layer_types": SLIDING},
+    "phi": {},
+    "phi3": {},
+    "gpt2": {},
+    "gpt_neox": {},
+    "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64, "init_std": 0.2},
+    "olmo2": {},
+    "smollm3": {},
+}
+
+
+def tiny_model(family="llama", seed=0, **overrides):
+    """Large initial weights make attention uneven, so that position faults show. Gains and biases are random too."""
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.2,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    config = AutoConfig.for_model(family, **settings | FAMILIES.get(family, {}) | overrides)
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight += 0.1 * torch.randn_like(weight)
+    return model
+
+
+def random_ids(count, seed=0):
+    return torch.randint(3, VOCABULARY, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def source_logits(model, ids, positions=None):
+    ids = torch.tensor([ids])
+    given = {} if positions is None else {"position_ids": torch.tensor([positions])}
+    return model(ids, attention_mask=torch.ones_like(ids), **given).logits[0].float().numpy()
