@@ -19,7 +19,9 @@ from .threads import use_threads
 
 def _for_vm(arrays: list[NDArray[Any]]) -> Any:
     """Tensors over the same memory. The kernels take 64-byte alignment for granted, so it is checked here."""
-    return tvm_ffi.Array([tvm_ffi.from_dlpack(array, require_alignment=64, require_contiguous=True) for array in arrays])
+    return tvm_ffi.Array(
+        [tvm_ffi.from_dlpack(array, require_alignment=64, require_contiguous=True) for array in arrays]
+    )
 
 
 class TvmExecutor(Executor):
@@ -59,7 +61,9 @@ class TvmExecutor(Executor):
         hidden = arrays[outputs.hidden][:rows, : sizes.hidden].copy()
         if not top_k:
             return Result(hidden, arrays[outputs.logits][:rows, : sizes.logits].copy())
-        return Result(hidden, arrays[io.top_logits][:rows, :top_k].copy(), arrays[io.top_ids][:rows, :top_k].astype(int))
+        return Result(
+            hidden, arrays[io.top_logits][:rows, :top_k].copy(), arrays[io.top_ids][:rows, :top_k].astype(int)
+        )
 
     def _describe_cache(self, placement: Placement, span: slice, first_page: int) -> int:
         """Tell the attention kernel what each token of a span writes and sees. Returns the pages listed."""

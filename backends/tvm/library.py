@@ -15,7 +15,9 @@ _BYTECODE, _KERNELS = "model.vm", "kernels.ll"
 
 def save(executable: Any, folder: Path) -> None:
     if tvm.support.cc.get_cc() is None:
-        _log.warning("There is no C compiler to link with, so each load will compile the kernels. Install gcc or clang.")
+        _log.warning(
+            "There is no C compiler to link with, so each load will compile the kernels. Install gcc or clang."
+        )
         executable.mod.write_to_file(str(folder / _BYTECODE), "")
         executable.mod.imports[0].write_to_file(str(folder / _KERNELS), "ll")
         return

@@ -205,12 +205,16 @@ class _Selector:
             for result, form, bias in zip(results, forms, biases, strict=True)
         )
 
-    def norm(self, x: Value, width: int, kind: str, size: int, eps: float, weight: str | None, bias: str | None) -> Value:
+    def norm(
+        self, x: Value, width: int, kind: str, size: int, eps: float, weight: str | None, bias: str | None
+    ) -> Value:
         gain, shift = (self.format(name) if name else None for name in (weight, bias))
         vectors = [part for name in (weight, bias) if name for part in self.stored(name)]
         return self.row(rowwise.Norm(width, size, kind == "layer", eps, gain, shift), width, x, *vectors)
 
-    def rotary(self, x: Value, positions: Value, width: int, head_size: int, frequencies: str, amplitude: float) -> Value:
+    def rotary(
+        self, x: Value, positions: Value, width: int, head_size: int, frequencies: str, amplitude: float
+    ) -> Value:
         form = self.format(frequencies)
         if (frequencies, amplitude) not in self.waves:
             waves = self.row(rowwise.Waves(form, amplitude), 2 * form.shape[0], positions, *self.stored(frequencies))

@@ -62,7 +62,9 @@ def _report(program: Program, passes: list[PassReport]) -> Report:
     by_format: Counter[str] = Counter()
     for weight in program.weights.values():
         by_format[weight.format] += weight.nbytes
-    read_whole = {name for node in program.main.nodes if node.target is not ops.embedding for name in weight_names(node)}
+    read_whole = {
+        name for node in program.main.nodes if node.target is not ops.embedding for name in weight_names(node)
+    }
     return Report(
         passes=passes,
         parameters=sum(prod(weight.shape) for weight in program.weights.values()),

@@ -1,2 +1,3 @@
 class Calibration:
-    def __init__(self, x): pass
+    def __init__(self, x):
+        pass

@@ -23,7 +23,9 @@ def check_against_source(program: Program, twin: Twin) -> None:
     expected = twin(ids, positions)
     found = program.run(ids.flatten(), positions.flatten())[1].view_as(expected)
     if not expected.isfinite().all():
-        raise UnsupportedModelError("Cannot compile this model: its own logits are not finite. Is the checkpoint whole?")
+        raise UnsupportedModelError(
+            "Cannot compile this model: its own logits are not finite. Is the checkpoint whole?"
+        )
     for start, ours, theirs in zip((late, 0), found, expected, strict=True):
         error, spread = (ours - theirs).square().mean().sqrt().item(), theirs.std().item()
         if not error <= _TOLERANCE * spread:

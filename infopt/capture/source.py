@@ -38,13 +38,17 @@ def load_source(source: Any, tokenizer: Any = None, trust_remote_code: bool = Fa
             name = str(Path(source).expanduser())
             model = _load_model(name, trust_remote_code)
         else:
-            raise UsageError(f"The source must be a Hub id, a folder or a transformers model, not {type(source).__name__}.")
+            raise UsageError(
+                f"The source must be a Hub id, a folder or a transformers model, not {type(source).__name__}."
+            )
         if tokenizer is None and name and _has_tokenizer(name):
             tokenizer = name
         text = text_files(tokenizer, trust_remote_code)
     place = str(Path(name).resolve()) if name and Path(name).is_dir() else name
     revision = getattr(model.config, "_commit_hash", None)
-    return Loaded(model, Source(name=place, model_type=model.config.model_type, revision=revision), text, _generation(model))
+    return Loaded(
+        model, Source(name=place, model_type=model.config.model_type, revision=revision), text, _generation(model)
+    )
 
 
 def text_files(tokenizer: PathLike | Any | None, trust_remote_code: bool) -> TextFiles:
@@ -67,7 +71,9 @@ def _load_model(name: str, trust_remote_code: bool) -> Any:
     config = _load_config(name, trust_remote_code)
     refuse_by_trait(config)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
-        raise UnsupportedModelError(f"Cannot compile {name}: a {config.model_type} model is not a causal language model.")
+        raise UnsupportedModelError(
+            f"Cannot compile {name}: a {config.model_type} model is not a causal language model."
+        )
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             name, dtype="auto", trust_remote_code=trust_remote_code, output_loading_info=True
@@ -122,7 +128,9 @@ def _generation(model: Any) -> dict[str, Any]:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Hide transformers' bar for reading weights, which takes a moment. The Hub's download bars stay."""
-    previous = transformers.logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
+    previous = transformers.logging.set_tqdm_hook(
+        lambda make, args, options: make(*args, **options | {"disable": True})
+    )
     try:
         yield
     finally:

@@ -90,15 +90,17 @@ class QuantizedWeight:
     def nbytes(self) -> int:
         return self.codes.nbytes + self.scales.nbytes
 
-    def unpacked(self) -> tuple[Tensor, Tensor]:
-        """uint8 codes of `[outputs, groups, group_size]` and float32 scales of `[outputs, groups]`."""
-        codes = packing.unpack(self.codes).unflatten(1, (-1, self.group_size))
-        scales = self.scales.transpose(1, 2).flatten(0, 1).float()
-        return codes[: self.shape[0]], scales[: self.shape[0]]
+    def group_codes(self) -> Tensor:
+        """uint8 `[outputs, groups, group_size]`."""
+        return packing.unpack(self.codes).unflatten(1, (-1, self.group_size))[: self.shape[0]]
+
+    def group_scales(self) -> Tensor:
+        """float32 `[outputs, groups]`."""
+        return self.scales.transpose(1, 2).flatten(0, 1).float()[: self.shape[0]]
 
     def dense(self) -> Tensor:
-        codes, scales = self.unpacked()
-        return codes.float().sub_(2 ** (self.bits - 1)).mul_(scales[..., None]).flatten(1)[:, : self.shape[1]]
+        levels = self.group_codes().float().sub_(2 ** (self.bits - 1))
+        return levels.mul_(self.group_scales()[..., None]).flatten(1)[:, : self.shape[1]]
 
     def rows(self, index: Tensor) -> Tensor:
         tiles, which = torch.unique(index // TILE, return_inverse=True)

@@ -74,3 +74,10 @@ def _make(name: str, options: Any) -> Pass:
     if not isinstance(options, Mapping | None):
         raise UsageError(f"The options of pass '{name}' must be names with values, not {options!r}.")
     return kind(**{str(key).replace("-", "_"): value for key, value in (options or {}).items()})
+
+
+def spell(value: Any) -> str:
+    """An option's value as a SPEC has it. Nothing, or an empty list, is the empty string."""
+    if isinstance(value, list | tuple):
+        return "+".join(map(spell, value))
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

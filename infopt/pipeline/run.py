@@ -43,7 +43,9 @@ def run_passes(passes: Sequence[Pass], context: Context, dump: Dump) -> tuple[Pr
         _finish(each.name, program, dump)
         options = each.model_dump(mode="json")
         seconds = round(time.perf_counter() - start, 2)
-        reports.append(PassReport(name=each.name, stage=each.stage.name, options=options, record=record, seconds=seconds))
+        reports.append(
+            PassReport(name=each.name, stage=each.stage.name, options=options, record=record, seconds=seconds)
+        )
     return program, reports
 
 

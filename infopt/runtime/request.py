@@ -35,7 +35,9 @@ class Generation:
 
 
 class Request:
-    def __init__(self, prompt: list[int], options: GenerationOptions, tokenizer: Tokenizer | None, context: int) -> None:
+    def __init__(
+        self, prompt: list[int], options: GenerationOptions, tokenizer: Tokenizer | None, context: int
+    ) -> None:
         self.tokens = list(prompt)
         """The prompt and then the output."""
         self.pieces: list[str] = []

@@ -133,7 +133,9 @@ class Attention:
                     self._mix_run(cache, scores, sums, start, first, run)
                     with loop(tirx.max(first, run), length) as step:
                         page, line = cache.locate(dsl.index(load(paths, token, step - run)))
-                        sums.add([load(scores, row, step) for row in range(count)], values, (page, cache.head, line), start)
+                        sums.add(
+                            [load(scores, row, step) for row in range(count)], values, (page, cache.head, line), start
+                        )
                     for row, offset, mixed in sums:
                         mean = mixed * splat(inverses[row], dsl.lanes(mixed))
                         store(result, token, self.result.start + columns[row] + start + offset, value=mean)
@@ -153,7 +155,14 @@ class Attention:
         return x if self.cache == "float32" else cast(functions.clamp(x, -_FLOAT16_MAX, _FLOAT16_MAX), self.cache)
 
     def _score(
-        self, cache: _Sequence, scores: Buffer, query: Buffer, token: Expr, columns: list[Expr], first: Expr, entry: Expr
+        self,
+        cache: _Sequence,
+        scores: Buffer,
+        query: Buffer,
+        token: Expr,
+        columns: list[Expr],
+        first: Expr,
+        entry: Expr,
     ) -> None:
         """The scores of the queries at `columns` for every entry of the pages that hold `first` to `entry`."""
         last = let(tirx.truncdiv(entry, PAGE))

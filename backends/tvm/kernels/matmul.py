@@ -162,7 +162,9 @@ class FloatMatmul:
         ]
         return dsl.buffer_at(_choose(column, starts, options), self.weights[0].shape[1:], self.weights[0].element)
 
-    def _multiply(self, isa: Isa, rows: list[Buffer], x: Buffer, token: Expr, count: int) -> dict[tuple[int, int], Expr]:
+    def _multiply(
+        self, isa: Isa, rows: list[Buffer], x: Buffer, token: Expr, count: int
+    ) -> dict[tuple[int, int], Expr]:
         form = self.weights[0]
         whole, keys = form.shape[1] // isa.lanes, list(itertools.product(range(count), range(len(rows))))
         sums = {key: Register(splat(0, isa.lanes)) for key in keys}
@@ -176,5 +178,7 @@ class FloatMatmul:
                     sums[row, output].value = fma(weight, inputs[row], sums[row, output].value)
         totals = {key: dsl.fold(operator.add, total.value) for key, total in sums.items()}
         for column, (row, output) in itertools.product(range(whole * isa.lanes, form.shape[1]), keys):
-            totals[row, output] = fma(form.read(rows[output], column), load(x, token + row, column), totals[row, output])
+            totals[row, output] = fma(
+                form.read(rows[output], column), load(x, token + row, column), totals[row, output]
+            )
         return totals

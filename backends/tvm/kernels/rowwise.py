@@ -88,7 +88,9 @@ class Lookup:
         with loop(round_up(table.shape[1], BLOCK) // BLOCK) as block:
             step = let(cast(load(stored[1], tile, tirx.truncdiv(block, table.group_size // BLOCK), output), "float32"))
             for quad in range(QUADS):
-                codes = cast(table.codes(stored[0], (tile, block), dsl.index(quad // 2), quad % 2, output, 1), "float32")
+                codes = cast(
+                    table.codes(stored[0], (tile, block), dsl.index(quad // 2), quad % 2, output, 1), "float32"
+                )
                 result.write(block * BLOCK + 4 * quad, (codes - like(2 ** (table.bits - 1), codes)) * splat(step, 4))
 
 

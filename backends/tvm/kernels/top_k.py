@@ -38,7 +38,9 @@ class TopK:
                     with when(greatest > load(values, row, k - 1)):
                         with loop(start, start + count) as token:
                             _insert(values, ids, row, k, let(load(logits, row, token)), token)
-                store(values, row, 0, value=load(values, row, 0) + dsl.fold(operator.add, load(poison, 0, count=_LANES)))
+                store(
+                    values, row, 0, value=load(values, row, 0) + dsl.fold(operator.add, load(poison, 0, count=_LANES))
+                )
 
 
 def _insert(values: Buffer, ids: Buffer, row: Expr, k: Expr, logit: Expr, token: Expr) -> None:

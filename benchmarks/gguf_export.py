@@ -1,0 +1,40 @@
+"""Writes a Llama-architecture checkpoint as a float16 GGUF file, for timing llama.cpp on token ids."""
+
+from pathlib import Path
+
+import gguf
+import torch
+from transformers import AutoModelForCausalLM
+
+
+def write_gguf(model_id: str, path: Path) -> None:
+    """The file has no tokenizer, so its size is that of the weights."""
+    model = AutoModelForCausalLM.from_pretrained(model_id, dtype="auto").requires_grad_(False)
+    config = model.config
+    if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
+        raise ValueError(f"{model_id} is not a plain Llama model")
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+
+    # llama.cpp turns neighbouring columns together, where transformers turns the two halves of a head.
+    interleaved = torch.arange(config.head_dim).view(2, -1).T.flatten()
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            weight = weight.unflatten(0, (-1, config.head_dim))[:, interleaved].flatten(0, 1)
+        array = (weight.half() if weight.ndim == 2 else weight.float()).numpy()
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

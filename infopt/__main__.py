@@ -1,0 +1,3 @@
+from infopt.cli import main
+
+main()

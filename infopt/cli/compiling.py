@@ -1,0 +1,116 @@
+"""The commands that make artifacts and describe them."""
+
+import inspect as python_inspect
+import shlex
+import time
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from typer import Argument, Option
+
+from infopt import plugins
+from infopt.artifact.folder import BUILDS, Artifact
+from infopt.cli.display import Bars, Device, JsonFlag, Threads, mebibytes, print_fields, print_json
+from infopt.pipeline.recipe import DEFAULT_PASSES, spell
+
+
+def compile_model(
+    model: Annotated[str, Argument(help="A Hub id, a model's folder, or an artifact to add later passes to.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The folder to write. [default: the model's name]")
+    ] = None,
+    passes: Annotated[
+        str | None, Option(metavar="SPEC", help=f"See `infopt passes`; 'none' keeps float. [default: {DEFAULT_PASSES}]")
+    ] = None,
+    recipe: Annotated[Path | None, Option(help="A YAML or JSON file that lists the passes instead.")] = None,
+    backend: Annotated[str, Option(help="tvm, which auto chooses, or ort.")] = "auto",
+    device: Device = "cpu",
+    calibration: Annotated[Path | None, Option(help="Text for the passes that learn from data.")] = None,
+    max_context: Annotated[int | None, Option(help="The most tokens in a sequence. [default: up to 32768]")] = None,
+    seed: Annotated[int, Option(help="The same seed gives the same artifact.")] = 0,
+    threads: Threads = None,
+    dump_ir: Annotated[Path | None, Option(help="List the program in this folder after each phase.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace the output if it is an artifact.")] = False,
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the model's own Python code.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compile a model into an artifact."""
+    start = time.perf_counter()
+    from infopt.compiler import Job
+
+    job = Job(
+        model, passes, recipe, backend, device, calibration, None, max_context, seed, threads, dump_ir,
+        trust_remote_code, Bars(),
+    )  # fmt: skip
+    output = output or Path(f"{Path(model).resolve().name}-infopt")
+    artifact = job.compile(output, force)
+    if as_json:
+        print_json(_as_json(artifact))
+    else:
+        ending = [
+            ("Took", f"{time.perf_counter() - start:.1f} s"),
+            ("Try", f'infopt run {shlex.quote(str(output))} "Hello"'),
+        ]
+        print_fields(_summary(artifact) + ending)
+
+
+def inspect(folder: Annotated[Path, Argument(metavar="DIR", help="An artifact.")], as_json: JsonFlag = False) -> None:
+    """Check an artifact's files, and say what it is and how it was made."""
+    artifact = Artifact.open(folder)
+    if as_json:
+        print_json(_as_json(artifact))
+        return
+    manifest = artifact.manifest
+    records = [(f"Pass {each.name}", _pairs(each.record)) for each in manifest.report.passes]
+    versions = _pairs({"format": manifest.format_version} | manifest.versions)
+    print_fields([*_summary(artifact), *records, ("Generation", _pairs(manifest.generation)), ("Versions", versions)])
+
+
+def passes(as_json: JsonFlag = False) -> None:
+    """List the installed passes and their options, in the order that they run."""
+    kinds = sorted((plugins.load("pass", name) for name in plugins.installed("pass")), key=lambda kind: kind.stage)
+    if as_json:
+        print_json([{"name": k.name, "stage": k.stage.name.lower(), "schema": k.model_json_schema()} for k in kinds])
+        return
+    rows = []
+    for kind in kinds:
+        summary = (python_inspect.getdoc(kind) or "").partition("\n")[0]
+        rows.append(
+            (kind.name, f"{summary} [{'always on' if kind.stage.name == 'FUSION' else kind.stage.name.lower()}]")
+        )
+        for name, option in kind.model_fields.items():
+            choices = get_args(option.annotation) if get_origin(option.annotation) is Literal else ()
+            listed = f" One of {', '.join(map(str, choices))}." if len(choices) > 1 else ""
+            default = "" if option.is_required() else spell(option.default)
+            rows.append((f"  {name}={default}", f"{' '.join((option.description or '').split())}{listed}"))
+    print_fields(rows)
+
+
+def _summary(artifact: Artifact) -> list[tuple[str, str]]:
+    manifest, report = artifact.manifest, artifact.manifest.report
+    formats = ", ".join(f"{mebibytes(size)} {name}" for name, size in report.bytes_by_format.items() if size >= 2**16)
+    steps = [
+        ":".join([each.name, *(f"{key}={text}" for key, value in each.options.items() if (text := spell(value)))])
+        for each in report.passes
+    ]
+    source = f"{manifest.source.model_type}, {report.parameters / 1e6:,.1f}M parameters"
+    return [
+        ("Artifact", str(artifact.folder)),
+        ("Source", f"{manifest.source.name or 'a model in memory'} ({source})"),
+        ("Passes", ",".join(steps) or "none"),
+        ("Weights", formats or mebibytes(sum(report.bytes_by_format.values()))),
+        ("Context", f"{manifest.signature.max_context:,} tokens"),
+        ("Backend", f"{manifest.backend} (built: {', '.join(_builds(artifact)) or 'nothing'})"),
+    ]
+
+
+def _builds(artifact: Artifact) -> list[str]:
+    return sorted(path.name for path in artifact.folder.glob(f"{BUILDS}/[!.]*"))
+
+
+def _as_json(artifact: Artifact) -> dict[str, Any]:
+    return {"folder": str(artifact.folder), "builds": _builds(artifact), **artifact.manifest.model_dump(mode="json")}
+
+
+def _pairs(fields: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {text}" for key, value in fields.items() if (text := spell(value)))

@@ -1,0 +1,72 @@
+"""What the commands print: progress bars and notices on stderr, tables and JSON on stdout."""
+
+import dataclasses
+import json
+import logging
+import sys
+import time
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, TypeVar
+
+import rich.progress
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from infopt.progress import Progress
+
+T = TypeVar("T")
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Threads = Annotated[int | None, typer.Option(help="Threads to use. [default: every CPU this process may run on]")]
+Device = Annotated[str, typer.Option(help="Where the model runs: cpu.")]
+
+
+class NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"note: {record.getMessage()}", file=sys.stderr)
+
+
+class Bars(Progress):
+    """A live bar on a terminal, and in any case a line with the time taken when each piece of work is done."""
+
+    def track(self, items: Collection[T], description: str) -> Iterator[T]:
+        with self._bar(description, len(items)) as bar:
+            for item in items:
+                yield item
+                bar.advance(bar.task_ids[0])
+
+    @contextmanager
+    def working(self, description: str) -> Iterator[None]:
+        with self._bar(description, None):
+            yield
+
+    @contextmanager
+    def _bar(self, description: str, total: int | None) -> Iterator[rich.progress.Progress]:
+        console, start = Console(stderr=True), time.perf_counter()
+        columns = (*rich.progress.Progress.get_default_columns(), rich.progress.TimeElapsedColumn())
+        with rich.progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+            bar.add_task(description, total=total)
+            yield bar
+        print(f"{description}: {time.perf_counter() - start:.1f} s", file=sys.stderr)
+
+
+def print_fields(rows: Iterable[tuple[str, str]]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 400)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(result, indent=2, default=dataclasses.asdict))
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"
