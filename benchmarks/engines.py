@@ -167,7 +167,7 @@ class HuggingFace(Engine):
 
     def decode(self, count: int) -> None:
         for _ in range(count):
-            self._last = self._model(self._last.logits.argmax(-1), past_key_values=self._last.past_key_values)
+            self._last = self._model(self._last.logits.argmax(-1), cache=self._last.cache)
 
     def logits(self, ids: list[int], last: int) -> Floats:
         return self._model(torch.tensor([ids]), logits_to_keep=last).logits[0].numpy()

@@ -1,5 +1,6 @@
 """The whole compilation, in order: check the request, capture, run the passes, write the artifact, build."""
 
+import logging
 import shutil
 import tempfile
 import weakref
@@ -27,6 +28,8 @@ from infopt.pipeline.base import Context, Pass, Stage
 from infopt.pipeline.recipe import DEFAULT_PASSES, Passes, read_recipe, resolve
 from infopt.pipeline.run import Dump, run_passes
 from infopt.progress import Progress
+
+_log = logging.getLogger("infopt")
 
 
 def optimize(
@@ -111,6 +114,8 @@ class Job:
             start = self._starting_point()
             dump("capture", start.program)
             program, reports = run_passes(self._passes, self._context(start), dump)
+            if self._calibration.is_unused:
+                _log.warning("None of these passes learns from data, so the calibration data was not used.")
             contents = replace(start, program=program, passes=start.passes + reports, seed=self.seed)
             return write_artifact(contents, self._backend, folder, self.progress, dump)
 

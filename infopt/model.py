@@ -85,7 +85,7 @@ class Model:
         self._artifact.copy_to(path, force)
 
     def _request(self, prompt: Prompt, **given: Any) -> Request:
-        defaults = self._artifact.manifest.generation
+        defaults: dict[str, Any] = self._artifact.manifest.generation
         options = GenerationOptions(**defaults | {name: value for name, value in given.items() if value is not None})
         if options.stop:
             self._require_tokenizer("A stop string")

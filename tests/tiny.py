@@ -1,7 +1,9 @@
 """Tiny random Hugging Face models, the oracle for most tests."""
 
+import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 300
 SLIDING = ["sliding_attention", "full_attention"] * 2
@@ -56,3 +58,40 @@ def source_logits(model, ids, positions=None):
     ids = torch.tensor([ids])
     given = {} if positions is None else {"position_ids": torch.tensor([positions])}
     return model(ids, attention_mask=torch.ones_like(ids), **given).logits[0].float().numpy()
+
+
+def source_greedy(model, ids, count):
+    ids = list(ids)
+    for _ in range(count):
+        ids.append(int(source_logits(model, ids)[-1].argmax()))
+    return ids[-count:]
+
+
+def assert_close(found, expected, tolerance=2e-4):
+    """Within a share of the expected values' spread."""
+    expected = np.asarray(expected)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * expected.std())
+
+
+def relative_error(found, expected):
+    found, expected = np.asarray(found), np.asarray(expected)
+    return float(np.sqrt(np.mean((found - expected) ** 2)) / expected.std())
+
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}"
+    "{{ message.role }}: {% generation %}{{ message.content }}{% endgeneration %}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def tiny_tokenizer():
+    """A token for each byte, so most characters take several. Both it and its chat template write a BOS."""
+    pieces = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pieces += [f"w{number}" for number in range(VOCABULARY - len(pieces))]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT_TEMPLATE, **special)

@@ -34,7 +34,7 @@ class Attention:
     ) -> Value:
         writer, first = self._writer, self._writer.constant([0])
         x, positions = (writer.op("Unsqueeze", value, first) for value in (x, positions))
-        sizes = {"num_heads": width // head_size, "rotary_embedding_dim": self._turned(frequencies)}
+        sizes: dict[str, Any] = {"num_heads": width // head_size, "rotary_embedding_dim": self._turned(frequencies)}
         turned = writer.op("RotaryEmbedding", x, *self._waves(frequencies, amplitude), positions, **sizes)
         return writer.op("Squeeze", turned, first)
 

@@ -13,7 +13,7 @@ from infopt.runtime.memory import lazy_zeros
 from infopt.runtime.signature import Signature
 
 from .cache import PagedCache
-from .plan import Place, Plan, Stored
+from .plan import MAX_THREADS, Place, Plan, Stored
 from .threads import use_threads
 
 
@@ -29,7 +29,7 @@ class TvmExecutor(Executor):
         self, module: Any, plan: Plan, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int
     ) -> None:
         super().__init__(signature)
-        self._plan, self._threads = plan, threads
+        self._plan, self._threads = plan, min(threads, MAX_THREADS)
         self._machine = tvm.runtime.vm.VirtualMachine(module, tvm.cpu())
         self._functions = {name: self._machine[name] for name in signature.graphs}
         self._arrays = [
@@ -55,7 +55,7 @@ class TvmExecutor(Executor):
             tokens, rows = span.stop, rows + len(placement.wanted)
 
         use_threads(self._threads)
-        self._functions[graph](self._tensors, self._cache_tensors(), tokens, rows, top_k)
+        self._functions[graph](self._tensors, self._cache_tensors(), self._threads, tokens, rows, top_k)
 
         outputs = self._plan.outputs[graph]
         hidden = arrays[outputs.hidden][:rows, : sizes.hidden].copy()

@@ -57,7 +57,7 @@ def _fuse_rows(selection: Selection) -> Iterator[Call]:
         number = {tensor: index for index, tensor in enumerate(passed + local)}
         ops = tuple((call.op, tuple(_operand(x, number) for x in call.operands)) for call in run)
         kernel = RowKernel(tuple(tensor.array for tensor in passed), tuple(tensor.shape[1] for tensor in local), ops)
-        yield Call(kernel, (count, *passed))
+        yield Call(kernel, ("threads", count, *passed))
 
 
 def _operand(x: Value | Tensor, number: dict[Tensor, int]) -> Operand:

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 PAGE = 32
 """Cache entries in a page."""
+MAX_THREADS = 256
 
 
 class Place(IntEnum):
@@ -71,7 +72,10 @@ class Outputs:
 
 
 class Plan(BaseModel, frozen=True):
-    """Each graph is a VM function of `(tensors, caches, tokens, rows, k)`; `caches` has each pool's keys and values."""
+    """Each graph is a VM function of `(tensors, caches, threads, tokens, rows, k)`.
+
+    `caches` has each pool's keys and then its values.
+    """
 
     tensors: list[Stored | Scratch]
     pools: list[Pool]

@@ -19,7 +19,7 @@ from .kernels.matmul import FloatMatmul, PackedMatmul, output_starts
 from .kernels.top_k import TopK
 from .plan import PAGE, Place, Pool
 
-Count = Literal["tokens", "rows", "k"]
+Count = Literal["threads", "tokens", "rows", "k"]
 """The integers that a step passes in."""
 
 
@@ -146,7 +146,7 @@ class _Selector:
         results = operands(self.graph.output_node())
         hidden, logits = (self.from_start(values[node], self.widths[node]).tensor for node in results)
         top = (self.interface.top_logits, self.interface.top_ids)
-        self.calls.append(Call(TopK(self.widths[results[1]], logits.shape[1]), ("rows", "k", logits, *top)))
+        self.calls.append(Call(TopK(self.widths[results[1]], logits.shape[1]), ("threads", "rows", "k", logits, *top)))
         return Selection(self.calls, hidden, logits)
 
     def node(self, node: fx.Node, *inputs: Any) -> Value | tuple[Value, ...]:
@@ -198,7 +198,9 @@ class _Selector:
             x = self.from_start(x, first.shape[1])
             kernel = FloatMatmul(forms, x.columns.stride)
         y = Tensor((MAX_STEP_TOKENS, starts[-1]))
-        self.calls.append(Call(kernel, (x.count, x.tensor, y, *(part for name in names for part in self.stored(name)))))
+        self.calls.append(
+            Call(kernel, ("threads", x.count, x.tensor, y, *(part for name in names for part in self.stored(name))))
+        )
         results = [Value(y, x.count, start) for start in starts[:-1]]
         return tuple(
             self.row(rowwise.AddBias(self.format(bias)), form.shape[0], result, *self.stored(bias)) if bias else result
@@ -225,11 +227,13 @@ class _Selector:
         shared, result = self.interface, Value(Tensor((MAX_STEP_TOKENS, round_up(width, BLOCK))), "tokens")
         pool, first_head = shared.layers[layer]
         values = (*inputs, result)
-        columns = dict(zip(("query", "key", "value", "result"), (value.columns for value in values), strict=True))
-        kernel = Attention(head_size=width // given["heads"], pool_heads=shared.pools[pool].heads, **given, **columns)
+        given |= zip(("query", "key", "value", "result"), (value.columns for value in values), strict=True)
+        kernel = Attention(head_size=width // given["heads"], pool_heads=shared.pools[pool].heads, **given)
         caches = (Cache(2 * pool), Cache(2 * pool + 1))
         tables = (shared.pages, shared.places, shared.paths, shared.too_old[window or 0])
-        self.calls.append(Call(kernel, ("tokens", first_head, *(value.tensor for value in values), *caches, *tables)))
+        self.calls.append(
+            Call(kernel, ("threads", "tokens", first_head, *(value.tensor for value in values), *caches, *tables))
+        )
         return result
 
     def format(self, name: str) -> Any:

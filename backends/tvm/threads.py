@@ -1,4 +1,4 @@
-"""TVM's thread pool, which belongs to the calling thread and is configured through the environment."""
+"""TVM's thread pool, of which each calling thread has its own."""
 
 import os
 import threading
@@ -8,25 +8,15 @@ import tvm
 from infopt.backend import usable_cpus
 
 _pool = threading.local()
-_environment_lock = threading.Lock()
-_ANY_CORE = 1
+_DEFAULT_MODE = 1
 
 
 def use_threads(count: int) -> None:
     """Make the calling thread's next parallel loops use `count` threads, none of them pinned."""
-    if getattr(_pool, "count", None) == count:
-        return
-    # Left alone, TVM takes half of the machine's CPUs whatever the affinity, and pins the caller to the first.
-    settings = {"TVM_NUM_THREADS": str(usable_cpus()), "TVM_BIND_THREADS": "0"}
-    with _environment_lock:
-        before = {name: os.environ.get(name) for name in settings}
-        os.environ.update(settings)
-        try:
-            tvm.get_global_func("runtime.config_threadpool")(_ANY_CORE, count)
-        finally:
-            for name, value in before.items():
-                if value is None:
-                    del os.environ[name]
-                else:
-                    os.environ[name] = value
-    _pool.count = count
+    if getattr(_pool, "count", None) != count:
+        # Left alone, TVM sizes its pool at half the machine's CPUs, whatever the affinity, and pins the caller to the
+        # first. The length of this list is the one way to size it without the environment; pinning has no such way.
+        os.environ["TVM_BIND_THREADS"] = "0"
+        pool = [str(number) for number in range(usable_cpus())]
+        tvm.get_global_func("runtime.config_threadpool")(_DEFAULT_MODE, count, pool)
+        _pool.count = count

@@ -27,6 +27,8 @@ _NUMPY_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "U8": n
 def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
     import torch
 
+    from infopt.ir.weights import raw_bytes
+
     padded = {}
     for name, tensor in tensors.items():
         padded[name] = tensor
@@ -42,7 +44,7 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for tensor in padded.values():
-            file.write(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
+            file.write(raw_bytes(tensor))
 
 
 def map_tensors(path: Path) -> dict[str, NDArray[Any]]:

@@ -1,3 +1,118 @@
+"""The text that passes learn from: the user's, or else what the model itself writes, so that nothing is downloaded."""
+
+import json
+import logging
+import random
+from importlib import resources
+from typing import Any
+
+from infopt import plugins
+from infopt.cache import content_key
+from infopt.calibration.samples import Sample, read_samples
+from infopt.errors import UsageError
+from infopt.ir import QuantizedWeight
+from infopt.ir.analysis import signature
+from infopt.pipeline.base import Context
+from infopt.runtime.scheduler import MAX_RUNNING
+from infopt.runtime.text import TextFiles, Tokenizer
+
+_log = logging.getLogger("infopt")
+
+MAX_TOKENS = 16_384
+SEQUENCE_TOKENS = 512
+_WRITTEN_TOKENS = 256
+"""What the model writes after each bundled prompt."""
+_FEW_TOKENS, _FEW_DISTINCT = 2048, 100
+_MOST_CHARACTERS = 2**21
+"""Of one sample. The rest is not tokenized."""
+
+
 class Calibration:
-    def __init__(self, x):
-        pass
+    """The user's data is read at once, so that a bad file is reported before any work."""
+
+    def __init__(self, source: Any) -> None:
+        self._samples = None if source is None else read_samples(source)
+        self.is_unused = source is not None
+
+    def sequences(self, text: TextFiles, context: Context) -> list[list[int]]:
+        """At most `MAX_TOKENS` in all. Where there is more, the seed chooses."""
+        self.is_unused = False
+        tokenizer, sizes = Tokenizer(text) if text.tokenizer else None, signature(context.original)
+        length = min(SEQUENCE_TOKENS, sizes.max_context)
+        if self._samples is None:
+            return _written_by_model(tokenizer, context)
+        encoded = [_encode(sample, tokenizer, sizes.vocabulary) for sample in self._samples]
+        opening = tokenizer.encode("") if tokenizer else []  # The BOS, if the model starts its texts with one.
+        pieces = [
+            (opening if start else []) + ids[start : start + length - len(opening)]
+            for ids in encoded
+            for start in range(0, len(ids), length - len(opening))
+        ]
+        random.Random(context.seed).shuffle(pieces)
+        chosen, room = [], MAX_TOKENS
+        for piece in pieces:
+            if room > 0:
+                chosen.append(piece[:room])
+                room -= len(piece)
+        tokens = [token for piece in chosen for token in piece]
+        if len(tokens) < _FEW_TOKENS or len(set(tokens)) < _FEW_DISTINCT:
+            _log.warning(
+                "The calibration data has only %d tokens, %d of them distinct. More, or none at all, will do better.",
+                *(len(tokens), len(set(tokens))),
+            )
+        return chosen
+
+
+def _encode(sample: Sample, tokenizer: Tokenizer | None, vocabulary: int) -> list[int]:
+    items: Any = sample
+    if isinstance(items[0], int):
+        ids = items
+    elif tokenizer is None:
+        raise UsageError("Calibration text needs a tokenizer, and this model has none. Give token ids instead.")
+    elif isinstance(sample, str):
+        ids = tokenizer.encode(sample[:_MOST_CHARACTERS])
+    elif tokenizer.has_chat_template:
+        ids = tokenizer.encode_chat(items, reply=False)
+    else:
+        ids = tokenizer.encode("\n".join(message["content"] for message in items))
+    if not all(0 <= token < vocabulary for token in ids):
+        raise UsageError(f"The calibration data has token ids outside the model's 0 to {vocabulary - 1}.")
+    return ids
+
+
+def _written_by_model(tokenizer: Tokenizer | None, context: Context) -> list[list[int]]:
+    """Samples from a quick 8-bit build, after the bundled prompts or, with no tokenizer, after random ids."""
+    sizes, lines = signature(context.original), _bundled_prompts()
+    if tokenizer:
+        starts = [_encode_prompt(line, tokenizer)[: sizes.max_context // 2] for line in lines]
+    else:
+        generator = random.Random(context.seed)
+        starts = [[generator.randrange(sizes.vocabulary)] for _ in lines]
+
+    def write() -> bytes:
+        program = context.original.copy()
+        if not any(isinstance(weight, QuantizedWeight) for weight in program.weights.values()):
+            plugins.load("pass", "quantize")(bits=8, method="rtn").run(program, context)
+        with context.progress.working("Building an 8-bit model to write calibration text"):
+            model = context.compile(program)
+        sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
+        written = []
+        for first in context.progress.track(range(0, len(starts), MAX_RUNNING), "Writing calibration text"):
+            batch = starts[first : first + MAX_RUNNING]
+            results = model.generate_batch(batch, _WRITTEN_TOKENS, seed=context.seed + first, **sampling)
+            written += [start + result.token_ids for start, result in zip(batch, results, strict=True)]
+        return json.dumps(written).encode()
+
+    key = content_key(["calibration", context.original.digest(), json.dumps([starts, _WRITTEN_TOKENS, context.seed])])
+    return json.loads(context.cache.remember(key, write))
+
+
+def _bundled_prompts() -> list[str]:
+    lines = resources.files(__package__).joinpath("prompts.txt").read_text("utf-8").splitlines()
+    return [line.replace("\\n", "\n") for line in lines if not line.startswith("# ")]
+
+
+def _encode_prompt(line: str, tokenizer: Tokenizer) -> list[int]:
+    if line.startswith("> ") and tokenizer.has_chat_template:
+        return tokenizer.encode_chat([{"role": "user", "content": line[2:]}])
+    return tokenizer.encode(line.removeprefix("> "))

@@ -94,7 +94,8 @@ class _Rewriter:
             case Term("addmm", bias, x, weight) if weight.is_constant:
                 return self.linear(term, x, self.store(weight.parameter, weight.value().T), bias)
             case Term("layer_norm", x, [_]):
-                weight, bias, eps = (*term.args[2:], *(None, None, 1e-5)[len(term.args) - 2 :])[:3]
+                defaults: tuple[Any, ...] = (None, None, None, None, 1e-5)
+                weight, bias, eps = (*term.args, *defaults[len(term.args) :])[2:5]
                 return self.norm(x, "layer", eps, weight, bias)
             case Term("attention"):
                 return self.attention(term)

@@ -15,7 +15,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from infopt.artifact.manifest import Source
 from infopt.capture.twin import refuse_by_trait
 from infopt.errors import UnsupportedModelError, UsageError, first_line
-from infopt.files import PathLike
 from infopt.runtime.text import TextFiles
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
@@ -51,7 +50,7 @@ def load_source(source: Any, tokenizer: Any = None, trust_remote_code: bool = Fa
     )
 
 
-def text_files(tokenizer: PathLike | Any | None, trust_remote_code: bool) -> TextFiles:
+def text_files(tokenizer: Any, trust_remote_code: bool) -> TextFiles:
     if tokenizer is None:
         return TextFiles()
     if isinstance(tokenizer, str | Path):
@@ -59,7 +58,7 @@ def text_files(tokenizer: PathLike | Any | None, trust_remote_code: bool) -> Tex
             tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code)
         except Exception as error:  # Tokenizer files fail to parse in many ways.
             raise UsageError(f"Cannot load the tokenizer of {tokenizer}: {first_line(error)}") from error
-    if not hasattr(tokenizer, "backend_tokenizer"):
+    if getattr(tokenizer, "backend_tokenizer", None) is None:
         raise UsageError(f"{type(tokenizer).__name__} is not a transformers tokenizer that has a tokenizer.json.")
     template = tokenizer.chat_template
     special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}

@@ -21,7 +21,8 @@ class Term:
     def __init__(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.node, self.args, self.kwargs = node, args, kwargs
         self.op = getattr(node.target, "__name__", node.op).split(".")[0]
-        self.first, self.second, self.third = (*args, None, None, None)[:3]
+        padded: list[Any] = [*args, None, None, None]
+        self.first, self.second, self.third = padded[:3]
         self.sources: frozenset[str] = frozenset()
         """Which of the inputs, "ids" and "positions", it depends on."""
         self.parameter: str | None = None

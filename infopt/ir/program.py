@@ -1,6 +1,7 @@
 """A program: one or more graphs over one set of weights."""
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from infopt.ir.weights import Weight, WeightName
+from infopt.cache import content_key
+from infopt.ir.weights import Weight, WeightName, raw_bytes
 from infopt.runtime.signature import MAIN
 
 INPUTS = ("ids", "positions", "wanted", "states")
@@ -60,6 +62,13 @@ class Program:
         """A program that can be rewritten without changing this one. Weights are immutable, so they are shared."""
         graphs = {name: copy.deepcopy(graph) for name, graph in self.graphs.items()}
         return Program(graphs, dict(self.weights), self.max_context)
+
+    def digest(self) -> str:
+        """A hash of the graphs and of every weight's contents, for cache keys."""
+        tensors = (tensor for name, weight in self.weights.items() for tensor in weight.tensors(name).values())
+        structure = [f"{self.max_context} {name} {graph}" for name, graph in self.graphs.items()]
+        shapes = [f"{name} {weight.shape} {weight.format}" for name, weight in self.weights.items()]
+        return content_key(itertools.chain(structure, shapes, map(raw_bytes, tensors)))
 
     def nodes(self, *targets: Callable[..., Any]) -> Iterator[fx.Node]:
         """The nodes of every graph that call one of `targets`, in order."""

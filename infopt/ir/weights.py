@@ -113,3 +113,7 @@ class QuantizedWeight:
 
 
 Weight = FloatWeight | QuantizedWeight
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data

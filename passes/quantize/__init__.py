@@ -53,7 +53,8 @@ class Quantize(Pass):
         groups = [[table] for table in tables]
         for graph in program.graphs.values():
             groups += [[attributes(node)["weight"] for node in group] for group in linear_groups(graph)]
-        names = [name for name in dict.fromkeys(sum(groups, [])) if isinstance(program.weights[name], FloatWeight)]
+        used = dict.fromkeys(name for group in groups for name in group)
+        names = [name for name in used if isinstance(program.weights[name], FloatWeight)]
         output = [attributes(head(program.main))["weight"]]
         roles = {"embedding": tables, "head": output, "lm_head": output}
         named = set()

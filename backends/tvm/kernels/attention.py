@@ -16,8 +16,9 @@ from infopt.runtime.executor import MAX_STEP_TOKENS
 
 from ..plan import PAGE, Place
 from . import dsl, functions
-from .dsl import Array, Buffer, Expr, Register, cast, fma, let, like, load, loop, splat, store, sweep, when
+from .dsl import Array, Buffer, Expr, Register, cast, fma, let, like, load, loop, splat, store, sweep
 from .isa import Isa
+from .sharing import shared_loop, small_or_shared
 
 _SUMS = 96
 """Floats that fit in twelve AVX2 registers."""
@@ -75,7 +76,7 @@ class _Sums:
 
 @dataclass(frozen=True)
 class Attention:
-    """`(tokens, first_head, query, key, value, result, keys, values, pages, places, paths, too_old)`.
+    """`(threads, tokens, first_head, query, key, value, result, keys, values, pages, places, paths, too_old)`.
 
     The layer's heads start at `first_head` of the `pool_heads` in `keys` and `values`. The last four arguments are
     described in `plan.Io`.
@@ -98,9 +99,9 @@ class Attention:
         keys = Array((None, self.pool_heads, self.head_size, PAGE), self.cache)
         values = Array((None, self.pool_heads, PAGE, self.head_size), self.cache)
         tables = [Array((None, *inner), "int32") for inner in ((), (len(Place),), (MAX_STEP_TOKENS,), ())]
-        return dsl.prim_func([None, None, *rows, keys, values, *tables], partial(self._body, isa))
+        return dsl.prim_func([None, None, None, *rows, keys, values, *tables], partial(self._body, isa))
 
-    def _body(self, isa: Isa, tokens: Expr, first_head: Expr, *buffers: Buffer) -> None:
+    def _body(self, isa: Isa, threads: Expr, tokens: Expr, first_head: Expr, *buffers: Buffer) -> None:
         query, key, value, result, keys, values, pages, places, paths, too_old = buffers
 
         def place(token: Expr, field: Place) -> Expr:
@@ -109,14 +110,12 @@ class Attention:
         def sequence(token: Expr, head: Expr) -> _Sequence:
             return _Sequence(keys, values, pages, place(token, Place.TABLE), let(first_head + head), isa.lanes)
 
-        for condition, over in ((tokens <= _SERIAL_TOKENS, loop), (tokens > _SERIAL_TOKENS, dsl.parallel)):
-            with when(condition):
-                with over(self.kv_heads) as head:
-                    with loop(tokens) as token:
-                        self._append(sequence(token, head), place(token, Place.ENTRY), key, value, token, head)
+        for head in small_or_shared(self.kv_heads, threads, is_small=tokens <= _SERIAL_TOKENS):
+            with loop(tokens) as token:
+                self._append(sequence(token, head), place(token, Place.ENTRY), key, value, token, head)
 
         group = self.heads // self.kv_heads
-        with dsl.parallel(self.kv_heads * tokens) as task:
+        with shared_loop(self.kv_heads * tokens, threads) as task:
             head, token = let(tirx.truncdiv(task, tokens)), let(tirx.truncmod(task, tokens))
             cache, first = sequence(token, head), let(dsl.index(load(too_old, token)))
             entry, run, length = (place(token, field) for field in (Place.ENTRY, Place.RUN, Place.LENGTH))

@@ -175,11 +175,6 @@ def loop(start: Expr | int, stop: Expr | int | None = None) -> Any:
     return T.serial(*(index(bound) for bound in bounds))
 
 
-def parallel(count: Expr | int) -> Any:
-    """A loop whose iterations are dealt to the threads in contiguous ranges."""
-    return T.parallel(index(0), index(count))
-
-
 @contextmanager
 def when(condition: Expr) -> Iterator[None]:
     with T.If(condition), T.Then():
@@ -201,11 +196,14 @@ def sweep(size: int, step: int) -> Iterator[tuple[Expr, int]]:
 
 
 def row_groups(start: Expr, stop: Expr, most: int) -> Iterator[tuple[Expr, int]]:
-    """`sweep` for bounds known only at run time: yields once for each size of group, inside its loop or branch."""
-    whole = let(tirx.truncdiv(stop - start, most))
-    with loop(whole) as number:
+    """Cover rows in groups of `most`, then one of a smaller power of two. Yields each size inside its loop or branch.
+
+    The last group may run past `stop`, so buffers must have a multiple of `most` rows.
+    """
+    groups = let(tirx.truncdiv(stop - start + (most // 2 - 1), most))
+    with loop(groups) as number:
         yield let(start + number * most), most
-    rest = let(start + whole * most)
-    for count in range(1, most):
-        with when(stop - rest == count):
+    rest, count = let(start + groups * most), most
+    while count := count // 2:
+        with when(tirx.all(stop - rest > count // 2, stop - rest <= count)):
             yield rest, count

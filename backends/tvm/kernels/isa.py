@@ -5,6 +5,7 @@ four int8 activations, repeated in every lane.
 """
 
 from collections.abc import Collection, Sequence
+from functools import partial, reduce
 
 from tvm import tirx
 
@@ -27,8 +28,11 @@ class Isa:
         """What is still to be subtracted from each code after `operand`."""
         return 2 ** (bits - 1) if bits < 8 else 0
 
-    def multiply_add(self, total: Expr | None, terms: Sequence[tuple[Expr, Expr]], bits: int) -> Expr:
-        """Add two `(operand, quad)` products to a block's running sum, or start one."""
+    def multiply_add(self, total: Expr | None, terms: Sequence[tuple[Expr, Expr]], bits: int, straight: bool) -> Expr:
+        """Add two `(operand, quad)` products to a block's running sum, or start one.
+
+        `straight` says that the whole block is straight-line code rather than a loop.
+        """
         total = splat(0, self.lanes, "int32") if total is None else total
         for operand, quad in terms:
             total = self.dot(total, operand, quad)
@@ -60,9 +64,12 @@ class Avx2(Isa):
 
     lanes, rows = 8, 4
 
-    def multiply_add(self, total: Expr | None, terms: Sequence[tuple[Expr, Expr]], bits: int) -> Expr:
+    def multiply_add(self, total: Expr | None, terms: Sequence[tuple[Expr, Expr]], bits: int, straight: bool) -> Expr:
         sums = [self._pairs(operand, quad, bits) for operand, quad in terms]
         # A pair of products is at most 2 * 127 * (2 ** bits - 1). int16 holds eight such at 4 bits, and two at 6.
+        if bits <= 4 and straight:
+            # Nothing saturates. Plain sums run on more ports, but LLVM would regroup so long a chain of them.
+            return reduce(partial(intrinsic, "int16x16", "sadd.sat"), sums if total is None else [total, *sums])
         if bits > 6:
             sums = [self.widen(pairs) for pairs in sums]
         both = sums[0] + sums[1] if bits <= 4 else self.widen(sums[0] + sums[1])

@@ -1,25 +1,31 @@
 """Matrix products, for one token, a few, or a prompt.
 
 Decoding is bound by memory, so each thread reads its share of the weights once, in order, prefetching ahead. Several
-tokens share that read and the unpacking, which is what makes a small tree almost as cheap as one token.
+tokens share that read and the unpacking, which is what makes a small tree cost little more than one token.
 """
 
 import itertools
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tvm import tirx
 
-from infopt.ir.packing import BLOCK, LINE, QUADS, TILE, round_up
+from infopt.ir.packing import BLOCK, QUADS, TILE, round_up
 
 from . import dsl
-from .dsl import Array, Buffer, Expr, Register, bitcast, cast, fma, let, load, loop, splat, store, when
-from .formats import BLOCK_WORDS, SCALE, OFFSET, Floats, Packed
+from .dsl import Array, Buffer, Expr, Register, bitcast, cast, fma, let, load, loop, splat, store
+from .formats import BLOCK_WORDS, OFFSET, SCALE, Floats, Packed
 from .isa import Isa
+from .sharing import shared_loop
 
 _PREFETCH_BYTES = 2048
 _CHUNK_TOKENS = 64
 """Tokens that meet a tile before the next is read: few enough for their activations to stay in the L2 cache."""
+
+Key = tuple[int, int]
+"""A token among those multiplied together, and an output of the tile."""
 
 
 def output_starts(weights: tuple[Floats | Packed, ...]) -> list[int]:
@@ -27,25 +33,26 @@ def output_starts(weights: tuple[Floats | Packed, ...]) -> list[int]:
     return [0, *itertools.accumulate(round_up(weight.shape[0], TILE) for weight in weights)]
 
 
-def _chunks(tokens: Expr) -> Expr:
-    return tirx.truncdiv(tokens + (_CHUNK_TOKENS - 1), _CHUNK_TOKENS)
+@contextmanager
+def _tiles(columns: int, tokens: Expr, threads: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """For each chunk of tokens and each tile: the tile's first column, and the chunk's bounds."""
+    tiles = columns // TILE
+    with shared_loop(tirx.truncdiv(tokens + (_CHUNK_TOKENS - 1), _CHUNK_TOKENS) * tiles, threads) as task:
+        first = let(tirx.truncdiv(task, tiles) * _CHUNK_TOKENS)
+        yield let(tirx.truncmod(task, tiles) * TILE), first, let(tirx.min(first + _CHUNK_TOKENS, tokens))
 
 
-def _chunk_bounds(chunk: Expr, tokens: Expr) -> tuple[Expr, Expr]:
-    return chunk * _CHUNK_TOKENS, tirx.min((chunk + 1) * _CHUNK_TOKENS, tokens)
-
-
-def _choose(column: Expr, starts: list[int], options: list[Expr]) -> Expr:
-    """The option of the weight that `column` of the result belongs to."""
-    chosen = options[0]
-    for start, option in zip(starts[1:], options[1:], strict=False):
-        chosen = tirx.Select(column >= start, option, chosen)
-    return let(chosen)
+def _choose(column: Expr, starts: list[int], addresses: list[Expr], array: Array) -> Buffer:
+    """Of one address for each weight, the one for `column`. This lets one copy of the loops serve every weight."""
+    chosen = addresses[0]
+    for start, address in zip(starts[1:], addresses[1:], strict=False):
+        chosen = tirx.Select(column >= start, address, chosen)
+    return dsl.buffer_at(let(chosen), array.shape[1:], array.dtype)
 
 
 @dataclass(frozen=True)
 class PackedMatmul:
-    """`(tokens, x, y, codes, scales, ...)`: rounded activations, `stride` apart, times integer weights of one format."""
+    """`(threads, tokens, x, y, codes, scales, ...)`: rounded activations, `stride` apart, times integer weights."""
 
     weights: tuple[Packed, ...]
     stride: int
@@ -53,88 +60,100 @@ class PackedMatmul:
     def build(self, isa: Isa) -> tirx.PrimFunc:
         starts, form = output_starts(self.weights), self.weights[0]
 
-        def body(tokens: Expr, x: Buffer, y: Buffer, *stored: Buffer) -> None:
-            with loop(_chunks(tokens)) as chunk:
-                with dsl.parallel(starts[-1] // TILE) as tile:
-                    column = let(tile * TILE)
-                    codes, scales = (
-                        self._tile(stored[part::2], array, column, starts) for part, array in enumerate(form.arrays)
-                    )
-                    for token, count in dsl.row_groups(*_chunk_bounds(chunk, tokens), isa.rows):
-                        sums = self._multiply(isa, codes, scales, x, token, count)
-                        for (row, output), total in sums.items():
-                            store(y, token + row, column + output, value=total.value)
+        def body(threads: Expr, tokens: Expr, x: Buffer, y: Buffer, *stored: Buffer) -> None:
+            with _tiles(starts[-1], tokens, threads) as (column, first, stop):
+                codes, scales = (self._tile(stored[part::2], form.arrays[part], column, starts) for part in (0, 1))
+                for token, count in dsl.row_groups(first, stop, isa.rows):
+                    _Tile(form, isa, codes, scales, x).multiply(token, count, y, column)
 
         weights = [array for weight in self.weights for array in weight.arrays]
-        return dsl.prim_func([None, Array((None, self.stride)), Array((None, starts[-1])), *weights], body)
+        return dsl.prim_func([None, None, Array((None, self.stride)), Array((None, starts[-1])), *weights], body)
 
     @staticmethod
     def _tile(buffers: tuple[Buffer, ...], array: Array, column: Expr, starts: list[int]) -> Buffer:
-        """The tile for `column`. Choosing an address lets one copy of the loops serve every weight."""
-        inner = [0] * (len(array.shape) - 1)
-        options = [
-            dsl.address(buffer, tirx.truncdiv(column - start, TILE), *inner)
-            for buffer, start in zip(buffers, starts, strict=False)
-        ]
-        return dsl.buffer_at(_choose(column, starts, options), array.shape[1:], array.dtype)
+        corner = [0] * (len(array.shape) - 1)
+        tiles = (tirx.truncdiv(column - start, TILE) for start in starts)
+        addresses = [dsl.address(buffer, tile, *corner) for buffer, tile in zip(buffers, tiles, strict=False)]
+        return _choose(column, starts, addresses, array)
 
-    def _multiply(
-        self, isa: Isa, codes: Buffer, scales: Buffer, x: Buffer, token: Expr, count: int
-    ) -> dict[tuple[int, int], Register]:
-        """One tile times `count` tokens, by token and first output of each register."""
-        form, lanes = self.weights[0], isa.lanes
-        sums = {key: Register(splat(0, lanes)) for key in itertools.product(range(count), range(0, TILE, lanes))}
+
+@dataclass(frozen=True)
+class _Tile:
+    """The weights for 16 outputs, and the activations that they meet."""
+
+    form: Packed
+    isa: Isa
+    codes: Buffer
+    scales: Buffer
+    x: Buffer
+
+    @property
+    def _outputs(self) -> range:
+        """The first output of each register."""
+        return range(0, TILE, self.isa.lanes)
+
+    def multiply(self, token: Expr, count: int, y: Buffer, column: Expr) -> None:
+        form, lanes = self.form, self.isa.lanes
+        sums = {key: Register(splat(0, lanes)) for key in itertools.product(range(count), self._outputs)}
         with loop(round_up(form.shape[1], BLOCK) // BLOCK) as block:
             group = let(tirx.truncdiv(block, form.group_size // BLOCK))
             for line in range(form.bits):
-                dsl.prefetch(dsl.address(codes, block, line, 0) + _PREFETCH_BYTES)
-            dsl.prefetch(dsl.address(scales, group, 0) + _PREFETCH_BYTES // 4)
-            dots = self._block_dots(isa, codes, x, block, token, count)
-            steps = {o: let(cast(load(scales, group, o, count=lanes), "float32")) for o in range(0, TILE, lanes)}
+                dsl.prefetch(dsl.address(self.codes, block, line, 0) + _PREFETCH_BYTES)
+            dsl.prefetch(dsl.address(self.scales, group, 0) + _PREFETCH_BYTES // 4)
+            dots = self._dots(block, token, count)
+            steps = {o: let(cast(load(self.scales, group, o, count=lanes), "float32")) for o in self._outputs}
             for (row, output), dot in dots.items():
                 # sum((code - zero_point) * x) * x_scale = dot * x_scale + offset
-                x_scale, offset = (splat(load(x, token + row, block * BLOCK_WORDS + w), lanes) for w in (SCALE, OFFSET))
+                x_scale, offset = (splat(self._word(token + row, block, word), lanes) for word in (SCALE, OFFSET))
                 whole = cast(dot, "float32")
-                scaled = fma(whole, x_scale, offset) if isa.zero_point(form.bits) else whole * x_scale
+                scaled = fma(whole, x_scale, offset) if self.isa.zero_point(form.bits) else whole * x_scale
                 sums[row, output].value = fma(scaled, steps[output], sums[row, output].value)
-        return sums
+        for (row, output), total in sums.items():
+            store(y, token + row, column + output, value=total.value)
 
-    def _block_dots(
-        self, isa: Isa, codes: Buffer, x: Buffer, block: Expr, token: Expr, count: int
-    ) -> dict[tuple[int, int], Expr]:
+    def _dots(self, block: Expr, token: Expr, count: int) -> dict[Key, Expr]:
         """The int32 sums of code times activation over one block."""
-        form, outputs = self.weights[0], range(0, TILE, isa.lanes)
-        running: dict[tuple[int, int], Register] = {}
+        isa, bits = self.isa, self.form.bits
+        running: dict[Key, Register] = {}
+        # Given straight-line code for more tokens, LLVM finishes one at a time and spills the unpacked weights.
+        is_straight = count <= 2
 
         def add_quads(pair: Expr) -> None:
-            halves = [[form.codes(codes, (block,), pair, half, o, isa.lanes) for half in (0, 1)] for o in outputs]
-            operands = [[isa.operand(quad, form.bits) for quad in quads] for quads in halves]
+            operands = {
+                o: [
+                    isa.operand(self.form.codes(self.codes, (block,), pair, half, o, isa.lanes), bits)
+                    for half in (0, 1)
+                ]
+                for o in self._outputs
+            }
             for row in range(count):
-                words = (load(x, token + row, block * BLOCK_WORDS + 2 * pair + half) for half in (0, 1))
-                inputs = [let(bitcast(splat(bitcast(word, "int32"), isa.lanes), "int8")) for word in words]
-                for output, quads in zip(outputs, operands, strict=True):
+                words = (bitcast(self._word(token + row, block, 2 * pair + half), "int32") for half in (0, 1))
+                inputs = [let(bitcast(splat(word, isa.lanes), "int8")) for word in words]
+                for output, quads in operands.items():
                     terms = list(zip(quads, inputs, strict=True))
                     if total := running.get((row, output)):
-                        total.value = isa.multiply_add(total.value, terms, form.bits)
+                        total.value = isa.multiply_add(total.value, terms, bits, is_straight)
                     else:
-                        running[row, output] = Register(isa.multiply_add(None, terms, form.bits))
+                        running[row, output] = Register(isa.multiply_add(None, terms, bits, is_straight))
 
-        # Given straight-line code for many tokens, LLVM finishes one token at a time and spills the unpacked weights.
-        straight = QUADS // 2 if count <= 2 else 1
-        for pair in range(straight):
+        for pair in range(QUADS // 2 if is_straight else 1):
             add_quads(dsl.index(pair))
-        with loop(straight, QUADS // 2) as pair:
-            add_quads(pair)
+        if not is_straight:
+            with loop(1, QUADS // 2) as pair:
+                add_quads(pair)
         return {key: isa.widen(total.value) for key, total in running.items()}
 
+    def _word(self, token: Expr, block: Expr, word: Expr | int) -> Expr:
+        return load(self.x, token, block * BLOCK_WORDS + word)
 
-_FLOAT_OUTPUTS, _FLOAT_TOKENS = 4, 3
-"""Twelve sums, three inputs and a weight fill sixteen registers."""
+
+_FLOAT_OUTPUTS, _FLOAT_TOKENS = 2, 4
+"""Eight sums are enough to keep two multipliers busy."""
 
 
 @dataclass(frozen=True)
 class FloatMatmul:
-    """`(tokens, x, y, weight, ...)`: float32 activations, `stride` apart, times float weights of one type."""
+    """`(threads, tokens, x, y, weight, ...)`: float32 activations, `stride` apart, times float weights of one type."""
 
     weights: tuple[Floats, ...]
     stride: int
@@ -142,43 +161,39 @@ class FloatMatmul:
     def build(self, isa: Isa) -> tirx.PrimFunc:
         starts = output_starts(self.weights)
 
-        def body(tokens: Expr, x: Buffer, y: Buffer, *stored: Buffer) -> None:
-            with loop(_chunks(tokens)) as chunk:
-                with dsl.parallel(starts[-1] // _FLOAT_OUTPUTS) as tile:
-                    column = let(tile * _FLOAT_OUTPUTS)
-                    rows = [self._row(stored, column + output, starts) for output in range(_FLOAT_OUTPUTS)]
-                    for token, count in dsl.row_groups(*_chunk_bounds(chunk, tokens), _FLOAT_TOKENS):
-                        for (row, output), total in self._multiply(isa, rows, x, token, count).items():
-                            store(y, token + row, column + output, value=total)
+        def body(threads: Expr, tokens: Expr, x: Buffer, y: Buffer, *stored: Buffer) -> None:
+            with _tiles(starts[-1], tokens, threads) as (tile, first, stop):
+                for offset, outputs in dsl.sweep(TILE, _FLOAT_OUTPUTS):
+                    rows = [self._row(stored, tile + offset + output, starts) for output in range(outputs)]
+                    for token, count in dsl.row_groups(first, stop, _FLOAT_TOKENS):
+                        for (row, output), total in self._multiply(isa.lanes, rows, x, token, count).items():
+                            store(y, token + row, tile + offset + output, value=total)
 
         weights = [weight.arrays[0] for weight in self.weights]
-        return dsl.prim_func([None, Array((None, self.stride)), Array((None, starts[-1])), *weights], body)
+        return dsl.prim_func([None, None, Array((None, self.stride)), Array((None, starts[-1])), *weights], body)
 
     def _row(self, buffers: tuple[Buffer, ...], column: Expr, starts: list[int]) -> Buffer:
         """The weights of one output. Padding outputs repeat the last real one."""
-        options = [
+        addresses = [
             dsl.address(buffer, tirx.min(column - start, weight.shape[0] - 1), 0)
             for buffer, start, weight in zip(buffers, starts, self.weights, strict=False)
         ]
-        return dsl.buffer_at(_choose(column, starts, options), self.weights[0].shape[1:], self.weights[0].element)
+        return _choose(column, starts, addresses, self.weights[0].arrays[0])
 
-    def _multiply(
-        self, isa: Isa, rows: list[Buffer], x: Buffer, token: Expr, count: int
-    ) -> dict[tuple[int, int], Expr]:
+    def _multiply(self, lanes: int, rows: list[Buffer], x: Buffer, token: Expr, count: int) -> dict[Key, Expr]:
         form = self.weights[0]
-        whole, keys = form.shape[1] // isa.lanes, list(itertools.product(range(count), range(len(rows))))
-        sums = {key: Register(splat(0, isa.lanes)) for key in keys}
+        whole, keys = form.shape[1] // lanes, list(itertools.product(range(count), range(len(rows))))
+        sums = {key: Register(splat(0, lanes)) for key in keys}
         with loop(whole) as step:
-            inputs = [let(load(x, token + row, step * isa.lanes, count=isa.lanes)) for row in range(count)]
+            inputs = [let(load(x, token + row, step * lanes, count=lanes)) for row in range(count)]
             for output, weights in enumerate(rows):
-                if count == 1:
-                    dsl.prefetch(dsl.address(weights, step * isa.lanes + len(rows) * form.shape[1]))
-                weight = let(form.read(weights, step * isa.lanes, count=isa.lanes))
+                if count < _FLOAT_TOKENS:
+                    dsl.prefetch(dsl.address(weights, step * lanes + 2 * len(rows) * form.shape[1]))
+                weight = let(form.read(weights, step * lanes, count=lanes))
                 for row in range(count):
                     sums[row, output].value = fma(weight, inputs[row], sums[row, output].value)
         totals = {key: dsl.fold(operator.add, total.value) for key, total in sums.items()}
-        for column, (row, output) in itertools.product(range(whole * isa.lanes, form.shape[1]), keys):
-            totals[row, output] = fma(
-                form.read(rows[output], column), load(x, token + row, column), totals[row, output]
-            )
+        for column, (row, output) in itertools.product(range(whole * lanes, form.shape[1]), keys):
+            weight = form.read(rows[output], column)
+            totals[row, output] = fma(weight, load(x, token + row, column), totals[row, output])
         return totals

@@ -12,12 +12,13 @@ from tvm import tirx
 from infopt.ir.packing import BLOCK, QUADS, TILE, round_up
 
 from . import dsl, functions
-from .dsl import Array, Buffer, Expr, Register, bitcast, cast, fma, let, like, load, loop, splat, store, sweep, when
-from .formats import BLOCK_WORDS, SCALE, OFFSET, Floats, Packed
+from .dsl import Array, Buffer, Expr, bitcast, cast, fma, let, like, load, loop, splat, store, sweep
+from .formats import BLOCK_WORDS, OFFSET, SCALE, Floats, Packed
 from .isa import Isa
+from .sharing import small_or_shared
 
 _LANES = 16
-_SERIAL_TOKENS = 2
+_SERIAL_TOKENS = 4
 """Up to this many tokens take less time than waking the threads."""
 
 
@@ -51,20 +52,18 @@ class Operand:
 
 @dataclass(frozen=True)
 class RowKernel:
-    """`(tokens, arguments...)`: runs `ops` in order on each token. Local rows are numbered after the arguments."""
+    """`(threads, tokens, arguments...)`: runs `ops` in order on each token. Locals are numbered after arguments."""
 
     arguments: tuple[Array, ...]
     local_widths: tuple[int, ...]
     ops: tuple[tuple[RowOp, tuple[Operand, ...]], ...]
 
     def build(self, isa: Isa) -> tirx.PrimFunc:
-        def body(tokens: Expr, *arguments: Buffer) -> None:
-            for condition, over in ((tokens <= _SERIAL_TOKENS, loop), (tokens > _SERIAL_TOKENS, dsl.parallel)):
-                with when(condition):
-                    with over(tokens) as token:
-                        self._run(token, arguments)
+        def body(threads: Expr, tokens: Expr, *arguments: Buffer) -> None:
+            for token in small_or_shared(tokens, threads, is_small=tokens <= _SERIAL_TOKENS):
+                self._run(token, arguments)
 
-        return dsl.prim_func([None, *self.arguments], body)
+        return dsl.prim_func([None, None, *self.arguments], body)
 
     def _run(self, token: Expr, arguments: tuple[Buffer, ...]) -> None:
         places = [(buffer, token) for buffer in arguments] + [(dsl.scratch(1, n), 0) for n in self.local_widths]
@@ -87,11 +86,9 @@ class Lookup:
         tile, output = let(tirx.truncdiv(row, TILE)), let(tirx.truncmod(row, TILE))
         with loop(round_up(table.shape[1], BLOCK) // BLOCK) as block:
             step = let(cast(load(stored[1], tile, tirx.truncdiv(block, table.group_size // BLOCK), output), "float32"))
-            for quad in range(QUADS):
-                codes = cast(
-                    table.codes(stored[0], (tile, block), dsl.index(quad // 2), quad % 2, output, 1), "float32"
-                )
-                result.write(block * BLOCK + 4 * quad, (codes - like(2 ** (table.bits - 1), codes)) * splat(step, 4))
+            quads = [table.codes(stored[0], (tile, block), dsl.index(q // 2), q % 2, output, 1) for q in range(QUADS)]
+            levels = cast(tirx.Shuffle(quads, list(range(BLOCK))), "float32") - splat(2 ** (table.bits - 1), BLOCK)
+            result.write(block * BLOCK, levels * splat(step, BLOCK))
 
 
 @dataclass(frozen=True)

@@ -10,24 +10,25 @@ from infopt.runtime.executor import MAX_TOP_K
 from . import dsl
 from .dsl import Array, Buffer, Expr, Register, cast, fma, let, like, load, loop, splat, store, sweep, when
 from .isa import Isa
+from .sharing import shared_loop
 
 _LANES = 32
 
 
 @dataclass(frozen=True)
 class TopK:
-    """`(rows, k, logits, values, ids)`. Ties go to the lower id. A row that is not all finite gives NaN first."""
+    """`(threads, rows, k, logits, values, ids)`. Ties go to the lower id. A NaN or infinity gives NaN first."""
 
     vocabulary: int
     stride: int
 
     def build(self, isa: Isa) -> tirx.PrimFunc:
         results = [Array((None, MAX_TOP_K), element) for element in ("float32", "int32")]
-        return dsl.prim_func([None, None, Array((None, self.stride)), *results], self._body)
+        return dsl.prim_func([None, None, None, Array((None, self.stride)), *results], self._body)
 
-    def _body(self, rows: Expr, k: Expr, logits: Buffer, values: Buffer, ids: Buffer) -> None:
+    def _body(self, threads: Expr, rows: Expr, k: Expr, logits: Buffer, values: Buffer, ids: Buffer) -> None:
         with when(k > 0):
-            with dsl.parallel(rows) as row:
+            with shared_loop(rows, threads) as row:
                 store(values, row, 0, value=splat(float("-inf"), MAX_TOP_K))
                 poison = dsl.scratch(_LANES)  # Sums logit * 0, which is NaN unless the logit is finite.
                 store(poison, 0, value=splat(0, _LANES))

@@ -1,0 +1,139 @@
+"""Reads calibration data in the forms that people have it in."""
+
+import csv
+import io
+import itertools
+import json
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from infopt.errors import UsageError
+from infopt.files import read_text
+
+MAX_FILE_BYTES = 64 * 2**20
+MAX_SAMPLES = 4096
+"""Later samples are not read. This many hold far more tokens than a pass uses."""
+
+Sample = str | list[dict[str, str]] | list[int]
+"""A text, a conversation, or token ids."""
+
+_Rows = Iterator[tuple[str, Any]]
+"""Each row, after where to find it."""
+
+_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+def read_samples(source: Any) -> list[Sample]:
+    """`source` is a file, or an iterable such as a list, a generator or a Hugging Face dataset."""
+    if isinstance(source, str | Path):
+        rows = _file_rows(Path(source))
+    elif isinstance(source, Iterable) and not isinstance(source, Mapping):
+        rows = ((f"Calibration item {number}", row) for number, row in enumerate(source, 1))
+    else:
+        raise UsageError(f"Calibration must be a file or an iterable of samples, not {type(source).__name__}.")
+    samples = [sample for place, row in itertools.islice(rows, MAX_SAMPLES) if (sample := _sample(row, place))]
+    if not samples:
+        raise UsageError(f"The calibration data{f' in {source}' if isinstance(source, str | Path) else ''} is empty.")
+    return samples
+
+
+def _file_rows(path: Path) -> _Rows:
+    text, kind = read_text(path, "calibration file", MAX_FILE_BYTES), path.suffix.lower()
+    if not text.strip():
+        return iter(())
+    if kind in (".jsonl", ".ndjson"):
+        return _json_lines(text, path)
+    if kind == ".json":
+        return _json_items(text, path)
+    if kind in (".csv", ".tsv"):
+        return _table_rows(text, path)
+    return iter([(str(path), "\n".join(line.rstrip() for line in text.split("\n") if line.strip()))])
+
+
+def _json_lines(text: str, path: Path) -> _Rows:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            try:
+                yield f"Line {number} of {path}", json.loads(line)
+            except json.JSONDecodeError as error:
+                raise UsageError(f"Line {number} of {path} is not JSON: {error.msg}.") from None
+
+
+def _json_items(text: str, path: Path) -> _Rows:
+    try:
+        items = json.loads(text)
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":
+            return _json_lines(text, path)
+        raise UsageError(f"Line {error.lineno} of {path} is not JSON: {error.msg}.") from None
+    if isinstance(items, dict) and "messages" not in items:
+        lists = [value for value in items.values() if isinstance(value, list)]
+        items = lists[0] if len(lists) == 1 else items
+    is_many = isinstance(items, list) and not _is_conversation(items)
+    return ((f"Item {number} of {path}", item) for number, item in enumerate(items if is_many else [items], 1))
+
+
+def _table_rows(text: str, path: Path) -> _Rows:
+    """The first row names the columns. A title above it, or Excel's `sep=` line, is passed over if `text` is one."""
+    lines = text.lstrip().split("\n")
+    for skipped, delimiter in itertools.product(range(min(len(lines), 5)), ",;\t|"):
+        if "text" in (name.strip(' "').lower() for name in lines[skipped].split(delimiter)):
+            break
+    else:
+        skipped, delimiter = 0, max(",;\t|", key=lines[0].count)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
+    reader = csv.reader(
+        io.StringIO("\n".join(lines[skipped:])), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    first_line = text.count("\n") + 1 - len(lines) + skipped
+    try:
+        names = [name.strip().lower() for name in next(reader)]
+        for cells in reader:
+            place = f"Line {first_line + reader.line_num} of {path}"
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise UsageError(
+                    f"{place} has more cells than the header. Put quotes around text with '{delimiter}' in it."
+                )
+            if any(cell.strip() for cell in cells):
+                yield place, dict(zip(names, cells, strict=False))
+    except csv.Error as error:
+        raise UsageError(f"Line {first_line + reader.line_num} of {path} is not CSV: {error}.") from None
+
+
+def _is_conversation(row: Any) -> bool:
+    return (
+        bool(row)
+        and isinstance(row, list)
+        and all(isinstance(x, Mapping) and ("role" in x or "from" in x) for x in row)
+    )
+
+
+def _sample(row: Any, place: str) -> Sample:
+    if isinstance(row, str):
+        return row.replace("\r\n", "\n").strip()
+    if isinstance(row, Mapping):
+        return _sample(_content(row, place), place)
+    if _is_conversation(row):
+        turns = [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in row]
+        if not all(isinstance(part, str) for turn in turns for part in turn):
+            raise UsageError(f"{place} has a message whose role or content is not a string.")
+        return [{"role": _ROLES.get(role, role), "content": content} for role, content in turns]
+    try:
+        return [operator.index(token) for token in row]
+    except TypeError:
+        raise UsageError(f"{place} is not a text, a conversation or a list of token ids.") from None
+
+
+def _content(row: Mapping[str, Any], place: str) -> Any:
+    """The field with a well-known name, or else every field that reads like prose, joined."""
+    for key in ("messages", "conversations", "text", "input_ids"):
+        if row.get(key) is not None:
+            return row[key]
+    values = [item for value in row.values() for item in (value if isinstance(value, list) else [value])]
+    texts = [value.strip() for value in values if isinstance(value, str)]
+    if not texts:
+        raise UsageError(f"{place} has no text. Give it a field called 'text' or 'messages'.")
+    # Ids and labels are single words.
+    return "\n".join([text for text in texts if " " in text] or [max(texts, key=len)])

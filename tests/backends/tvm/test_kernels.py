@@ -1,0 +1,166 @@
+"""Single kernels against NumPy and PyTorch, on every instruction set that can be run or at least compiled here."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import tvm
+import tvm_ffi
+from infopt.backends.tvm.codegen import Cpu, compile_kernel, compile_module
+from infopt.backends.tvm.kernels import isa
+from infopt.backends.tvm.kernels.dsl import Array, bitcast, cast, dtype, like
+from infopt.backends.tvm.kernels.formats import Packed, rounded_width
+from infopt.backends.tvm.kernels.matmul import PackedMatmul, output_starts
+from infopt.backends.tvm.kernels.rowwise import Operand, Pointwise, Round, RowKernel
+from infopt.backends.tvm.lower import lower
+from infopt.backends.tvm.threads import use_threads
+
+import infopt
+from infopt.artifact.programs import read_program
+from infopt.ir import QuantizedWeight, ops
+from infopt.ir.packing import PLANES
+from infopt.pipeline.run import fuse
+from tests.tiny import tiny_model
+
+HOST = Cpu.host()
+ARM = Cpu("aarch64-linux-gnu", "neoverse-n1", ("+neon", "+dotprod"))
+NATIVE = {"avx2": isa.Avx2(), "avxvnni": isa.AvxVnni(), "avx512vnni": isa.Avx512Vnni(), "dotprod": isa.NeonDot()}
+
+
+class EmulatedVnni(isa.Avx512Vnni):
+    """All of the AVX-512 path but its one instruction, which is spelled out."""
+
+    def dot(self, total, operand, quad):
+        words = bitcast(operand, "uint32")
+        for byte in range(4):
+            unsigned = tvm.tirx.bitwise_and(tvm.tirx.shift_right(words, like(8 * byte, words)), like(255, words))
+            total += cast(unsigned, "int32") * isa._signed_byte(quad, byte)
+        assert dtype(total) == "int32x16"
+        return total
+
+
+def run_here(function, *arguments):
+    use_threads(1)
+    tensors = [x if isinstance(x, int) else tvm.runtime.tensor(x) for x in arguments]
+    compile_kernel(function, HOST)["main"](*tensors)
+    return [x if isinstance(x, int) else x.numpy() for x in tensors]
+
+
+def emulator(folder):
+    def run(function, *arguments):
+        compile_kernel(function, ARM).write_to_file(str(folder / "kernel.o"))
+        headers = [f"-I{path}" for path in tvm_ffi.libinfo.include_paths()]
+        sources = [Path(__file__).with_name("harness.c"), folder / "kernel.o"]
+        subprocess.run(
+            ["aarch64-linux-gnu-gcc", "-static", *headers, *sources, "-lm", "-o", folder / "run"], check=True
+        )
+        words, results = [], []
+        for number, x in enumerate(arguments):
+            if not isinstance(x, int):
+                x.tofile(path := folder / f"{number}.bin")
+                x = np.memmap(path, x.dtype, "r", shape=x.shape)
+                words.append(":".join(map(str, [path, "iuf".index(x.dtype.kind), 8 * x.itemsize, *x.shape])))
+            else:
+                words.append(str(x))
+            results.append(x)
+        subprocess.run(["qemu-aarch64", "-cpu", "max", folder / "run", *words], check=True)
+        return [x if isinstance(x, int) else np.array(x) for x in results]
+
+    return run
+
+
+def row_kernel(op, inputs, outputs):
+    return RowKernel((Array((None, outputs)), Array((None, inputs))), (), ((op, (Operand(0, 0), Operand(1, 0))),))
+
+
+def check_packed_matmul(run, instructions, bits, tokens=(1, 2, 7, 70)):
+    """Rounds activations and multiplies them by two weights. The first rows hold the extremes that could overflow."""
+    rng, inputs, group, half = np.random.default_rng(bits), 104, 64, 2 ** (bits - 1)
+    x = rng.standard_normal((72, 128)).astype("f4")
+    x[0], x[1, 5] = 3.0, 1000.0
+    weights = []
+    for outputs in (40, 19):
+        levels = rng.integers(-half, half, (outputs, inputs)).astype("i1")
+        levels[0], levels[1] = half - 1, -half
+        scales = torch.tensor(rng.standard_normal((outputs, 2)))
+        weights.append(QuantizedWeight.from_levels(torch.tensor(levels), scales, bits, group))
+    blocks = np.pad(x[:, :inputs], ((0, 0), (0, 24))).reshape(72, -1, 32)
+    largest = np.abs(blocks).max(-1, keepdims=True)
+    rounded = (np.rint(blocks * (np.float32(127) / largest)) * largest / 127).reshape(72, -1)[:, :inputs]
+
+    words = rounded_width(inputs)
+    rounding = row_kernel(Round(inputs, instructions.zero_point(bits)), 128, words)
+    activations = run(rounding.build(instructions), 1, 72, np.zeros((72, words), "f4"), x)[2]
+    forms = tuple(Packed(weight.shape, bits, group) for weight in weights)
+    starts, kernel = output_starts(forms), PackedMatmul(forms, words).build(instructions)
+    stored = [tensor.numpy() for weight in weights for tensor in (weight.codes, weight.scales)]
+    for count in tokens:
+        y = run(kernel, 1, count, activations, np.zeros((72, starts[-1]), "f4"), *stored)[3]
+        for start, weight in zip(starts, weights, strict=False):
+            expected = rounded[:count].astype("f8") @ weight.dense().numpy().T
+            error = np.abs(y[:count, start : start + weight.shape[0]] - expected)
+            assert (error.max(1) < 2e-5 * np.abs(expected).max(1)).all()
+
+
+@pytest.mark.parametrize("bits", PLANES)
+@pytest.mark.parametrize("feature", [feature for feature in NATIVE if feature in HOST.enabled])
+def test_packed_matmul_on_this_cpu(feature, bits):
+    check_packed_matmul(run_here, NATIVE[feature], bits)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("instructions", [isa.Isa(), EmulatedVnni()], ids=["portable", "vnni"])
+def test_packed_matmul_without_special_instructions(instructions, bits):
+    check_packed_matmul(run_here, instructions, bits, tokens=[11])
+
+
+@pytest.mark.skipif(
+    not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")),
+    reason="needs qemu-user and gcc-aarch64-linux-gnu",
+)
+@pytest.mark.parametrize("bits", [4, 5, 8])
+def test_packed_matmul_on_emulated_arm(bits, tmp_path):
+    check_packed_matmul(emulator(tmp_path), isa.NeonDot(), bits, tokens=[1, 6])
+
+
+@pytest.mark.parametrize(
+    ("cpu", "instruction"),
+    [
+        (Cpu("x86_64-linux-gnu", "alderlake", ("+avx2", "+avxvnni")), r"vpdpbusd\t.*%ymm"),
+        (Cpu("x86_64-linux-gnu", "znver4", ("+avx2", "+avx512vnni")), r"vpdpbusd\t.*%zmm"),
+        (Cpu("x86_64-linux-gnu", "x86-64", ("+sse2", "-avx2")), r"pmaddwd|pmuludq"),
+        (ARM, r"sdot\t"),
+    ],
+    ids=["avx-vnni", "avx512-vnni", "sse2", "neon"],
+)
+def test_a_whole_model_cross_compiles(cpu, instruction, quantized_program):
+
+    module, _ = lower(quantized_program, isa.best_isa(cpu.enabled))
+    assert re.search(instruction, compile_module(module, cpu).mod.imports[0].inspect_source("asm"))
+
+
+@pytest.fixture(scope="module")
+def quantized_program(tmp_path_factory):
+
+    folder = tmp_path_factory.mktemp("cross")
+    infopt.optimize(tiny_model("gpt2", num_hidden_layers=1), "quantize:bits=4:method=rtn", backend="ort").save(folder)
+    return fuse(read_program(folder))
+
+
+@pytest.mark.parametrize("kind", ops.ACTIVATIONS)
+def test_activations(kind):
+    x = np.concatenate([np.linspace(-12, 12, 1000), [0, 1e-6, -1e-4, -200, 200, 1e4, -1e4, np.nan]]).astype("f4")[None]
+    kernel = row_kernel(Pointwise(x.size, kind), x.size, x.size).build(isa.Isa())
+    expected = ops.ACTIVATIONS[kind](torch.tensor(x, dtype=torch.float64))
+    np.testing.assert_allclose(run_here(kernel, 1, 1, np.zeros_like(x), x)[2], expected, rtol=2e-6, atol=5e-7)
+
+
+def test_rounding_activations_does_not_hide_a_nan():
+    x = np.ones((1, 32), "f4")
+    x[0, 9] = np.nan
+    rounded = run_here(row_kernel(Round(32, 8), 32, 10).build(isa.Isa()), 1, 1, np.zeros((1, 10), "f4"), x)[2]
+    assert np.isnan(rounded[0, 8])

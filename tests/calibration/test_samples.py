@@ -1,0 +1,61 @@
+import itertools
+import json
+
+import pytest
+
+from infopt.calibration.samples import MAX_SAMPLES, read_samples
+from infopt.errors import UsageError
+
+TEXTS = ["Café au lait, s'il vous plaît.", 'She said "no"; he went.']
+CHAT = [{"role": "user", "content": "Hi there"}, {"role": "assistant", "content": "Hello"}]
+QUOTED = ['"' + text.replace('"', '""') + '"' for text in TEXTS]
+
+
+def lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+FILES = {
+    "plain.txt": ("\n".join(TEXTS), ["\n".join(TEXTS)]),
+    "text.jsonl": (lines({"id": 1, "text": text} for text in TEXTS), TEXTS),
+    "other key.jsonl": (lines({"id": "a1", "body": text} for text in TEXTS), TEXTS),
+    "messages.jsonl": (lines([{"messages": CHAT}]), [CHAT]),
+    "sharegpt.jsonl": (lines([{"conversations": [{"from": "human", "value": "Hi there"}]}]), [CHAT[:1]]),
+    "list.json": (json.dumps(TEXTS, indent=1), TEXTS),
+    "wrapped.json": (json.dumps({"data": [{"text": text} for text in TEXTS]}), TEXTS),
+    "lines.json": (lines({"text": text} for text in TEXTS), TEXTS),
+    "one chat.json": (json.dumps(CHAT), [CHAT]),
+    "comma.csv": (f"id,text\n1,{QUOTED[0]}\n2,{QUOTED[1]}\n", TEXTS),
+    "excel.csv": (f"sep=;\nId;Text\n1;{QUOTED[0]}\n;\n2;{QUOTED[1]}\n", TEXTS),
+    "other column.tsv": (f"n\tbody\n1\t{QUOTED[0]}\n2\t{QUOTED[1]}\n", TEXTS),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r\n")])
+def test_files_read_the_same_however_they_were_saved(name, encoding, newline, tmp_path):
+    content, expected = FILES[name]
+    (tmp_path / name).write_bytes(content.replace("\n", newline).encode(encoding))
+    assert read_samples(tmp_path / name) == expected
+
+
+def test_iterables_may_mix_forms_and_need_not_end():
+    assert read_samples(iter([TEXTS[0], {"text": TEXTS[1]}, CHAT, (4, 5), ""])) == [*TEXTS, CHAT, [4, 5]]
+    assert len(read_samples(itertools.repeat("more text"))) == MAX_SAMPLES
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("empty.txt", " \n", "empty.txt is empty"),
+        ("bad.jsonl", '{"text": "a"}\n\n{"text": \n', "Line 3 of .*bad.jsonl is not JSON"),
+        ("numbers.jsonl", '{"text": "a"}\n{"n": 1}\n', "Line 2 of .* has no text"),
+        ("bad.json", '[\n"a",\nb]', "Line 3 of"),
+        ("ragged.csv", "\nid,text\n1,a b\n2,a, b\n", "Line 4 of .* more cells"),
+        ("binary.txt", "\0\1\2\3\0\0\0\7\0" * 9, "not text"),
+    ],
+)
+def test_bad_files_are_named_with_the_line(name, content, message, tmp_path):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UsageError, match=message):
+        read_samples(tmp_path / name)

@@ -1,0 +1,107 @@
+import copy
+import json
+
+import pytest
+import torch
+
+import infopt
+from infopt.capture import capture
+from infopt.errors import UnsupportedModelError, UsageError
+from infopt.ir import ops
+from tests.tiny import assert_close, random_ids, source_logits, tiny_model
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "cause"),
+    [
+        ("mixtral", {}, "mixture of experts"),
+        ("bloom", {}, "ALiBi"),
+        ("cohere", {}, r"aten\.sub.* in model\.layers\.0\.input_layernorm"),
+        ("mamba", {}, "conv1d"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
+    ],
+)
+def test_unsupported_models_are_refused_by_cause(family, overrides, cause):
+    with pytest.raises(UnsupportedModelError, match=cause):
+        capture(tiny_model(family, **overrides))
+
+
+def test_an_encoder_decoder_is_refused_from_its_config_alone(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5"}))
+    with pytest.raises(UnsupportedModelError, match="encoder-decoder"):
+        infopt.optimize(tmp_path)
+
+
+def test_the_self_check_catches_attention_that_the_trace_cannot_see(monkeypatch):
+    from transformers.models.llama import modeling_llama
+
+    plain = modeling_llama.eager_attention_forward
+    monkeypatch.setattr(
+        modeling_llama, "eager_attention_forward", lambda m, q, *rest, **kw: plain(m, 1.1 * q, *rest, **kw)
+    )
+    with pytest.raises(UnsupportedModelError, match="its trace is off"):
+        capture(tiny_model())
+
+
+def test_the_source_is_left_unchanged():
+    source = tiny_model().bfloat16().train()
+    before = copy.deepcopy(source.state_dict())
+    infopt.optimize(source, "quantize:bits=4:method=rtn", backend="ort")
+    assert source.training and source.config._attn_implementation == "eager"
+    assert list(source.state_dict()) == list(before)
+    assert all(torch.equal(tensor, before[name]) for name, tensor in source.state_dict().items())
+
+
+def test_weights_keep_their_type_and_memory():
+    source = tiny_model(tie_word_embeddings=True).bfloat16()
+    program = capture(source)
+    table = program.weights["model.embed_tokens.weight"]
+    assert table.tensor.data_ptr() == source.model.embed_tokens.weight.data_ptr()
+    assert "lm_head.weight" not in program.weights
+
+
+def test_a_joint_projection_becomes_one_linear_for_each_use():
+    program = capture(tiny_model("gpt_neox"))
+    first = [program.resolve(node)["weight"].shape for node in program.nodes(ops.linear)][:3]
+    assert first == [(64, 64)] * 3
+
+
+def test_length_dependent_rope_limits_the_context(caplog):
+    factors = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 64}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    source, ids = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=64), random_ids(64)
+    program = capture(source)
+    assert program.max_context == 64 and "limited to 64" in caplog.text
+    assert_close(program.run(torch.tensor(ids))[1], source_logits(source, ids))
+
+
+def test_a_context_past_the_models_is_refused(llama):
+    with pytest.raises(UsageError, match=r"257.*256"):
+        capture(llama, max_context=257)
+
+
+def test_remote_code_runs_only_when_trusted(tmp_path):
+    marker, folder = tmp_path / "ran", tmp_path / "custom"
+    tiny_model().save_pretrained(folder)
+    (folder / "custom.py").write_text(
+        f"open({str(marker)!r}, 'w').close()\n"
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Config(LlamaConfig):\n    model_type = 'custom-llama'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "custom-llama", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UsageError, match="--trust-remote-code"):
+        infopt.optimize(folder, backend="ort")
+    assert not marker.exists()
+    assert infopt.optimize(folder, backend="ort", trust_remote_code=True).generate([5], 2, ignore_eos=True).token_ids
+    assert marker.exists()
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
+    tiny_model(num_hidden_layers=2).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    with pytest.raises(UsageError, match="lacks 9 weights"):
+        infopt.optimize(tmp_path)

@@ -1,0 +1,119 @@
+import io
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import infopt
+from infopt import bench
+from infopt.cli import app
+from infopt.errors import UsageError
+from tests.tiny import source_greedy
+
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs a command in this process, and returns what it printed."""
+
+    def run(*words, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
+        capsys.readouterr()
+        app([str(word) for word in words], standalone_mode=False)
+        return capsys.readouterr()
+
+    return run
+
+
+def python_without(modules, code):
+    blocked = f"import sys; sys.modules.update(dict.fromkeys({modules!r}))\n"
+    return subprocess.run([sys.executable, "-c", blocked + code], capture_output=True, text=True, timeout=120)
+
+
+def test_compile_names_its_output_and_inspect_describes_it(cli, source_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "recipe.yaml").write_text("passes:\n  - quantize: {bits: 4, method: rtn}\n")
+    printed = cli("compile", source_folder, "--recipe", "recipe.yaml", "--backend", "ort", "--max-context", 100)
+    assert "Quantizing" in printed.err and "quantize:bits=4:method=rtn" in printed.out
+    described = json.loads(cli("inspect", "tiny-infopt", "--json").out)
+    assert (described["backend"], described["signature"]["max_context"]) == ("ort", 100)
+    assert described["recipe"][0]["quantize"]["bits"] == 4
+    assert "100 tokens" in cli("inspect", "tiny-infopt").out
+
+
+def test_run_uses_the_chat_template_unless_raw(cli, artifact, model):
+    printed = cli("run", artifact, "Hello", "--max-new-tokens", 9)
+    assert printed.out == model.generate(CHAT, 9).text + "\n" and "tokens/s" in printed.err
+    raw = json.loads(cli("run", artifact, "Hello", "--raw", "--temperature", 2, "--seed", 4, "--json").out)
+    assert raw["token_ids"] == model.generate("Hello", temperature=2, seed=4).token_ids
+
+
+@pytest.mark.parametrize("stdin", [b"Hello\n", b"\xef\xbb\xbfHello\r\n", "Hello\r\n".encode("utf-16")])
+def test_run_reads_standard_input(cli, artifact, model, stdin):
+    assert cli("run", artifact, "--max-new-tokens", 5, stdin=stdin).out == model.generate(CHAT, 5).text + "\n"
+
+
+def test_chat_reuses_its_cache_and_survives_a_long_line(cli, artifact):
+    printed = cli(
+        "chat", artifact, "--max-new-tokens", 4, stdin=b"Hello\n\n" + b"x" * 300 + b"\nAgain\n/exit\nUnread\n"
+    )
+    first, refusal, second = printed.err.splitlines()
+    assert "(0 cached)" in first and "context holds 256" in refusal
+    assert int(second.split("(")[1].split()[0]) >= int(first[1:].split()[0])
+
+
+def test_bench_reports_every_measure(cli, artifact, monkeypatch):
+    monkeypatch.setattr(bench, "_BANDWIDTH_BYTES", 2**20)
+    speed = json.loads(cli("bench", artifact, "--rounds", 1, "--json").out)
+    assert speed["prompt_tokens"] == 255 and list(speed["step_milliseconds"])[:4] == ["1", "2", "3", "4"]
+    assert "of the" in cli("bench", artifact, "--rounds", 1).out
+
+
+def test_passes_lists_options_with_defaults(cli):
+    assert "bits=8" in cli("passes").out
+    assert json.loads(cli("passes", "--json").out)[0]["name"] == "quantize"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--backend", "tmv"], "Did you mean 'tvm'"), (["--device", "cuda"], "no CUDA"), (["--threads", 0], "threads")],
+)
+def test_bad_flags_are_refused_before_the_model_is_looked_for(cli, flags, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        cli("compile", "no such model", "-o", tmp_path / "out", *flags)
+
+
+def test_a_mistyped_folder_gets_the_nearest(source_folder):
+    with pytest.raises(UsageError, match=f"Did you mean '{source_folder}'"):
+        infopt.optimize(str(source_folder) + "x")
+
+
+def test_a_missing_extra_exits_2_with_the_remedy(artifact):
+    words = ["infopt", "run", str(artifact), "Hi", "--backend", "ort"]
+    result = python_without(["onnxruntime", "torch"], f"sys.argv = {words}\nfrom infopt.cli import main\nmain()")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.count("\n") == 1 and "infopt[cpu]" in result.stderr
+
+
+def test_both_backends_generate_without_torch_or_transformers(artifact, llama, tmp_path):
+    infopt.load(artifact).save(tmp_path)
+    infopt.load(tmp_path, backend="ort")
+    code = (
+        f"import infopt\nfor backend in ('tvm', 'ort'):\n    model = infopt.load({str(tmp_path)!r}, backend=backend)\n"
+    )
+    code += f"    model.generate({CHAT}, 2)\n    print(model.generate([5, 6], 4).token_ids)"
+    result = python_without(["torch", "transformers"], code)
+    assert result.stdout == f"{source_greedy(llama, [5, 6], 4)}\n" * 2, result.stderr
+
+
+def test_ctrl_c_leaves_nothing_behind(source_folder, tmp_path):
+    command = [sys.executable, "-m", "infopt", "compile", source_folder, "-o", tmp_path / "out"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("Loading the model"))
+        process.send_signal(signal.SIGINT)
+        rest = process.stderr.read()
+    assert process.returncode == 130 and rest.strip().endswith("Interrupted.") and "Traceback" not in rest
+    assert not list(tmp_path.iterdir())

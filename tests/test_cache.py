@@ -1,0 +1,17 @@
+import os
+
+from infopt.cache import Cache, content_key
+
+
+def test_keys_keep_their_parts_apart():
+    assert content_key(["ab", "c"]) != content_key(["a", "bc"])
+
+
+def test_the_results_used_longest_ago_are_dropped(tmp_path):
+    cache = Cache(tmp_path, limit=25)
+    for age, key in enumerate("ab"):
+        cache.remember(key, lambda: b"old result")
+        os.utime(tmp_path / "results" / key, (age, age))
+    assert cache.remember("a", lambda: b"new result") == b"old result"
+    cache.remember("c", lambda: b"old result")
+    assert [cache.remember(key, lambda: b"new") for key in "acb"] == [b"old result", b"old result", b"new"]
