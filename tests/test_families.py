@@ -1,14 +1,18 @@
 """Whole models against Hugging Face, on both backends."""
 
+import os
+import random
+
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import infopt
+from infopt.artifact.programs import read_program
 from infopt.runtime.executor import Span
 from tests.conftest import BACKENDS
-from tests.tiny import FAMILIES, assert_close, random_ids, source_logits, tiny_model
+from tests.tiny import FAMILIES, assert_close, random_ids, relative_error, source_logits, tiny_model
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 YARN = {"factor": 16.0, "original_max_position_embeddings": 16}
@@ -66,3 +70,27 @@ def test_real_models_match(name, tmp_path):
         model = infopt.load(tmp_path, backend=backend)
         assert_matches(model, ids, source_logits(source, ids))
         assert model.generate(text, 12).text == tokenizer.decode(continued, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("INFOPT_TEST_SHAPES", 6))))
+def test_random_shapes_and_formats_match_the_program(seed, tmp_path):
+    rng = random.Random(seed)
+    kv_heads, group, head_size = rng.choice([1, 2, 3]), rng.choice([1, 2, 5]), rng.choice([4, 8, 16, 20, 32, 80, 128])
+    sizes = {
+        "num_hidden_layers": 1,
+        "num_key_value_heads": kv_heads,
+        "num_attention_heads": kv_heads * group,
+        "head_dim": head_size,
+        "hidden_size": kv_heads * group * rng.choice([8, 16, 24, 32]),
+        "intermediate_size": rng.choice([16, 32, 33, 64, 130]),
+        "vocab_size": rng.choice([300, 320, 321]),
+        "tie_word_embeddings": rng.random() < 0.5,
+        "initializer_range": 0.05,
+    }
+    source = tiny_model(rng.choice(["mistral", "qwen3", "gemma2"]), **sizes)
+    passes, ids = rng.choice(["none", "quantize", "quantize:bits=4:method=rtn"]), random_ids(rng.randint(1, 70))
+    infopt.optimize(source.to(rng.choice([torch.float32, torch.bfloat16])), passes).save(tmp_path)
+    expected = read_program(tmp_path).run(torch.tensor(ids))[1]
+    for backend in BACKENDS:
+        error = relative_error(infopt.load(tmp_path, backend=backend).logits(ids), expected)
+        assert error < (1e-5 if passes == "none" else 0.03)

@@ -10,7 +10,7 @@ import infopt
 from infopt.errors import UsageError
 from tests.tiny import random_ids, source_greedy, tiny_model, tiny_tokenizer
 
-PROMPT = random_ids(7)
+PROMPT = random_ids(7, seed=1)
 
 
 @pytest.fixture(scope="module")

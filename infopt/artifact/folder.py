@@ -57,7 +57,7 @@ class Artifact:
             raise UsageError(f"Cannot save this model: its artifact {self.folder} has been replaced or removed.")
         with staged(destination) as folder:
             require_space(folder, sum(checksum.size for checksum in self.manifest.files.values()))
-            builds = [file.relative_to(self.folder) for file in self.folder.glob(f"{BUILDS}/[!.]*/*")]
+            builds = [str(file.relative_to(self.folder)) for file in self.folder.glob(f"{BUILDS}/[!.]*/*")]
             for name in (*self.manifest.files, MANIFEST, *builds):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self.folder / name, folder / name)

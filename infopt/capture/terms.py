@@ -58,7 +58,7 @@ def terms(exported: ExportedProgram) -> list[Term]:
     """Every call and input in order, ending with the output."""
     stored = _stored_tensors(exported)
     inputs = dict(zip(exported.graph_signature.user_inputs, ("ids", "positions"), strict=True))
-    made: dict[fx.Node, Term] = {}
+    made: dict[fx.Node, Any] = {}
     for node in exported.graph.nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
         term = Term(node, tuple(args), dict(kwargs))

@@ -11,7 +11,7 @@ from tests.tiny import random_ids, tiny_model
 
 
 @pytest.mark.parametrize(
-    ("family", "groups", "sums"), [("llama", [3, 2] * 4, 8), ("phi", [4] * 4, 4), ("gpt2", [3] * 4, 9)]
+    ("family", "groups", "sums"), [("llama", [3, 2] * 4, 8), ("phi", [4, 4, 4, 3], 4), ("gpt2", [3] * 4, 9)]
 )
 def test_fusions_change_the_structure_and_not_the_numbers(family, groups, sums):
     program, ids = capture(tiny_model(family)), torch.tensor(random_ids(9))

@@ -1,6 +1,7 @@
 /* Calls one TVM kernel with no TVM runtime, so that it can run under an emulator.
  * Each argument is an integer, or FILE:TYPE_CODE:BITS:EXTENT[:EXTENT...] for a tensor that is mapped in place. */
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -12,6 +13,10 @@ typedef int (*Task)(int, Group *, void *);
 
 extern int (*__TVMBackendParallelLaunch)(Task, void *, int);
 extern int __tvm_ffi_main(void *, TVMFFIAny *, int32_t, TVMFFIAny *);
+
+void TVMFFIErrorSetRaisedFromCStrParts(const char *kind, const char **parts, int32_t count) {
+    for (int i = 0; i < count; i++) fputs(parts[i], stderr);
+}
 
 static int launch(Task task, void *closure, int tasks) { return task(0, &(Group){NULL, 1}, closure); }
 
