@@ -21,7 +21,7 @@ from infopt.backend import choose_backend, choose_threads
 from infopt.cache import Cache, cache_folder
 from infopt.calibration import Calibration
 from infopt.errors import UsageError
-from infopt.files import PathLike
+from infopt.files import PathLike, user_path
 from infopt.ir import Program
 from infopt.model import Model, open_model
 from infopt.pipeline.base import Context, Pass, Stage
@@ -124,7 +124,7 @@ class Job:
             from infopt.capture import capture
             from infopt.capture.source import load_source, text_files
 
-            if isinstance(self.source, str | Path) and (Path(self.source).expanduser() / MANIFEST).is_file():
+            if isinstance(self.source, str | Path) and (user_path(self.source) / MANIFEST).is_file():
                 contents = _reopen(Artifact.open(self.source), self._passes, self.max_context)
                 text = text_files(self.tokenizer, self.trust_remote_code) if self.tokenizer else contents.text
                 return replace(contents, text=text)

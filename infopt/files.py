@@ -11,10 +11,15 @@ from infopt.errors import UsageError
 PathLike = str | os.PathLike[str]
 
 
+def user_path(path: PathLike) -> Path:
+    """With `~` expanded where that is possible."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
+
+
 def read_text(path: PathLike, what: str, limit: int) -> str:
     """The text of a file of at most `limit` bytes. `what` names the file's purpose in errors."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with user_path(path).open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
         raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.") from None

@@ -4,6 +4,7 @@ import operator
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,9 +35,9 @@ class Model:
     The keyword arguments of the generating methods are the fields of `GenerationOptions`.
     """
 
-    def __init__(self, artifact: Artifact, executor: Executor, backend: str, threads: int) -> None:
+    def __init__(self, artifact: Artifact, executor: Executor, build: Path, backend: str, threads: int) -> None:
         self.backend, self.threads = backend, threads
-        self._artifact, self._executor = artifact, executor
+        self._artifact, self._executor, self._build = artifact, executor, build
         self._scheduler = Scheduler(executor)
         self._lock = threading.RLock()
         text = artifact.text_files
@@ -54,7 +55,7 @@ class Model:
         self, prompts: Iterable[Prompt], max_new_tokens: int | None = None, **options: Any
     ) -> list[Generation]:
         """The results of `generate` for each prompt, in order, computed several at a time."""
-        if isinstance(prompts, str):
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise UsageError("generate_batch takes a list of prompts. For one, use generate.")
         requests = [self._request(prompt, max_new_tokens=max_new_tokens, **options) for prompt in prompts]
         self._complete(requests)
@@ -82,7 +83,7 @@ class Model:
 
     def save(self, path: PathLike, force: bool = False) -> None:
         """Write the artifact to a folder. `force` replaces an artifact that is there, but never anything else."""
-        self._artifact.copy_to(path, force)
+        self._artifact.copy_to(path, force, self._build, self.backend)
 
     def _request(self, prompt: Prompt, **given: Any) -> Request:
         defaults: dict[str, Any] = self._artifact.manifest.generation
@@ -141,6 +142,8 @@ class Model:
             if len(prompt) > self.max_context * _MOST_CHARACTERS_PER_TOKEN:
                 raise UsageError(f"The prompt's {len(prompt):,} characters cannot fit {self.max_context} tokens.")
             ids = self._require_tokenizer("A text prompt").encode(prompt) if prompt else []
+        elif isinstance(prompt, bytes):
+            raise UsageError("A prompt cannot be bytes. Decode it first.")
         elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             ids = self._require_tokenizer("A chat").encode_chat(prompt)
         else:
@@ -182,4 +185,4 @@ def open_model(artifact: Artifact, threads: int | None, backend: str, device: st
     chosen = choose_backend(artifact.manifest.backend if backend == "auto" else backend, device)
     build = current_build(artifact, chosen, rebuild)
     executor = chosen.open(build, artifact.manifest.signature, map_tensors(artifact.folder / WEIGHTS), count)
-    return Model(artifact, executor, chosen.name, count)
+    return Model(artifact, executor, build, chosen.name, count)

@@ -22,9 +22,9 @@ class Options(BaseModel):
                 raise unknown("option", name, fields, f" for {self.subject()}")
             if get_origin(fields[name].annotation) is Literal:
                 choices = {str(choice): choice for choice in get_args(fields[name].annotation)}
-                if str(value) not in choices:
+                if (spelled := str(value).removesuffix(".0")) not in choices:
                     raise unknown("value", str(value), choices, f" for '{name}' of {self.subject()}")
-                given[name] = choices[str(value)]
+                given[name] = choices[spelled]
         try:
             super().__init__(**given)
         except ValidationError as error:

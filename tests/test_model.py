@@ -8,6 +8,7 @@ import torch
 
 import infopt
 from infopt.errors import UsageError
+from infopt.runtime.request import Request
 from tests.tiny import random_ids, source_greedy, tiny_model, tiny_tokenizer
 
 PROMPT = random_ids(7, seed=1)
@@ -112,6 +113,7 @@ def test_ids_may_be_arrays_or_tensors(model, greedy):
         ([5, 300], {}, "300 is out of range.*299"),
         ([-1], {}, "-1 is out of range"),
         ([1.5], {}, "flat list of token ids"),
+        (b"Hi", {}, "bytes"),
         (None, {}, "A prompt is"),
         ("x" * 10**6, {}, "cannot fit 256"),
         ("Hi", {"temprature": 1}, "Did you mean 'temperature'"),
@@ -129,3 +131,22 @@ def test_bad_requests_are_refused_before_streaming_starts(model, prompt, options
 def test_text_without_a_tokenizer_is_explained(llama):
     with pytest.raises(UsageError, match="tokenizer="):
         infopt.optimize(llama, backend="ort").generate("Hi")
+
+
+def test_an_interrupt_in_one_request_leaves_the_others_whole(model, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    expected, stream = model.generate("one", 20).text, model.stream("one", 20)
+    first = next(stream)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Request, "advance", interrupt)
+        model.generate("two", 20)
+    assert first + "".join(stream) == expected
+
+
+def test_a_loaded_model_needs_neither_its_folder_nor_a_sound_generation_config(caplog):
+    source = tiny_model()
+    source.name_or_path, source.generation_config.top_k = "/no/such/folder", -1
+    assert infopt.optimize(source, "none", backend="ort").generate(PROMPT, 2).token_ids
+    assert "token ids only" in caplog.text and "top_k=-1" in caplog.text

@@ -35,10 +35,9 @@ class PagedCache:
 
     def truncate(self, slot: int, length: int) -> None:
         table, needed = self._tables[slot], -(-length // PAGE)
+        self._tables[slot] = table[:needed]
         self._free += reversed(table[needed:])
-        del table[needed:]
-        if len(self._free) == self._capacity > _FIRST_PAGES:
-            self.arrays, self._free, self._capacity = [], [], 0
+        if self._capacity > _FIRST_PAGES and not any(self._tables.values()):
             self._resize(_FIRST_PAGES)
 
     def move(self, slot: int, sources: Integers, targets: Integers) -> None:
@@ -55,12 +54,14 @@ class PagedCache:
                 array[new] = array[old]
 
     def _resize(self, capacity: int) -> None:
+        """Grow a cache that is full, or shrink one that is empty."""
         arrays = [
             lazy_zeros((capacity, pool.heads, *page), pool.dtype)
             for pool in self._pools
             for page in ((pool.head_size, PAGE), (PAGE, pool.head_size))
         ]
+        kept = self._capacity if capacity > self._capacity else 0
         for new, old in zip(arrays, self.arrays, strict=False):
-            new[: len(old)] = old
-        self._free += reversed(range(self._capacity, capacity))
-        self.arrays, self._capacity = arrays, capacity
+            new[:kept] = old[:kept]
+        # One assignment, so that Ctrl-C cannot leave a page on offer that the arrays do not have.
+        self.arrays, self._capacity, self._free = arrays, capacity, list(reversed(range(kept, capacity)))

@@ -16,7 +16,8 @@ _BYTECODE, _KERNELS = "model.vm", "kernels.ll"
 def save(executable: Any, folder: Path) -> None:
     if tvm.support.cc.get_cc() is None:
         _log.warning(
-            "There is no C compiler to link with, so each load will compile the kernels. Install gcc or clang."
+            "There is no C compiler to link with, so each load will compile the kernels. "
+            "Install g++ or clang++, then load with --rebuild."
         )
         executable.mod.write_to_file(str(folder / _BYTECODE), "")
         executable.mod.imports[0].write_to_file(str(folder / _KERNELS), "ll")

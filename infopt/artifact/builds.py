@@ -4,17 +4,19 @@ import hashlib
 import inspect
 import logging
 import os
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from filelock import FileLock
 from pydantic import BaseModel
 
-from infopt.artifact.folder import BUILDS, Artifact
-from infopt.artifact.manifest import Checksum
+from infopt.artifact.folder import BUILDS, STAMP, Artifact
+from infopt.artifact.manifest import Checksum, damaged
 from infopt.artifact.staging import staged
 from infopt.backend import Backend
-from infopt.cache import cache_folder
+from infopt.cache import cache_folder, content_key
 from infopt.errors import ArtifactError
 from infopt.progress import Progress
 from infopt.version import VERSION
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
     from infopt.ir import Program
 
 _log = logging.getLogger("infopt")
-_STAMP = "build.json"
 
 
 class _Stamp(BaseModel):
@@ -35,14 +36,14 @@ def write_build(artifact: Artifact, backend: Backend, fused: "Program", folder: 
     backend.build(fused, folder, progress)
     files = {path.name: Checksum.of(path) for path in sorted(folder.iterdir())}
     stamp = _Stamp(fingerprint=_fingerprint(artifact, backend), files=files)
-    (folder / _STAMP).write_text(stamp.model_dump_json(indent=1), encoding="utf-8")
+    (folder / STAMP).write_text(stamp.model_dump_json(indent=1), encoding="utf-8")
 
 
 def current_build(artifact: Artifact, backend: Backend, rebuild: bool = False) -> Path:
     """The folder of a build that is good here, made now if there is none."""
     wanted = _fingerprint(artifact, backend)
-    own = artifact.folder / BUILDS / backend.name
-    cached = cache_folder() / "builds" / hashlib.sha256(repr(wanted).encode()).hexdigest()[:32]
+    own = artifact.folder.resolve() / BUILDS / backend.name
+    cached = cache_folder() / "builds" / content_key([repr(wanted)])[:32]
     reason = "a rebuild was asked for" if rebuild else _unusable(own, wanted)
     if reason is None:
         return own
@@ -51,15 +52,31 @@ def current_build(artifact: Artifact, backend: Backend, rebuild: bool = False) -
     if find_spec("torch") is None:
         raise ArtifactError(f"{artifact.folder} needs a new {backend.name} build ({reason}). Install torch to make it.")
 
+    is_writable = all(os.access(folder, os.W_OK) for folder in (artifact.folder, own.parent) if folder.exists())
+    destination = (
+        own if is_writable and own.resolve() == own else cached
+    )  # What a link leads to is not ours to replace.
+    with _lock(destination):
+        if rebuild or _unusable(destination, wanted):  # Another process may have just made it.
+            _log.warning("Building for %s in %s, since %s.", backend.name, destination, reason)
+            _build_again(artifact, backend, destination)
+    return destination
+
+
+def _lock(folder: Path) -> FileLock:
+    return FileLock(Path(tempfile.gettempdir()) / f"infopt-{content_key([str(folder)])[:32]}.lock", mode=0o666)
+
+
+def _build_again(artifact: Artifact, backend: Backend, destination: Path) -> None:
     from infopt.artifact.programs import read_program
+    from infopt.ir.analysis import signature
     from infopt.pipeline.run import fuse
 
-    is_writable = all(os.access(folder, os.W_OK) for folder in (artifact.folder, own.parent) if folder.exists())
-    destination = own if is_writable else cached
-    _log.warning("Building for %s in %s, since %s.", backend.name, destination, reason)
+    program = read_program(artifact.folder)
+    if signature(program) != artifact.manifest.signature:
+        raise damaged(artifact.folder, "the sizes in its manifest are not those of its graphs")
     with staged(destination) as folder:
-        write_build(artifact, backend, fuse(read_program(artifact.folder)), folder, Progress())
-    return destination
+        write_build(artifact, backend, fuse(program), folder, Progress())
 
 
 def _fingerprint(artifact: Artifact, backend: Backend) -> dict[str, str]:
@@ -77,7 +94,7 @@ def _code_digest(kind: type) -> str:
 def _unusable(folder: Path, wanted: dict[str, str]) -> str | None:
     """Why the build in `folder` cannot be used, if it cannot."""
     try:
-        stamp = _Stamp.model_validate_json((folder / _STAMP).read_bytes())
+        stamp = _Stamp.model_validate_json((folder / STAMP).read_bytes())
     except (OSError, ValueError):
         return "the artifact has no such build"
     for key, value in wanted.items():

@@ -1,7 +1,5 @@
 """Opens, checks and copies an artifact's folder."""
 
-import hashlib
-import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +7,9 @@ from typing import Self
 
 from infopt.artifact.manifest import MANIFEST, Manifest, damaged
 from infopt.artifact.staging import require_space, staged
+from infopt.cache import content_key
 from infopt.errors import UsageError
-from infopt.files import PathLike
+from infopt.files import PathLike, user_path
 from infopt.runtime.text import TextFiles
 
 GRAPHS = "graphs.json"
@@ -18,6 +17,7 @@ WEIGHTS = "weights.safetensors"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 BUILDS = "build"
+STAMP = "build.json"
 
 _OWN_NAMES = {MANIFEST, GRAPHS, WEIGHTS, TOKENIZER, CHAT_TEMPLATE, BUILDS, ".DS_Store"}
 
@@ -30,7 +30,7 @@ class Artifact:
     @classmethod
     def open(cls, path: PathLike) -> Self:
         """Read the manifest and check every file against it."""
-        folder = Path(path).expanduser()
+        folder = user_path(path)
         manifest = Manifest.read(folder)
         for name, checksum in manifest.files.items():
             if fault := checksum.fault(folder / name):
@@ -39,9 +39,9 @@ class Artifact:
 
     @property
     def digest(self) -> str:
-        """Stands for the program: its graphs and its weights."""
-        parts = [self.manifest.files[name].sha256 for name in (GRAPHS, WEIGHTS)]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        """Stands for the program: its graphs, its weights and the sizes that steps are checked against."""
+        files = [self.manifest.files[name].sha256 for name in (GRAPHS, WEIGHTS)]
+        return content_key([*files, repr(self.manifest.signature)])
 
     @property
     def text_files(self) -> TextFiles:
@@ -51,16 +51,18 @@ class Artifact:
         )
         return TextFiles(tokenizer, template, self.manifest.special_tokens)
 
-    def copy_to(self, path: PathLike, force: bool) -> None:
+    def copy_to(self, path: PathLike, force: bool, build: Path, backend: str) -> None:
+        """Copy the program with the one build that is in use, which may lie in the user's cache."""
         destination = checked_destination(path, force)
         if not self.folder.is_dir() or Manifest.read(self.folder) != self.manifest:
             raise UsageError(f"Cannot save this model: its artifact {self.folder} has been replaced or removed.")
         with staged(destination) as folder:
             require_space(folder, sum(checksum.size for checksum in self.manifest.files.values()))
-            builds = [str(file.relative_to(self.folder)) for file in self.folder.glob(f"{BUILDS}/[!.]*/*")]
-            for name in (*self.manifest.files, MANIFEST, *builds):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            for name in (*self.manifest.files, MANIFEST):
                 shutil.copyfile(self.folder / name, folder / name)
+            (folder / BUILDS / backend).mkdir(parents=True)
+            for file in build.iterdir():
+                shutil.copyfile(file, folder / BUILDS / backend / file.name)
 
 
 def write_text_files(text: TextFiles, folder: Path) -> None:
@@ -71,15 +73,16 @@ def write_text_files(text: TextFiles, folder: Path) -> None:
 
 def checked_destination(path: PathLike, force: bool) -> Path:
     """`path`, if an artifact may be written there: it is absent or empty, or with `force` it is only an artifact."""
-    folder = Path(path).expanduser()
+    folder = user_path(path)
     if not folder.exists():
         return folder
     if folder.resolve() == Path.cwd():
         raise UsageError("The output cannot be the current folder. Name a folder inside it.")
     names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else {folder.name}
-    if names and not (folder / MANIFEST).is_file():
+    if names and not (MANIFEST in names and names & {GRAPHS, WEIGHTS}):
         raise UsageError(f"{folder} exists and is not an artifact, so it will not be replaced. Choose another output.")
-    if foreign := sorted(names - _OWN_NAMES):
+    strays = [f"{BUILDS}/{entry.name}" for entry in folder.glob(f"{BUILDS}/[!.]*") if not (entry / STAMP).is_file()]
+    if foreign := [*sorted(names - _OWN_NAMES), *strays]:
         raise UsageError(f"{folder} holds files that replacing it would lose: {', '.join(foreign)}. Move them first.")
     if names and not force:
         raise UsageError(f"{folder} already holds an artifact. Replace it with --force (force=True in Python).")

@@ -43,9 +43,9 @@ def _file_rows(path: Path) -> _Rows:
     text, kind = read_text(path, "calibration file", MAX_FILE_BYTES), path.suffix.lower()
     if not text.strip():
         return iter(())
-    if kind in (".jsonl", ".ndjson"):
+    if kind in (".jsonl", ".ndjson") and not text.lstrip().startswith("["):
         return _json_lines(text, path)
-    if kind == ".json":
+    if kind in (".json", ".jsonl", ".ndjson"):
         return _json_items(text, path)
     if kind in (".csv", ".tsv"):
         return _table_rows(text, path)

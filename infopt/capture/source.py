@@ -1,6 +1,7 @@
 """Loads a source model with its tokenizer and generation settings, from the Hub, a folder or memory."""
 
 import difflib
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from infopt.artifact.manifest import Source
 from infopt.capture.twin import refuse_by_trait
 from infopt.errors import UnsupportedModelError, UsageError, first_line
+from infopt.files import user_path
+from infopt.runtime.sampling import GenerationOptions
 from infopt.runtime.text import TextFiles
+
+_log = logging.getLogger("infopt")
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 
@@ -34,15 +39,19 @@ def load_source(source: Any, tokenizer: Any = None, trust_remote_code: bool = Fa
         if isinstance(source, transformers.PreTrainedModel):
             model, name = source, source.name_or_path
         elif isinstance(source, str | Path):
-            name = str(Path(source).expanduser())
+            name = str(user_path(source))
             model = _load_model(name, trust_remote_code)
         else:
             raise UsageError(
                 f"The source must be a Hub id, a folder or a transformers model, not {type(source).__name__}."
             )
-        if tokenizer is None and name and _has_tokenizer(name):
-            tokenizer = name
-        text = text_files(tokenizer, trust_remote_code)
+        try:
+            text = text_files(_own_tokenizer(name) if tokenizer is None else tokenizer, trust_remote_code)
+        except UsageError as error:
+            if tokenizer is not None or model is not source:
+                raise
+            _log.warning("The compiled model will take token ids only. %s", error)
+            text = TextFiles()
     place = str(Path(name).resolve()) if name and Path(name).is_dir() else name
     revision = getattr(model.config, "_commit_hash", None)
     return Loaded(
@@ -109,9 +118,10 @@ def _models_at_hand(name: str) -> list[str]:
         return folders
 
 
-def _has_tokenizer(name: str) -> bool:
-    """Given a folder with no tokenizer files, transformers would make up an empty tokenizer."""
-    return not Path(name).is_dir() or any((Path(name) / file).is_file() for file in _TOKENIZER_FILES)
+def _own_tokenizer(name: str) -> str | None:
+    """Where to load it from. Given a folder with no tokenizer files, transformers would make up an empty one."""
+    is_bare = not name or (Path(name).is_dir() and not any((Path(name) / file).is_file() for file in _TOKENIZER_FILES))
+    return None if is_bare else name
 
 
 def _generation(model: Any) -> dict[str, Any]:
@@ -121,6 +131,12 @@ def _generation(model: Any) -> dict[str, Any]:
     settings = {name: value for name in names if (value := getattr(config, name, None)) is not None}
     if getattr(config, "do_sample", False):
         settings["temperature"] = 1.0 if config.temperature is None else config.temperature
+    for name, value in list(settings.items()):
+        try:
+            GenerationOptions(**{name: value})
+        except UsageError:
+            _log.warning("Leaving out %s=%r of the model's generation config, which is out of range.", name, value)
+            del settings[name]
     return settings
 
 

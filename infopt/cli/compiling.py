@@ -16,9 +16,7 @@ from infopt.pipeline.recipe import DEFAULT_PASSES, spell
 
 def compile_model(
     model: Annotated[str, Argument(help="A Hub id, a model's folder, or an artifact to add later passes to.")],
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="The folder to write. [default: the model's name]")
-    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="The folder to write. [default: NAME-infopt]")] = None,
     passes: Annotated[
         str | None, Option(metavar="SPEC", help=f"See `infopt passes`; 'none' keeps float. [default: {DEFAULT_PASSES}]")
     ] = None,

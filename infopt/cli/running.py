@@ -149,6 +149,8 @@ def _opening(system: str | None) -> list[dict[str, str]]:
 
 
 def _read_stdin() -> str:
+    if sys.stdin is None:
+        return ""
     if sys.stdin.isatty():
         print("Type a prompt, then Ctrl-D.", file=sys.stderr)
     return decode(sys.stdin.buffer.read(MAX_STDIN_BYTES + 1), "standard input", MAX_STDIN_BYTES)

@@ -40,7 +40,8 @@ def read_recipe(path: PathLike) -> list[Pass]:
     """A file that holds `passes:` and then a SPEC or a list, or holds just the list."""
     text = read_text(path, "recipe", MAX_RECIPE_BYTES)
     try:
-        recipe = yaml.safe_load(text.expandtabs(2))  # JSON is YAML, but for the tabs that it may be indented with.
+        # JSON is YAML, but for the tabs that it may be indented with. Text pasted from a page has no-break spaces.
+        recipe = yaml.safe_load(text.expandtabs(2).replace("\N{NO-BREAK SPACE}", " "))
     except yaml.YAMLError as error:
         raise UsageError(f"The recipe {path} is neither YAML nor JSON: {' '.join(str(error).split())}") from None
     if isinstance(recipe, dict) and list(recipe) == ["passes"]:

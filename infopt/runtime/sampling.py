@@ -12,7 +12,7 @@ from infopt.runtime.executor import MAX_TOP_K, Floats, Integers
 
 
 class GenerationOptions(Options):
-    """The keyword arguments of `generate`. One that is left out, or None, comes from the model's generation config."""
+    """The keyword arguments of `generate`. Sampling options left out, or None, come from the generation config."""
 
     max_new_tokens: int = Field(128, ge=0)
     temperature: float = Field(0, ge=0)

@@ -62,6 +62,9 @@ class Scheduler:
         request.start(shared)
 
     def _pick(self) -> list[Span]:
+        for slot, request in self._running.items():
+            if self._executor.length(slot) >= len(request.tokens):  # Its last step's result was lost to an interrupt.
+                self._executor.keep(slot, range(len(request.tokens) - 1))
         pending = {slot: request.tokens[self._executor.length(slot) :] for slot, request in self._running.items()}
         spans, room = [], MAX_STEP_TOKENS
         for slot, tokens in sorted(pending.items(), key=lambda item: len(item[1])):

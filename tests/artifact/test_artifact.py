@@ -151,3 +151,29 @@ def test_too_little_space_is_found_before_writing(model, tmp_path, monkeypatch):
     with pytest.raises(ArtifactError, match="0 MiB free"):
         model.save(tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_edited_context_is_damage(copy):
+    sizes = json.loads((copy / "infopt.json").read_text())["signature"]
+    edit_json(copy / "infopt.json", signature=sizes | {"max_context": 8192})
+    with pytest.raises(ArtifactError, match="not those of its graphs"):
+        infopt.load(copy)
+
+
+def test_a_rebuild_does_not_follow_a_link_and_is_what_gets_saved(copy, tmp_path):
+    (mine := tmp_path / "mine").mkdir()
+    (mine / "notes.txt").write_text("mine")
+    (copy / "build/ort").symlink_to(mine)
+    infopt.load(copy, backend="ort", rebuild=True).save(tmp_path / "saved")
+    assert [path.name for path in mine.iterdir()] == ["notes.txt"]
+    assert (tmp_path / "saved/build/ort/0.onnx").is_file()
+
+
+def test_force_spares_files_among_the_builds_and_folders_that_only_look_like_artifacts(model, copy, tmp_path):
+    (copy / "build/notes.txt").touch()
+    with pytest.raises(UsageError, match=r"would lose: build/notes\.txt"):
+        model.save(copy, force=True)
+    (recipes := tmp_path / "recipes").mkdir()
+    (recipes / "infopt.json").write_text('{"passes": "quantize"}')
+    with pytest.raises(UsageError, match="not an artifact"):
+        model.save(recipes, force=True)

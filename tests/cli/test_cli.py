@@ -8,7 +8,7 @@ import pytest
 
 import infopt
 from infopt import bench
-from infopt.cli import app
+from infopt.cli.app import app
 from infopt.errors import UsageError
 from tests.tiny import source_greedy
 

@@ -107,11 +107,6 @@ def fold(combine: Callable[[Expr, Expr], Expr], value: Expr) -> Expr:
     return value
 
 
-def iota(start: Expr, count: int) -> Expr:
-    """`start`, `start + 1` and so on, as int32 lanes."""
-    return tirx.Ramp(cast(index(start), "int32"), tirx.const(1, "int32"), count)
-
-
 # Memory
 
 

@@ -1,6 +1,7 @@
 """What the TVM backend promises beyond the executor contract."""
 
 import os
+import signal
 import threading
 
 import numpy as np
@@ -61,3 +62,13 @@ def test_each_calling_thread_gets_the_models_threads_and_keeps_its_affinity(arti
     worker.start()
     worker.join()
     assert seen == [(1, True), (usable_cpus(), True), (usable_cpus(), True)]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_generate(model):
+    expected = model.generate([5], 4).token_ids
+    if (child := os.fork()) == 0:
+        signal.alarm(30)
+        os._exit(model.generate([5], 4).token_ids != expected)
+    assert os.waitpid(child, 0)[1] == 0

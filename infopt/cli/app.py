@@ -1,0 +1,35 @@
+"""The commands, gathered into one program."""
+
+import logging
+
+import typer
+
+from infopt.cli import compiling, running
+from infopt.cli.display import NoticeHandler
+from infopt.version import VERSION
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("compile")(compiling.compile_model)
+app.command("run")(running.run)
+app.command("chat")(running.chat)
+app.command("bench")(running.bench)
+app.command("inspect")(compiling.inspect)
+app.command("passes")(compiling.passes)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"infopt {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _(
+    version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
+) -> None:
+    """Compile Hugging Face language models into faster ones, and run them."""
+
+
+def run() -> None:
+    logging.getLogger("infopt").addHandler(NoticeHandler())
+    app(prog_name="infopt")
