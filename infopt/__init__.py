@@ -9,17 +9,24 @@ from infopt.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from infopt.compiler import optimize
+    from infopt.evaluation import evaluate
     from infopt.model import Model, load
     from infopt.runtime.request import Generation
 
-__all__ = ["Generation", "InfoptError", "Model", "__version__", "load", "optimize"]
+__all__ = ["Generation", "InfoptError", "Model", "__version__", "evaluate", "load", "optimize"]
 
 # In a checkout, passes/ and backends/ lie beside this folder rather than inside it.
 _ROOT = Path(__file__).parent.parent
 if (_ROOT / "pyproject.toml").is_file() and (_ROOT / "passes").is_dir():
     __path__.append(str(_ROOT))
 
-_HOMES = {"optimize": "compiler", "load": "model", "Model": "model", "Generation": "runtime.request"}
+_HOMES = {
+    "evaluate": "evaluation",
+    "optimize": "compiler",
+    "load": "model",
+    "Model": "model",
+    "Generation": "runtime.request",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,8 +4,7 @@ import logging
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +27,7 @@ from infopt.pipeline.base import Context, Pass, Stage
 from infopt.pipeline.recipe import DEFAULT_PASSES, Passes, read_recipe, resolve
 from infopt.pipeline.run import Dump, run_passes
 from infopt.progress import Progress
+from infopt.torch_threads import torch_threads
 
 _log = logging.getLogger("infopt")
 
@@ -110,7 +110,7 @@ class Job:
 
     def write(self, folder: Path) -> Artifact:
         dump = Dump(self.dump_ir)
-        with _torch_threads(self._threads), torch.no_grad():
+        with torch_threads(self._threads), torch.no_grad():
             start = self._starting_point()
             dump("capture", start.program)
             program, reports = run_passes(self._passes, self._context(start), dump)
@@ -177,13 +177,3 @@ def _temporary_model(write: Callable[[Path], Artifact], backend: str, device: st
         raise
     weakref.finalize(model, shutil.rmtree, home, ignore_errors=True)
     return model
-
-
-@contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

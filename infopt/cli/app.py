@@ -13,8 +13,10 @@ app.command("compile")(compiling.compile_model)
 app.command("run")(running.run)
 app.command("chat")(running.chat)
 app.command("bench")(running.bench)
+app.command("eval")(running.evaluate)
 app.command("inspect")(compiling.inspect)
 app.command("passes")(compiling.passes)
+app.command("cache")(compiling.cache)
 
 
 def _print_version(asked: bool) -> None:

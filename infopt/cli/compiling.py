@@ -2,6 +2,7 @@
 
 import inspect as python_inspect
 import shlex
+import shutil
 import time
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -10,6 +11,7 @@ from typer import Argument, Option
 
 from infopt import plugins
 from infopt.artifact.folder import BUILDS, Artifact
+from infopt.cache import MAX_CACHE_BYTES, cache_folder
 from infopt.cli.display import Bars, Device, JsonFlag, Threads, mebibytes, print_fields, print_json
 from infopt.pipeline.recipe import DEFAULT_PASSES, spell
 
@@ -82,6 +84,22 @@ def passes(as_json: JsonFlag = False) -> None:
             default = "" if option.is_required() else spell(option.default)
             rows.append((f"  {name}={default}", f"{' '.join((option.description or '').split())}{listed}"))
     print_fields(rows)
+
+
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Delete what is there.")] = False, as_json: JsonFlag = False
+) -> None:
+    """Say what infopt has cached. All of it can be made again."""
+    folders = {name: cache_folder() / name for name in ("results", "builds")}
+    if clear:
+        for folder in filter(Path.is_dir, folders.values()):
+            shutil.rmtree(folder)
+    sizes = {name: sum(x.stat().st_size for x in folder.rglob("*") if x.is_file()) for name, folder in folders.items()}
+    if as_json:
+        print_json({"folder": str(cache_folder()), "bytes": sizes})
+    else:
+        results = f"{mebibytes(sizes['results'])} of at most {mebibytes(MAX_CACHE_BYTES)}"
+        print_fields([("Folder", str(cache_folder())), ("Results", results), ("Builds", mebibytes(sizes["builds"]))])
 
 
 def _summary(artifact: Artifact) -> list[tuple[str, str]]:

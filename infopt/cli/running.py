@@ -6,15 +6,17 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+import infopt
 from infopt import bench as benchmark
 from infopt.cli.display import Bars, Device, JsonFlag, Threads, print_fields, print_json
 from infopt.errors import UsageError
-from infopt.files import decode
+from infopt.files import decode, read_text
 from infopt.model import Model, Prompt, load
 from infopt.runtime.request import Generation
 from infopt.runtime.sampling import GenerationOptions
 
 MAX_STDIN_BYTES = 16 * 2**20
+MAX_TEXT_BYTES = 64 * 2**20
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="An artifact.")]
 Backend = Annotated[str, Option(help="tvm or ort; auto is the one that the artifact was compiled for.")]
@@ -132,6 +134,38 @@ def bench(
             ("Decode", f"{speed.decode_tokens_per_second:,.1f} tokens/s"),
             ("Bandwidth", f"{used:.1f} GB/s of weights, {used / most:.0%} of the {most:.1f} GB/s that memory reads at"),
             *((f"Step of {size}", f"{time:.2f} ms, {time / steps[1]:.2f}x") for size, time in steps.items()),
+        ]
+    )
+
+
+def evaluate(
+    folder: Folder,
+    text: Annotated[Path, Option(help="Text that the model was not calibrated on.")],
+    reference: Annotated[str | None, Option(help="The model to compare with. [default: the artifact's source]")] = None,
+    windows: Annotated[int, Option(help="The most windows of 512 tokens to score.")] = 16,
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the reference's own code.")] = False,
+    threads: Threads = None,
+    backend: Backend = "auto",
+    device: Device = "cpu",
+    rebuild: Rebuild = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure how far an artifact's predictions are from its source model's."""
+    content = read_text(text, "text", MAX_TEXT_BYTES)
+    model = load(folder, threads=threads, backend=backend, device=device, rebuild=rebuild)
+    quality = infopt.evaluate(
+        model, content, reference=reference, windows=windows, trust_remote_code=trust_remote_code, progress=Bars()
+    )
+    if as_json:
+        print_json(quality)
+        return
+    error = "" if quality.kl_standard_error is None else f" (standard error {quality.kl_standard_error:.4f})"
+    print_fields(
+        [
+            ("Scored", f"{quality.tokens:,} tokens in {quality.windows} windows, on {model.backend}"),
+            ("KL divergence", f"{quality.kl_mean:.4f} nats{error}, 99th percentile {quality.kl_p99:.3f}"),
+            ("Same best token", f"{quality.top1_agreement:.1%}"),
+            ("Perplexity", f"{quality.perplexity:.2f}, against the reference's {quality.reference_perplexity:.2f}"),
         ]
     )
 

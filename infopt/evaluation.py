@@ -1,0 +1,92 @@
+"""Measures how far a compiled model's predictions are from its source's."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from infopt.capture.source import load_source
+from infopt.capture.twin import float32_twin
+from infopt.errors import UsageError
+from infopt.model import Model
+from infopt.progress import Progress
+from infopt.torch_threads import torch_threads
+
+WINDOW_TOKENS = 512
+_CHARACTERS_PER_TOKEN = 32
+"""No more of a long text is tokenized than the windows would take at this rate."""
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Over the second half of each window, where every token has context. Divergences are in nats."""
+
+    windows: int
+    tokens: int
+    kl_mean: float
+    kl_standard_error: float | None
+    """Of the windows' means, since neighbouring tokens are not independent. None for a single window."""
+    kl_p99: float
+    top1_agreement: float
+    perplexity: float
+    reference_perplexity: float
+
+
+def evaluate(
+    model: Model,
+    text: str,
+    *,
+    reference: Any = None,
+    windows: int = 16,
+    trust_remote_code: bool = False,
+    progress: Progress | None = None,
+) -> Quality:
+    """Compare `model`, as its backend runs it, with `reference` in float32 on the start of `text`.
+
+    Args:
+        reference: A Hub id, a folder or a loaded transformers model. The default is the artifact's source.
+        windows: The most windows of 512 tokens to score.
+    """
+    if windows < 1:
+        raise UsageError(f"windows must be 1 or more, not {windows}.")
+    ids = model._require_tokenizer("Evaluation").encode(text[: windows * WINDOW_TOKENS * _CHARACTERS_PER_TOKEN])
+    size = min(WINDOW_TOKENS, model.max_context, len(ids) - 1)
+    if size < 8:
+        raise UsageError(f"The text has {len(ids)} tokens, too few to score. A few thousand give a steady figure.")
+    source = model._artifact.manifest.source.name if reference is None else reference
+    if source == "":
+        raise UsageError("This model was compiled from one in memory, so name the reference to compare it with.")
+    progress = progress or Progress()
+    with progress.working("Loading the reference"):
+        twin = float32_twin(load_source(source, None, trust_remote_code).model, size)
+    starts = range(0, len(ids) - size, size)[:windows]
+    with torch_threads(model.threads):
+        scores = [_score(model, twin, ids[start : start + size + 1]) for start in progress.track(starts, "Scoring")]
+    divergence, agreement, surprise, reference_surprise = torch.stack(scores, 1).double()
+    return Quality(
+        windows=len(starts),
+        tokens=divergence.numel(),
+        kl_mean=divergence.mean().item(),
+        kl_standard_error=divergence.mean(1).std().item() / math.sqrt(len(starts)) if len(starts) > 1 else None,
+        kl_p99=divergence.quantile(0.99).item(),
+        top1_agreement=agreement.mean().item(),
+        perplexity=surprise.mean().exp().item(),
+        reference_perplexity=reference_surprise.mean().exp().item(),
+    )
+
+
+@torch.no_grad()
+def _score(model: Model, twin: torch.nn.Module, ids: list[int]) -> torch.Tensor:
+    """For each scored token: the divergence, whether the best guesses agree, and each model's surprise."""
+    window, first = ids[:-1], (len(ids) - 1) // 2
+    ours = torch.from_numpy(model.logits(window)[first:]).log_softmax(-1)
+    try:
+        theirs = twin(torch.tensor([window]), torch.arange(len(window))[None])[0, first:].log_softmax(-1)
+    except IndexError:
+        theirs = torch.empty(0)
+    if theirs.shape != ours.shape:
+        raise UsageError(f"The reference does not have the compiled model's vocabulary of {ours.shape[1]} tokens.")
+    following = torch.tensor(ids[first + 1 :])[:, None]
+    divergence, agreement = (theirs.exp() * (theirs - ours)).sum(-1), ours.argmax(-1) == theirs.argmax(-1)
+    return torch.stack([divergence, agreement, *(-each.gather(1, following)[:, 0] for each in (ours, theirs))])
