@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from onnx_ir import Value
 from torch import fx
 
@@ -92,6 +93,10 @@ class _Lowering:
                 return writer.op({ops.add: "Add", ops.mul: "Mul", ops.rows: "Gather"}[node.target], *inputs)
             case ops.scale:
                 return writer.op("Mul", x, writer.constant(float(given["factor"])))
+            case ops.gain:
+                return writer.op("Mul", x, self.weights.floats(given["weight"]))
+            case ops.hadamard:
+                return self.hadamard(x, width, given["size"])
             case ops.pick:
                 return x[inputs[1]]
         raise AssertionError(f"the verifier let {node.target} through")
@@ -116,6 +121,12 @@ class _Lowering:
         vectors = [self.gain(weight, size), *([self.weights.floats(bias)] if bias else [])]
         normed, _, _, total = self.writer.ops(4, f"Skip{_NORMS[kind]}", x, y, *vectors, domain=CONTRIB, epsilon=eps)
         return total, normed
+
+    def hadamard(self, x: Value, width: int, size: int) -> Value:
+        writer = self.writer
+        matrix = writer.weight(f"hadamard.{size}", FLOAT, (size, size), ops.hadamard(torch.eye(size), size=size).numpy)
+        runs = writer.op("Reshape", x, writer.constant([-1, size]))
+        return writer.op("Reshape", writer.op("MatMul", runs, matrix), writer.constant([-1, width]))
 
     def gain(self, name: str | None, size: int) -> Value:
         if name:

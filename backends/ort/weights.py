@@ -1,5 +1,6 @@
 """Linears and lookups, by weight format."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from onnx_ir import Value
 from infopt.ir import FloatWeight, Program, QuantizedWeight
 
 from .writer import CONTRIB, FLOAT, UINT8, Writer
+
+_log = logging.getLogger("infopt")
 
 _INT8_ACTIVATIONS = 4
 """MatMulNBits' `accuracy_level`."""
@@ -70,6 +73,15 @@ class Weights:
             f"{name}.scales", FLOAT, shape, lambda: torch.cat([part.group_scales() for part in parts]).numpy()
         )
         return codes, scales
+
+
+def mention_missing_widths(program: Program) -> None:
+    quantized = [weight for weight in program.weights.values() if isinstance(weight, QuantizedWeight)]
+    for bits, stored in sorted({(weight.bits, _stored_bits(weight)) for weight in quantized}):
+        if bits != stored:
+            _log.warning(
+                "ONNX Runtime has no %d-bit kernels, so those weights run at the speed of %d bits.", bits, stored
+            )
 
 
 def _stored_bits(weight: QuantizedWeight) -> int:

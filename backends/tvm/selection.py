@@ -1,5 +1,7 @@
 """Chooses kernels for a graph's nodes, giving a list of calls on tensors that have no memory yet."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -172,6 +174,10 @@ class _Selector:
                 return self.row(rowwise.Pointwise(width, given["kind"]), width, x)
             case ops.add | ops.mul | ops.scale as op:
                 return self.row(rowwise.Pointwise(width, op.__name__, **given), width, *inputs)
+            case ops.gain:
+                return self.with_vector(x, given["weight"], operator.mul)
+            case ops.hadamard:
+                return self.row(rowwise.Hadamard(width, given["size"]), width, x)
             case ops.rows:
                 return self.row(rowwise.Gather(width, x.start), width, inputs[1], x.tensor)
             case ops.pick:
@@ -203,9 +209,13 @@ class _Selector:
         )
         results = [Value(y, x.count, start) for start in starts[:-1]]
         return tuple(
-            self.row(rowwise.AddBias(self.format(bias)), form.shape[0], result, *self.stored(bias)) if bias else result
-            for result, form, bias in zip(results, forms, biases, strict=True)
+            self.with_vector(result, bias, operator.add) if bias else result
+            for result, bias in zip(results, biases, strict=True)
         )
+
+    def with_vector(self, x: Value, name: str, combine: Callable[[Any, Any], Any]) -> Value:
+        form = self.format(name)
+        return self.row(rowwise.WithVector(form, combine), form.shape[0], x, *self.stored(name))
 
     def norm(
         self, x: Value, width: int, kind: str, size: int, eps: float, weight: str | None, bias: str | None

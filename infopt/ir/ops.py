@@ -105,6 +105,18 @@ def scale(x: Tensor, *, factor: float) -> Tensor:
     return x * factor
 
 
+def gain(x: Tensor, *, weight: Weight) -> Tensor:
+    return x * weight.dense()
+
+
+def hadamard(x: Tensor, *, size: int) -> Tensor:
+    """The orthogonal Walsh-Hadamard transform of each run of `size` columns. It is its own inverse."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return (x.reshape(-1, size) @ (matrix / size**0.5)).view(x.shape)
+
+
 def rows(x: Tensor, wanted: Tensor) -> Tensor:
     return x[wanted]
 
@@ -123,7 +135,7 @@ def add_norm(x: Tensor, y: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
 pick = operator.getitem
 """One result of an op that has several."""
 
-CANONICAL = (embedding, linear, norm, rotary, attention, activation, add, mul, scale)
+CANONICAL = (embedding, linear, norm, rotary, attention, activation, add, mul, scale, gain, hadamard)
 """What capture produces, passes rewrite and artifacts store."""
 
 FUSED = (rows, linears, add_norm, pick)

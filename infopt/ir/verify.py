@@ -92,6 +92,13 @@ def _width(op: Any, inputs: Any, given: dict[str, Any]) -> Any:
             return width
         case (ops.scale, [width]) | (ops.rows, [width, 0]):
             return width
+        case ops.gain, [width]:
+            _check_vector(given["weight"], width)
+            return width
+        case ops.hadamard, [width]:
+            size = given["size"]
+            _require(size.bit_count() == 1 and width % size == 0, f"{size} is not a power of two that divides {width}")
+            return width
         case ops.pick, [tuple(results), int(index)] if index < len(results):
             return results[index]
     raise InvalidProgramError(f"{op.__name__} cannot take values of widths {list(inputs)}")

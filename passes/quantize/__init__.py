@@ -1,17 +1,21 @@
 """Decoding reads every weight once per token, so fewer bits per weight are that much more speed.
 
 Each row of a matrix is cut into groups of inputs. A group keeps one float16 scale and an integer for each weight.
+`rounding` needs no data. `calibrated` changes each input's basis (`transform`) and rounds with error feedback (`gptq`).
 """
 
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from pydantic import Field, ValidationInfo, field_validator
+
 from infopt.errors import NumericalError, UsageError, unknown
-from infopt.ir import FloatWeight, Program, head, linear_groups, ops
+from infopt.ir import FloatWeight, Program, QuantizedWeight, head, linear_groups, ops
 from infopt.ir.program import attributes, graph_input
 from infopt.options import Many
 from infopt.pipeline.base import Context, Pass, Record, Stage
 
+from .calibrated import quantize_calibrated
 from .rounding import round_to_nearest
 
 
@@ -21,14 +25,22 @@ class Quantize(Pass):
     name = "quantize"
     stage = Stage.QUANTIZE
 
-    bits: Literal[4, 8] = 8
+    bits: Literal[3, 4, 5, 6, 8] = 8
     """Bits for each weight."""
-    method: Literal["rtn"] = "rtn"
-    """rtn rounds each weight to the nearest level."""
+    method: Literal["auto", "gptq", "rtn"] = Field("auto", validate_default=True)
+    """rtn rounds to the nearest level in seconds. gptq calibrates, in minutes. auto is gptq below 8 bits."""
     group_size: Literal[32, 64, 128, 256] = 32
     """Inputs that share a scale."""
+    table_bits: Literal["same", 3, 4, 5, 6, 8] = "same"
+    """Bits for the embedding and the output head."""
     exclude: Many[str] = ()
     """Weights to keep in float: parts of names such as down_proj or layers.0, patterns with *, embedding, head."""
+
+    @field_validator("method")
+    @classmethod
+    def _resolve_method(cls, method: str, others: ValidationInfo) -> str:
+        """A saved recipe names the method that ran, so that it means the same whatever `auto` comes to mean."""
+        return ("gptq" if others.data.get("bits", 8) < 8 else "rtn") if method == "auto" else method
 
     def check(self, program: Program) -> None:
         self._chosen(program)
@@ -36,26 +48,37 @@ class Quantize(Pass):
     def run(self, program: Program, context: Context) -> Record:
         chosen, excluded = self._chosen(program)
         before = sum(weight.nbytes for weight in program.weights.values())
-        for name in context.progress.track(chosen, "Quantizing"):
-            weight = program.weights[name]
-            assert isinstance(weight, FloatWeight)
-            program.weights[name] = quantized = round_to_nearest(weight, self.bits, self.group_size)
-            if not quantized.scales.isfinite().all():
+        tables = {*_embeddings(program), _head(program)}
+        bits = {name: self.table_bits if name in tables and self.table_bits != "same" else self.bits for name in chosen}
+        if self.method == "gptq":
+            quantize_calibrated(program, bits, self.group_size, context)
+        # After gptq, that leaves an embedding of its own: a lookup has no inputs to calibrate on.
+        left = {name: weight for name in chosen if isinstance(weight := program.weights[name], FloatWeight)}
+        for name in context.progress.track(left, "Rounding") if left else ():
+            program.weights[name] = round_to_nearest(left[name], bits[name], self.group_size)
+        for name, weight in program.weights.items():
+            if isinstance(weight, QuantizedWeight) and not weight.scales.isfinite().all():
                 raise NumericalError(f"The weight {name} is NaN or too large for float16 scales. Exclude it.")
         for node in program.nodes(ops.attention):
             node.update_kwarg("cache", "float16")
+        program.prune()
         after = sum(weight.nbytes for weight in program.weights.values())
-        return {"quantized": len(chosen), "excluded": list(excluded), "bytes_before": before, "bytes_after": after}
+        return {
+            "quantized": len(chosen),
+            "excluded": list(excluded),
+            "bytes_before": before,
+            "bytes_after": after,
+        }
 
     def _chosen(self, program: Program) -> tuple[list[str], list[str]]:
         """The weights to quantize, and those excluded. Linears that read one value are excluded together."""
-        tables = [attributes(lookup)["table"] for lookup in graph_input(program.main, "ids").users]
+        tables = _embeddings(program)
         groups = [[table] for table in tables]
         for graph in program.graphs.values():
             groups += [[attributes(node)["weight"] for node in group] for group in linear_groups(graph)]
         used = dict.fromkeys(name for group in groups for name in group)
         names = [name for name in used if isinstance(program.weights[name], FloatWeight)]
-        output = [attributes(head(program.main))["weight"]]
+        output = [_head(program)]
         roles = {"embedding": tables, "head": output, "lm_head": output}
         named = set()
         for pattern in self.exclude:
@@ -68,3 +91,11 @@ class Quantize(Pass):
         if excluded.issuperset(names):
             raise UsageError("The pass 'quantize' has nothing to do: every weight is excluded or already quantized.")
         return [name for name in names if name not in excluded], [name for name in names if name in excluded]
+
+
+def _embeddings(program: Program) -> list[str]:
+    return [attributes(lookup)["table"] for lookup in graph_input(program.main, "ids").users]
+
+
+def _head(program: Program) -> str:
+    return attributes(head(program.main))["weight"]

@@ -8,6 +8,7 @@ import pytest
 
 import infopt
 from infopt import bench
+from infopt.cache import Cache
 from infopt.cli.app import app
 from infopt.errors import UsageError
 from tests.tiny import source_greedy
@@ -37,7 +38,7 @@ def test_compile_names_its_output_and_inspect_describes_it(cli, source_folder, t
     monkeypatch.chdir(tmp_path)
     (tmp_path / "recipe.yaml").write_text("passes:\n  - quantize: {bits: 4, method: rtn}\n")
     printed = cli("compile", source_folder, "--recipe", "recipe.yaml", "--backend", "ort", "--max-context", 100)
-    assert "Quantizing" in printed.err and "quantize:bits=4:method=rtn" in printed.out
+    assert "Rounding" in printed.err and "quantize:bits=4:method=rtn" in printed.out
     described = json.loads(cli("inspect", "tiny-infopt", "--json").out)
     assert (described["backend"], described["signature"]["max_context"]) == ("ort", 100)
     assert described["recipe"][0]["quantize"]["bits"] == 4
@@ -117,3 +118,17 @@ def test_ctrl_c_leaves_nothing_behind(source_folder, tmp_path):
         rest = process.stderr.read()
     assert process.returncode == 130 and rest.strip().endswith("Interrupted.") and "Traceback" not in rest
     assert not list(tmp_path.iterdir())
+
+
+def test_eval_reads_a_file_and_reports(cli, artifact, tmp_path):
+    (tmp_path / "text.txt").write_text("Some words to score.\n" * 20, encoding="utf-16")
+    assert "100.0%" in cli("eval", artifact, "--text", tmp_path / "text.txt").out
+
+
+def test_cache_reports_and_clears_only_its_own_folders(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("INFOPT_CACHE", str(tmp_path))
+    Cache().remember("key", lambda: b"12345")
+    (tmp_path / "mine.txt").touch()
+    assert json.loads(cli("cache", "--json").out)["bytes"] == {"results": 5, "builds": 0}
+    assert json.loads(cli("cache", "--clear", "--json").out)["bytes"]["results"] == 0
+    assert (tmp_path / "mine.txt").exists()

@@ -31,13 +31,14 @@ def test_each_weight_goes_to_its_nearest_level(bits, inputs, group):
         ("llama", {"hidden_size": 200, "intermediate_size": 77, "vocab_size": 301}, "bits=4:group_size=64"),
         ("gpt2", {"hidden_size": 96}, "bits=8:group_size=128"),
         ("phi", {}, "bits=8:exclude=layers.1"),
+        ("llama", {}, "bits=5:table_bits=6"),
     ],
 )
 def test_backends_compute_the_quantized_program(family, overrides, options, tmp_path):
     source, ids = tiny_model(family, initializer_range=0.05, **overrides), random_ids(40)
     infopt.optimize(source, f"quantize:method=rtn:{options}").save(tmp_path)
     expected = read_program(tmp_path).run(torch.tensor(ids))[1]
-    assert relative_error(expected, source_logits(source, ids)) < (0.4 if "bits=4" in options else 0.03)
+    assert relative_error(expected, source_logits(source, ids)) < (0.03 if "bits=8" in options else 0.4)
     for backend in BACKENDS:
         # What is left is the rounding of activations.
         assert relative_error(infopt.load(tmp_path, backend=backend).logits(ids), expected) < 0.03

@@ -4,6 +4,7 @@ An op here reads and writes one token's rows. Rows that nothing later needs stay
 """
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -120,13 +121,35 @@ class Pointwise:
 
 
 @dataclass(frozen=True)
-class AddBias:
-    bias: Floats
+class WithVector:
+    """Adds a bias, or multiplies by a gain."""
+
+    vector: Floats
+    combine: Callable[[Expr, Expr], Expr]
 
     def emit(self, result: Row, *operands: Any) -> None:
-        x, bias = operands
-        for column, count in sweep(self.bias.shape[0], _LANES):
-            result.write(column, x.read(column, count) + self.bias.read(bias, column, count=count))
+        x, stored = operands
+        for column, count in sweep(self.vector.shape[0], _LANES):
+            result.write(column, self.combine(x.read(column, count), self.vector.read(stored, column, count=count)))
+
+
+@dataclass(frozen=True)
+class Hadamard:
+    """By butterflies: at each stride, a lane's partner plus or minus itself."""
+
+    width: int
+    size: int
+
+    def emit(self, result: Row, *operands: Any) -> None:
+        (x,) = operands
+        for column, count in sweep(self.width, self.size):
+            values = let(x.read(column, count) * splat(self.size**-0.5, count))
+            for stride in (2**level for level in range(self.size.bit_length() - 1)):
+                partners = tirx.Shuffle([values], [lane ^ stride for lane in range(count)])
+                both_signs = [splat(1.0, count), splat(-1.0, count)]
+                signs = tirx.Shuffle(both_signs, [count if lane & stride else 0 for lane in range(count)])
+                values = let(fma(values, signs, partners))
+            result.write(column, values)
 
 
 @dataclass(frozen=True)
