@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 from infopt.bench import BandwidthProbe, step_seconds
 
 WINDOWS, WINDOW, SCORED = 6, 512, 256
-PROMPT, SHORT, LONG, NEW = 256, 64, 2048, 32
+PROMPT, SHORT, LONG, NEW = 256, 64, 2048, 16
 SETTLE_SECONDS = 0.5
 """Every engine's idle threads spin for a while, and would slow the next engine."""
 
@@ -49,14 +49,20 @@ def rate(count: int, work: Callable[..., None], argument: object) -> float:
     return count / (time.perf_counter() - start)
 
 
-def time_short(engine: Engine, ids: list[int], samples: Samples) -> None:
+def time_prompt_and_steps(engine: Engine, ids: list[int], samples: Samples) -> None:
     samples["prompt"].append(rate(PROMPT, engine.start, ids[:PROMPT]))
-    engine.start(ids[:SHORT])
-    samples["decode"].append(rate(NEW, engine.decode, NEW))
     if isinstance(engine, Infopt):
-        seconds = step_seconds(engine.model)
+        seconds = step_seconds(engine.model, (1, 2, 4))
         for size in (2, 4):
             samples[f"step{size}"].append(seconds[size] / seconds[1])
+
+
+def time_decoding(engines: list[Engine], key: str, samples: dict[Engine, Samples]) -> None:
+    """Turns are short, since a shared machine's speed changes from one second to the next."""
+    for engine in engines:
+        time.sleep(SETTLE_SECONDS)
+        engine.decode(1)  # Wakes its threads.
+        samples[engine][key].append(rate(NEW, engine.decode, NEW))
 
 
 def spread(values: list[float], digits: int = 0) -> str:
@@ -119,17 +125,19 @@ def main() -> None:
     probe, bandwidth = BandwidthProbe(arguments.threads), []
     for number in range(arguments.rounds):
         print(f"Round {number + 1}", file=sys.stderr)
-        bandwidth.append(probe.gigabytes_per_second())
         for engine in engines:
             time.sleep(SETTLE_SECONDS)
-            time_short(engine, ids, samples[engine])
-    print("Long context", file=sys.stderr)
+            time_prompt_and_steps(engine, ids, samples[engine])
+    print("Decoding", file=sys.stderr)
+    for engine in engines:
+        engine.start(ids[:SHORT])
+    for _ in range(2 * arguments.rounds):
+        bandwidth.append(probe.gigabytes_per_second())
+        time_decoding(engines, "decode", samples)
     for engine in quantized:
         engine.start(ids[:LONG])
     for _ in range(arguments.rounds):
-        for engine in quantized:
-            time.sleep(SETTLE_SECONDS)
-            samples[engine]["long"].append(rate(NEW // 2, engine.decode, NEW // 2))
+        time_decoding(quantized, "long", samples)
 
     print_table(engines, quality, samples)
     print_ratios(engines, samples, bandwidth)

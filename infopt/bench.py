@@ -61,10 +61,10 @@ def bench(model: Model, prompt_tokens: int, new_tokens: int, rounds: int, progre
     )
 
 
-def step_seconds(model: Model) -> dict[int, float]:
+def step_seconds(model: Model, sizes: tuple[int, ...] = STEP_SIZES) -> dict[int, float]:
     """The median time of a step of each size."""
     executor, context = model._executor, _short_context(model)
-    times: dict[int, list[float]] = {size: [] for size in STEP_SIZES if context + size <= model.max_context}
+    times: dict[int, list[float]] = {size: [] for size in sizes if context + size <= model.max_context}
     with model._spare_slot() as slot:
         executor.step([Span(slot, _some_tokens(model, context))])
         for _ in range(_STEPS_PER_ROUND):

@@ -119,7 +119,11 @@ class _Lowering:
             total = self.writer.op("Add", x, y)
             return total, self.norm(total, size, kind, size, eps, weight, bias)
         vectors = [self.gain(weight, size), *([self.weights.floats(bias)] if bias else [])]
-        normed, _, _, total = self.writer.ops(4, f"Skip{_NORMS[kind]}", x, y, *vectors, domain=CONTRIB, epsilon=eps)
+        normed, *statistics, total = self.writer.ops(
+            4, f"Skip{_NORMS[kind]}", x, y, *vectors, domain=CONTRIB, epsilon=eps
+        )
+        for unwanted in statistics:
+            unwanted.name = ""  # An output with a name is allocated and filled.
         return total, normed
 
     def hadamard(self, x: Value, width: int, size: int) -> Value:

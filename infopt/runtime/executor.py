@@ -4,6 +4,7 @@ Each sequence lives in a numbered slot, whose cache is a list of entries. A step
 is given. A token sees every entry from before the step, its ancestors within the step, and itself.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,6 +57,7 @@ class Placement:
     cached: int
     """The slot's length before the step, and so the entry of the span's first token."""
     tokens: Sequence[int]
+    positions: list[int]
     wanted: list[int]
     entry_positions: Integers
     """The position of every entry in the slot, the new ones included."""
@@ -63,13 +65,9 @@ class Placement:
     """For each token of a tree, the new entries from its root to itself. None for a chain."""
     states: Floats | None
 
-    @property
-    def positions(self) -> Integers:
-        return self.entry_positions[self.cached :]
-
     def out_of_window(self, window: int) -> Integers:
         """For each token, how many of the entries on its path, cached ones first, are too old for `window`."""
-        oldest = self.positions - window + 1
+        oldest = np.array(self.positions) - window + 1
         if self.paths is None:
             return np.searchsorted(self.entry_positions, oldest)
         in_step = [(self.entry_positions[path] < limit).sum() for path, limit in zip(self.paths, oldest, strict=True)]
@@ -104,7 +102,8 @@ class Executor(ABC):
             raise UsageError(f"A step's top_k is 0 to {MAX_TOP_K}, not {top_k}.")
         placements = [self._place(span, graph) for span in spans]
         result = self._run(graph, placements, min(top_k, self.signature.graphs[graph].logits))
-        if not (np.isfinite(result.hidden).all() and np.isfinite(result.logits).all()):
+        # Hidden states that are not finite make the logits so, and a top-k puts NaN first if any of its row is not.
+        if not (math.isfinite(sum(result.logits[:, 0].tolist())) if top_k else np.isfinite(result.logits).all()):
             raise NumericalError("The model computed NaN or infinite logits. Its weights or activations overflow.")
         if self.signature.graphs[graph].uses_cache:
             self._positions.update({placement.slot: placement.entry_positions for placement in placements})
@@ -151,11 +150,13 @@ class Executor(ABC):
         if len(before) + count > limits.max_context + MAX_STEP_TOKENS:
             raise UsageError(f"Slot {span.slot} is full: it holds {len(before)} entries.")
         paths = None if span.parents is None else _paths(span.parents, count, len(before))
-        positions = np.concatenate([before, _positions(span, before, paths)])
-        if positions[len(before) :].max() >= limits.max_context:
-            raise UsageError(f"Position {positions.max()} is past the context of {limits.max_context} tokens.")
+        positions = _positions(span, int(before[-1]) if len(before) else -1, paths)
+        if max(positions) >= limits.max_context:
+            raise UsageError(f"Position {max(positions)} is past the context of {limits.max_context} tokens.")
+        entry_positions = np.empty(len(before) + count, np.int64)
+        entry_positions[: len(before)], entry_positions[len(before) :] = before, positions
         wanted = [index % count for index in span.wanted]
-        return Placement(span.slot, len(before), span.tokens, wanted, positions, paths, span.states)
+        return Placement(span.slot, len(before), span.tokens, positions, wanted, entry_positions, paths, span.states)
 
     @abstractmethod
     def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:
@@ -183,12 +184,14 @@ def _paths(parents: Sequence[int], count: int, cached: int) -> list[list[int]]:
     return paths
 
 
-def _positions(span: Span, before: Integers, paths: list[list[int]] | None) -> Integers:
-    last, count = before[-1] if len(before) else -1, len(span.tokens)
+def _positions(span: Span, last: int, paths: list[list[int]] | None) -> list[int]:
+    """In plain Python: a step has just emptied the CPU's caches, and each NumPy function is slow to come back."""
+    count = len(span.tokens)
     if span.positions is None:
-        return last + (np.arange(1, count + 1) if paths is None else np.array([len(path) for path in paths]))
-    given = np.asarray(span.positions, np.int64)
-    parents = np.arange(-1, count - 1) if span.parents is None else np.asarray(span.parents)
-    if given.shape != (count,) or (given <= np.append(given, last)[parents]).any():
+        return [last + depth for depth in (range(1, count + 1) if paths is None else map(len, paths))]
+    given = [int(position) for position in span.positions]
+    parents = range(-1, count - 1) if span.parents is None else span.parents
+    before = [*given, last]  # A root's parent is -1.
+    if len(given) != count or any(own <= before[parent] for own, parent in zip(given, parents, strict=True)):
         raise UsageError("Each token needs a position greater than its parent's and than every cached one.")
     return given

@@ -57,7 +57,9 @@ class Sampler:
 
     def choose(self, logits: Floats, token_ids: Integers | None, history: Sequence[int]) -> int:
         """`logits` cover the vocabulary, or else are the greatest ones and belong to `token_ids`."""
-        if self._options.temperature == 0:
+        if self.top_k == 1 and token_ids is not None:
+            best = 0
+        elif self._options.temperature == 0:
             best = int(self._penalized(logits, history).argmax())
         else:
             kept, probabilities = self.distribution(logits, history)
