@@ -4,7 +4,6 @@ Each sequence lives in a numbered slot, whose cache is a list of entries. A step
 is given. A token sees every entry from before the step, its ancestors within the step, and itself.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -102,8 +101,8 @@ class Executor(ABC):
             raise UsageError(f"A step's top_k is 0 to {MAX_TOP_K}, not {top_k}.")
         placements = [self._place(span, graph) for span in spans]
         result = self._run(graph, placements, min(top_k, self.signature.graphs[graph].logits))
-        # Hidden states that are not finite make the logits so, and a top-k puts NaN first if any of its row is not.
-        if not (math.isfinite(sum(result.logits[:, 0].tolist())) if top_k else np.isfinite(result.logits).all()):
+        # Rounding to int8 may turn a NaN into a number, so the hidden states are checked as well.
+        if not (np.isfinite(result.hidden).all() and np.isfinite(result.logits).all()):
             raise NumericalError("The model computed NaN or infinite logits. Its weights or activations overflow.")
         if self.signature.graphs[graph].uses_cache:
             self._positions.update({placement.slot: placement.entry_positions for placement in placements})

@@ -160,19 +160,22 @@ def test_a_bad_step_is_refused_and_changes_nothing(folder, spans, options):
 
 
 class Poison(Pass):
-    """Makes the logit of token 7 NaN."""
+    """Puts one NaN among the logits, or among the last hidden states."""
 
     name = "poison"
     stage = Stage.DRAFTING
+    where: str
 
     def run(self, program, context):
-        program.weights["poison"] = FloatWeight(torch.zeros(300).index_fill(0, torch.tensor(7), torch.nan))
-        head(program.main).update_kwarg("bias", WeightName("poison"))
+        node, size = (head(program.main), 300) if self.where == "logits" else (head(program.main).args[0], 64)
+        program.weights["poison"] = FloatWeight(torch.zeros(size).index_fill(0, torch.tensor(7), torch.nan))
+        node.update_kwarg("bias", WeightName("poison"))
         return {}
 
 
-def test_one_nan_logit_stops_greedy_decoding(llama, tmp_path):
-    infopt.optimize(llama, [Poison()]).save(tmp_path)
+@pytest.mark.parametrize("where", ["logits", "hidden"])
+def test_one_nan_stops_greedy_decoding(llama, where, tmp_path):
+    infopt.optimize(llama, ["quantize", Poison(where=where)]).save(tmp_path)
     for backend in BACKENDS:
         with pytest.raises(NumericalError):
             infopt.load(tmp_path, backend=backend).generate([5, 6])
