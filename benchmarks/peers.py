@@ -1,6 +1,6 @@
 """Times infopt, llama.cpp, ONNX Runtime GenAI and Hugging Face on one model, with each one's quality beside it.
 
-    python benchmarks/peers.py HuggingFaceTB/SmolLM2-360M-Instruct --text wikitext2-valid.txt --work /tmp/peers
+    python benchmarks/peers.py HuggingFaceTB/SmolLM2-360M-Instruct --text wikitext2-valid.txt --work DIR
 
 docs/performance.md has the set-up and the method. Engines take turns within each round, so compare within one run.
 """

@@ -23,7 +23,7 @@ class _Session:
     def __init__(self, path: Path, layers: list[int], threads: int) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        options.enable_mem_pattern = False  # A pattern is for one set of shapes, and every step has new ones.
+        options.enable_mem_pattern = False  # It keeps a plan for each set of shapes, and is no faster here.
         options.log_severity_level = 3
         self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         self._binding, self._layers = self._session.io_binding(), layers

@@ -53,9 +53,8 @@ def current_build(artifact: Artifact, backend: Backend, rebuild: bool = False) -
         raise ArtifactError(f"{artifact.folder} needs a new {backend.name} build ({reason}). Install torch to make it.")
 
     is_writable = all(os.access(folder, os.W_OK) for folder in (artifact.folder, own.parent) if folder.exists())
-    destination = (
-        own if is_writable and own.resolve() == own else cached
-    )  # What a link leads to is not ours to replace.
+    # What a link leads to is not ours to replace.
+    destination = own if is_writable and own.resolve() == own else cached
     with _lock(destination):
         if rebuild or _unusable(destination, wanted):  # Another process may have just made it.
             _log.warning("Building for %s in %s, since %s.", backend.name, destination, reason)
