@@ -56,7 +56,7 @@ class Infopt(Engine):
         self._tokens += self.model.generate(self._tokens, count, **options).token_ids
 
     def logits(self, ids: list[int], last: int) -> Floats:
-        return self.model.logits(ids)[-last:]
+        return self.model.logits(ids, last)
 
 
 class LlamaCpp(Engine):

@@ -80,7 +80,7 @@ def evaluate(
 def _score(model: Model, twin: torch.nn.Module, ids: list[int]) -> torch.Tensor:
     """For each scored token: the divergence, whether the best guesses agree, and each model's surprise."""
     window, first = ids[:-1], (len(ids) - 1) // 2
-    ours = torch.from_numpy(model.logits(window)[first:]).log_softmax(-1)
+    ours = torch.from_numpy(model.logits(window, last=len(window) - first)).log_softmax(-1)
     try:
         theirs = twin(torch.tensor([window]), torch.arange(len(window))[None])[0, first:].log_softmax(-1)
     except IndexError:

@@ -66,14 +66,19 @@ class Model:
         self._require_tokenizer("Streaming")
         return self._pieces(self._request(prompt, max_new_tokens=max_new_tokens, **options))
 
-    def logits(self, token_ids: Sequence[int]) -> Floats:
-        """`[tokens, vocabulary]`: after each token, the logits of the next."""
+    def logits(self, token_ids: Sequence[int], last: int | None = None) -> Floats:
+        """`[tokens, vocabulary]`: after each token, or each of the `last` ones, the logits of the next."""
         ids = self._encode(token_ids)
-        logits = np.empty((len(ids), self._executor.signature.graphs[MAIN].logits), np.float32)
+        if last is not None and not 0 < last <= len(ids):
+            raise UsageError(f"last must be 1 to {len(ids)}, the number of tokens, not {last}.")
+        logits = np.empty((last or len(ids), self._executor.signature.graphs[MAIN].logits), np.float32)
+        first, filled = len(ids) - len(logits), 0
         with self._spare_slot() as slot:
             for start in range(0, len(ids), MAX_STEP_TOKENS):
                 chunk = ids[start : start + MAX_STEP_TOKENS]
-                logits[start : start + len(chunk)] = self._executor.step([Span(slot, chunk, range(len(chunk)))]).logits
+                wanted = range(max(first - start, 0), len(chunk))
+                logits[filled : filled + len(wanted)] = self._executor.step([Span(slot, chunk, wanted)]).logits
+                filled += len(wanted)
         return logits
 
     def reset(self) -> None:

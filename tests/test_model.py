@@ -150,3 +150,10 @@ def test_a_loaded_model_needs_neither_its_folder_nor_a_sound_generation_config(c
     source.name_or_path, source.generation_config.top_k = "/no/such/folder", -1
     assert infopt.optimize(source, "none", backend="ort").generate(PROMPT, 2).token_ids
     assert "token ids only" in caplog.text and "top_k=-1" in caplog.text
+
+
+def test_the_last_logits_are_those_of_all(model):
+    ids = random_ids(40)
+    np.testing.assert_array_equal(model.logits(ids, last=7), model.logits(ids)[-7:])
+    with pytest.raises(UsageError, match="1 to 40"):
+        model.logits(ids, last=41)

@@ -48,16 +48,19 @@ class Tokenizer:
             raise UsageError("The text is not valid Unicode. Was it decoded with the right encoding?") from None
 
     def encode_chat(self, messages: Messages, reply: bool = True) -> list[int]:
-        """With `reply`, ends where the assistant starts to speak. The template writes any BOS, so none is added."""
+        """The template writes any BOS, so none is added."""
+        return self.encode(self.render_chat(messages, reply), special_tokens=False)
+
+    def render_chat(self, messages: Messages, reply: bool) -> str:
+        """With `reply`, ends where the assistant starts to speak."""
         if not self.has_chat_template:
             raise UsageError("This model has no chat template. Give it plain text.")
         if not all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in messages):
             raise UsageError("Each chat message needs a 'role' and a 'content'.")
         try:
-            text = self._template.render(messages=messages, add_generation_prompt=reply, **self._files.special_tokens)
+            return self._template.render(messages=messages, add_generation_prompt=reply, **self._files.special_tokens)
         except (jinja2.TemplateError, TypeError) as error:
             raise UsageError(f"The model's chat template refused these messages: {error}") from None
-        return self.encode(text, special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True)
