@@ -56,7 +56,8 @@ def optimize(
             "quantize:bits=8", and "none" keeps the weights as they are.
         recipe: A YAML or JSON file that lists the passes instead.
         backend: "tvm", which "auto" chooses, or "ort".
-        calibration: Text for the passes that learn from data: a file, or an iterable of strings, chats or token ids.
+        calibration: Text for the passes that learn from data: a file, "hf:DATASET[:CONFIG]", or an iterable of
+            strings, chats or token ids.
         tokenizer: A transformers tokenizer, or where to load one, if the source has none.
         max_context: The most tokens in a sequence. The default is the model's own limit, up to 32,768.
         dump_ir: A folder in which to list the program after each phase.

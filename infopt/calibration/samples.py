@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from infopt.errors import UsageError
+from infopt.errors import UsageError, first_line
 from infopt.files import read_text
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -22,12 +22,15 @@ Sample = str | list[dict[str, str]] | list[int]
 _Rows = Iterator[tuple[str, Any]]
 """Each row, after where to find it."""
 
+_DATASET = "hf:"
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
 def read_samples(source: Any) -> list[Sample]:
-    """`source` is a file, or an iterable such as a list, a generator or a Hugging Face dataset."""
-    if isinstance(source, str | Path):
+    """`source` is a file, `hf:NAME[:CONFIG]`, or an iterable such as a list, a generator or a loaded dataset."""
+    if isinstance(source, str | Path) and str(source).startswith(_DATASET):
+        rows = _dataset_rows(*str(source).removeprefix(_DATASET).split(":", 1))
+    elif isinstance(source, str | Path):
         rows = _file_rows(Path(source))
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):
         rows = ((f"Calibration item {number}", row) for number, row in enumerate(source, 1))
@@ -37,6 +40,20 @@ def read_samples(source: Any) -> list[Sample]:
     if not samples:
         raise UsageError(f"The calibration data{f' in {source}' if isinstance(source, str | Path) else ''} is empty.")
     return samples
+
+
+def _dataset_rows(name: str, config: str | None = None) -> _Rows:
+    """The training split, or else the first, streamed so that only what is used is downloaded."""
+    try:
+        import datasets
+    except ImportError:
+        raise UsageError("Reading a dataset by name needs the datasets package: pip install datasets.") from None
+    try:
+        splits = datasets.load_dataset(name, config, streaming=True)
+        for number, row in enumerate(splits["train" if "train" in splits else next(iter(splits))], 1):
+            yield f"Row {number} of {name}", row
+    except Exception as error:  # Its network, file and format errors share no base class.
+        raise UsageError(f"Cannot read the dataset {name}: {first_line(error)}") from error
 
 
 def _file_rows(path: Path) -> _Rows:

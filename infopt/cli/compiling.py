@@ -25,7 +25,9 @@ def compile_model(
     recipe: Annotated[Path | None, Option(help="A YAML or JSON file that lists the passes instead.")] = None,
     backend: Annotated[str, Option(help="tvm, which auto chooses, or ort.")] = "auto",
     device: Device = "cpu",
-    calibration: Annotated[Path | None, Option(help="Text for the passes that learn from data.")] = None,
+    calibration: Annotated[
+        str | None, Option(metavar="FILE", help="Text for the passes that learn from data, or hf:DATASET[:CONFIG].")
+    ] = None,
     max_context: Annotated[int | None, Option(help="The most tokens in a sequence. [default: up to 32768]")] = None,
     seed: Annotated[int, Option(help="The same seed gives the same artifact.")] = 0,
     threads: Threads = None,

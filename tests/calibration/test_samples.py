@@ -1,6 +1,7 @@
 import itertools
 import json
 
+import datasets
 import pytest
 
 from infopt.calibration.samples import MAX_SAMPLES, read_samples
@@ -59,3 +60,12 @@ def test_bad_files_are_named_with_the_line(name, content, message, tmp_path):
     (tmp_path / name).write_text(content)
     with pytest.raises(UsageError, match=message):
         read_samples(tmp_path / name)
+
+
+def test_a_dataset_is_read_by_name(tmp_path):
+    for split, texts in (("test", ["Held out."]), ("train", ["One text.", "", "Another."])):
+        datasets.Dataset.from_dict({"text": texts}).to_parquet(tmp_path / f"{split}.parquet")
+    assert read_samples(f"hf:{tmp_path}") == ["One text.", "Another."]
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(UsageError, match="Cannot read the dataset"):
+        read_samples(f"hf:{tmp_path / 'empty'}")
