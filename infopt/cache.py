@@ -1,12 +1,15 @@
 """The user's cache: results of costly work, kept under the hash of all that they depend on."""
 
 import hashlib
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import platformdirs
+
+_log = logging.getLogger("infopt")
 
 MAX_CACHE_BYTES = 8 * 2**30
 
@@ -27,6 +30,7 @@ class Cache:
 
     def __init__(self, folder: Path | None = None, limit: int = MAX_CACHE_BYTES) -> None:
         self._folder, self._limit = (folder or cache_folder()) / "results", limit
+        self._has_warned = False
 
     def remember(self, key: str, compute: Callable[[], bytes]) -> bytes:
         """The result stored under a `content_key`, computed and stored if there is none."""
@@ -35,12 +39,20 @@ class Cache:
             path.touch()
             return path.read_bytes()
         result = compute()
+        try:
+            self._store(path, result)
+        except OSError as error:  # The result is worth more than its copy.
+            if not self._has_warned:
+                _log.warning("Cannot write to the cache in %s: %s.", self._folder, error.strerror)
+            self._has_warned = True
+        return result
+
+    def _store(self, path: Path, result: bytes) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self._folder) as partial:
-            (Path(partial) / key).write_bytes(result)
-            (Path(partial) / key).replace(path)
+            (Path(partial) / path.name).write_bytes(result)
+            (Path(partial) / path.name).replace(path)
         self._evict()
-        return result
 
     def _evict(self) -> None:
         total = 0

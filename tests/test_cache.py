@@ -15,3 +15,9 @@ def test_the_results_used_longest_ago_are_dropped(tmp_path):
     assert cache.remember("a", lambda: b"new result") == b"old result"
     cache.remember("c", lambda: b"old result")
     assert [cache.remember(key, lambda: b"new") for key in "acb"] == [b"old result", b"old result", b"new"]
+
+
+def test_a_result_outlives_a_cache_that_cannot_be_written(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert Cache(tmp_path / "file").remember("key", lambda: b"result") == b"result"
+    assert "Cannot write to the cache" in caplog.text

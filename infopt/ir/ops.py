@@ -77,7 +77,7 @@ def attention(
     """
     starts = (positions.diff() != 1).nonzero().flatten() + 1
     results = []
-    for tokens in torch.arange(len(positions)).tensor_split(starts):
+    for tokens in torch.arange(len(positions), device=positions.device).tensor_split(starts.tolist()):
         q = query[tokens].unflatten(1, (kv_heads, heads // kv_heads, -1))
         k, v = (x[tokens].unflatten(1, (kv_heads, -1)) for x in (key, value))
         scores = torch.einsum("thgd,shd->hgts", q * scale, k)
@@ -114,7 +114,7 @@ def hadamard(x: Tensor, *, size: int) -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return (x.reshape(-1, size) @ (matrix / size**0.5)).view(x.shape)
+    return (x.reshape(-1, size) @ (matrix / size**0.5).to(x.device)).view(x.shape)
 
 
 def rows(x: Tensor, wanted: Tensor) -> Tensor:

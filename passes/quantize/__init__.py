@@ -1,9 +1,11 @@
 """Decoding reads every weight once per token, so fewer bits per weight are that much more speed.
 
 Each row of a matrix is cut into groups of inputs. A group keeps one float16 scale and an integer for each weight.
-`rounding` needs no data. `calibrated` changes each input's basis (`transform`) and rounds with error feedback (`gptq`).
+`rounding` needs no data. `calibrated` changes each input's basis (`transform`, `folding`) and rounds with error
+feedback (`gptq`), at widths that `budget` may choose.
 """
 
+from collections import Counter
 from fnmatch import fnmatchcase
 from typing import Literal
 
@@ -11,11 +13,13 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from infopt.errors import NumericalError, UsageError, unknown
 from infopt.ir import FloatWeight, Program, QuantizedWeight, head, linear_groups, ops
+from infopt.ir.packing import PLANES
 from infopt.ir.program import attributes, graph_input
 from infopt.options import Many
 from infopt.pipeline.base import Context, Pass, Record, Stage
 
-from .calibrated import quantize_calibrated
+from .budget import spend
+from .calibrated import own_groups, quantize_calibrated
 from .rounding import round_to_nearest
 
 
@@ -25,22 +29,31 @@ class Quantize(Pass):
     name = "quantize"
     stage = Stage.QUANTIZE
 
-    bits: Literal[3, 4, 5, 6, 8] = 8
-    """Bits for each weight."""
+    bits: int | float = Field(8, ge=min(PLANES), le=max(PLANES))
+    """Bits for each weight of the linears: 3, 4, 5, 6 or 8, or any mean between, which is spent by sensitivity."""
     method: Literal["auto", "gptq", "rtn"] = Field("auto", validate_default=True)
     """rtn rounds to the nearest level in seconds. gptq calibrates, in minutes. auto is gptq below 8 bits."""
     group_size: Literal[32, 64, 128, 256] = 32
     """Inputs that share a scale."""
-    table_bits: Literal["same", 3, 4, 5, 6, 8] = "same"
-    """Bits for the embedding and the output head."""
+    table_bits: Literal["auto", 3, 4, 5, 6, 8] = Field("auto", validate_default=True)
+    """Bits for the embedding and the output head. auto is 6, or 8 if bits is above 6."""
     exclude: Many[str] = ()
     """Weights to keep in float: parts of names such as down_proj or layers.0, patterns with *, embedding, head."""
+
+    # A saved recipe names what ran, so that it means the same whatever `auto` comes to mean.
 
     @field_validator("method")
     @classmethod
     def _resolve_method(cls, method: str, others: ValidationInfo) -> str:
-        """A saved recipe names the method that ran, so that it means the same whatever `auto` comes to mean."""
-        return ("gptq" if others.data.get("bits", 8) < 8 else "rtn") if method == "auto" else method
+        bits = others.data.get("bits", 8)
+        if method == "rtn" and bits not in PLANES:
+            raise ValueError(f"bits={bits} is a mix of widths, and choosing them needs method=gptq")
+        return ("gptq" if bits < 8 else "rtn") if method == "auto" else method
+
+    @field_validator("table_bits")
+    @classmethod
+    def _resolve_table_bits(cls, table_bits: int | str, others: ValidationInfo) -> int | str:
+        return (6 if others.data.get("bits", 8) <= 6 else 8) if table_bits == "auto" else table_bits
 
     def check(self, program: Program) -> None:
         self._chosen(program)
@@ -48,8 +61,7 @@ class Quantize(Pass):
     def run(self, program: Program, context: Context) -> Record:
         chosen, excluded = self._chosen(program)
         before = sum(weight.nbytes for weight in program.weights.values())
-        tables = {*_embeddings(program), _head(program)}
-        bits = {name: self.table_bits if name in tables and self.table_bits != "same" else self.bits for name in chosen}
+        bits = self._widths(program, chosen, context)
         if self.method == "gptq":
             quantize_calibrated(program, bits, self.group_size, context)
         # After gptq, that leaves an embedding of its own: a lookup has no inputs to calibrate on.
@@ -65,10 +77,18 @@ class Quantize(Pass):
         after = sum(weight.nbytes for weight in program.weights.values())
         return {
             "quantized": len(chosen),
+            "by_width": {str(width): count for width, count in sorted(Counter(bits.values()).items())},
             "excluded": list(excluded),
             "bytes_before": before,
             "bytes_after": after,
         }
+
+    def _widths(self, program: Program, chosen: list[str], context: Context) -> dict[str, int]:
+        tables = {*_embeddings(program), _head(program)}
+        linears = {name: max(width for width in PLANES if width <= self.bits) for name in chosen if name not in tables}
+        if self.bits not in PLANES and (groups := own_groups(program, linears)):
+            linears |= spend(program, groups, self.bits, self.group_size, context)
+        return {name: linears.get(name) or int(self.table_bits) for name in chosen}
 
     def _chosen(self, program: Program) -> tuple[list[str], list[str]]:
         """The weights to quantize, and those excluded. Linears that read one value are excluded together."""

@@ -1,98 +1,113 @@
 """Quantizes group after group, each on the inputs that the groups already quantized give it.
 
-The calibration data goes through the graph once, a node at a time, so memory holds one sublayer's activations.
+Each group's result is cached under all that came before it, so an interrupted compile resumes where it stopped.
 """
 
-import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any
+import json
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+from pathlib import Path
 
+import safetensors.torch
 import torch
 from torch import Tensor, fx
 
-from infopt.ir import FloatWeight, Program, QuantizedWeight, linear_groups, ops
+from infopt.cache import content_key
+from infopt.calibration.stream import Stream, statistics_device
+from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, linear_groups, ops
 from infopt.ir.packing import TILE
-from infopt.ir.program import attributes, graph_input, operands
+from infopt.ir.program import attributes, operands
 from infopt.pipeline.base import Context
 
+from .folding import fold_gains
 from .gptq import Gptq
 from .transform import Transform
 
-_BATCH_TOKENS = 1024
+Group = list[fx.Node]
+
 _PART_ELEMENTS = 2**23
 """A large matrix is widened and rounded this much at a time."""
+_STRIP = 256
 
 
 def quantize_calibrated(program: Program, bits: Mapping[str, int], group_size: int, context: Context) -> None:
     """Quantize the weights in `bits` that one group of the main graph's linears reads. Others are left as they are."""
-    stream, generator = _Stream(program.copy(), context.calibration), torch.Generator().manual_seed(context.seed)
-    groups = list(zip(linear_groups(program.main), linear_groups(stream.program.main), strict=True))
-    readers = [attributes(node)["weight"] for node in program.nodes(ops.linear)]
-    for linears, (first, *_) in context.progress.track(groups, "Quantizing"):
-        names = [attributes(node)["weight"] for node in linears]
-        if not all(name in bits and readers.count(name) == 1 for name in names):
-            continue
-        hessian = stream.second_moments(first)
-        matrices = {name: weight.tensor for name in names if isinstance(weight := program.weights[name], FloatWeight)}
-        energy = sum(part.square().sum(0) for matrix in matrices.values() for part in _parts(matrix))
-        transform = Transform.fit(names[0], hessian.diagonal(), torch.as_tensor(energy), generator)
-        gptq = Gptq(transform.of_hessian(hessian))
-        for name, matrix in matrices.items():
-            parts = [gptq.quantize(transform.of_weights(part), bits[name], group_size) for part in _parts(matrix)]
-            program.weights[name] = quantized = QuantizedWeight.stack(parts)
-            if linears is not groups[-1][0]:
-                restored = ops.hadamard(quantized.dense(), size=transform.size) * transform.gain
-                stream.program.weights[name] = FloatWeight(restored)
-            for lookup in program.nodes(ops.embedding):
-                if attributes(lookup)["table"] == name:
-                    transform.undo_after(lookup, program)
-        transform.insert_before(linears, program)
+    stream, key = Stream(program, context.calibration), work_key(program, group_size, context)
+    for group in context.progress.track(own_groups(program, bits), "Quantizing"):
+        names = weights_of(group)
+        width = bits[names[0]]
+        key = content_key([key, *names, str(width)])
+        work = partial(_quantize_group, program, group, stream, width, group_size, context.seed)
+        stored = safetensors.torch.load(context.cache.remember(key, work))
+        transform = Transform(stored["gain"])
+        transform.insert_before(group, gain := WeightName(f"{names[0]}.gain"))
+        program.weights[gain] = FloatWeight(transform.gain)
+        for name in names:
+            outputs, inputs = program.weights[name].shape
+            codes, scales = stored[f"{name}.codes"], stored[f"{name}.scales"]
+            program.weights[name] = QuantizedWeight((outputs, inputs), codes, scales)
+        for lookup in program.nodes(ops.embedding):
+            if attributes(lookup)["table"] in names:
+                transform.undo_after(lookup, gain)
+    fold_gains(program)
 
 
-def _parts(matrix: Tensor) -> Iterator[Tensor]:
-    rows = max(1, _PART_ELEMENTS // matrix.shape[1] // TILE) * TILE
-    return (part.float() for part in matrix.split(rows))
+def weights_of(group: Group) -> list[str]:
+    return [str(attributes(linear)["weight"]) for linear in group]
 
 
-class _Stream:
-    """The calibration data on its way through a program, in batches that suit the CPU's caches."""
+def own_groups(program: Program, chosen: Collection[str]) -> list[Group]:
+    """The groups whose weights are all chosen and are read by no other linear, which would need another transform."""
+    readers = weights_of(list(program.nodes(ops.linear)))
+    groups = linear_groups(program.main)
+    return [group for group in groups if all(x in chosen and readers.count(x) == 1 for x in weights_of(group))]
 
-    def __init__(self, program: Program, sequences: list[list[int]]) -> None:
-        self.program = program
-        starts = itertools.accumulate(map(len, sequences), initial=0)
-        placed = itertools.groupby(zip(starts, sequences, strict=False), lambda item: item[0] // _BATCH_TOKENS)
-        ids, positions = graph_input(program.main, "ids"), graph_input(program.main, "positions")
-        self._batches: list[dict[fx.Node, Any]] = [
-            {
-                ids: torch.tensor([token for sequence in batch for token in sequence]),
-                positions: torch.cat([torch.arange(len(sequence)) for sequence in batch]),
-            }
-            for batch in ([sequence for _, sequence in items] for _, items in placed)
-        ]
-        self._next = next(node for node in program.main.nodes if node.op == "call_function")
-        self._last_reader = {operand: node for node in program.main.nodes for operand in node.all_input_nodes}
 
-    def second_moments(self, linear: fx.Node) -> Tensor:
-        """Run up to `linear`, and return the mean of `x.T @ x` over its input's rows."""
-        while self._next is not linear:
-            self._run(self._next)
-            self._next = self._next.next
-        inputs = [batch[operands(linear)[0]] for batch in self._batches]
-        total, half = torch.zeros(inputs[0].shape[1], inputs[0].shape[1]), inputs[0].shape[1] // 2
-        for x in inputs:  # The result is symmetric, so a quarter of it need not be computed.
-            total[:half].addmm_(x[:, :half].T, x)
-            total[half:, half:].addmm_(x[:, half:].T, x[:, half:])
-        total[half:, :half] = total[:half, half:].T
-        return total / sum(map(len, inputs))
+def work_key(program: Program, group_size: int, context: Context) -> str:
+    """All that calibrated work on `program` depends on, this package's code included."""
+    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    settings = [context.calibration, context.seed, group_size, torch.__version__, statistics_device().type]
+    return content_key([*code, program.digest(), json.dumps(settings)])
 
-    def _run(self, node: fx.Node) -> None:
-        for batch in self._batches:
-            batch[node] = self.program.evaluate(node, batch)
-            for operand in node.all_input_nodes:
-                if self._last_reader[operand] is node:
-                    del batch[operand]
-        if node.target is ops.linear and len(self._readers(name := attributes(node)["weight"])) == 1:
-            del self.program.weights[name]
 
-    def _readers(self, name: str) -> list[fx.Node]:
-        return [node for node in self.program.nodes(ops.linear, ops.embedding) if name in node.kwargs.values()]
+def prepare(program: Program, group: Group, stream: Stream, group_size: int, seed: int) -> tuple[Transform, Gptq]:
+    hessian = _second_moments(stream.values(operands(group[0])[0]))
+    parts = (part for name in weights_of(group) for part in matrix_parts(program, name))
+    transform = Transform.fit(hessian, torch.stack([part.square().sum(0) for part in parts]).sum(0), seed)
+    return transform, Gptq(transform.of_hessian(hessian), group_size)
+
+
+def matrix_parts(program: Program, name: str) -> Iterator[Tensor]:
+    weight = program.weights[name]
+    assert isinstance(weight, FloatWeight)
+    rows = max(1, _PART_ELEMENTS // weight.shape[1] // TILE) * TILE
+    return (part.to(statistics_device()).float() for part in weight.tensor.split(rows))
+
+
+def _quantize_group(program: Program, group: Group, stream: Stream, bits: int, group_size: int, seed: int) -> bytes:
+    transform, gptq = prepare(program, group, stream, group_size, seed)
+    tensors = {"gain": transform.gain.cpu()}
+    for name in weights_of(group):
+        parts = [gptq.quantize(transform.of_weights(part), bits) for part in matrix_parts(program, name)]
+        tensors |= QuantizedWeight.stack(parts).tensors(name)
+    return safetensors.torch.save(tensors)
+
+
+def _second_moments(batches: list[Tensor]) -> Tensor:
+    """A weighted mean of `x.T @ x` over tokens.
+
+    A few tokens have far larger activations than the rest, and would be fitted at their expense. So each is weighted by
+    the inverse of its norm, taken with the channels partly evened out, as they will be.
+    """
+    spread = torch.stack([x.square().sum(0) for x in batches]).sum(0).sqrt()
+    norms = [(x.square() @ (1 / (spread + 1e-20))).sqrt() for x in batches]
+    floor = 0.1 * torch.cat(norms).median() + 1e-10
+    total, weight = spread.new_zeros(len(spread), len(spread)), spread.new_zeros(())
+    for x, norm in zip(batches, norms, strict=True):
+        shares = 1 / norm.clamp(min=floor)
+        x = x * shares.sqrt()[:, None]
+        # The result is symmetric, so only the blocks on and above the diagonal are computed.
+        for start in range(0, len(spread), _STRIP):
+            total[start : start + _STRIP, start:].addmm_(x[:, start : start + _STRIP].T, x[:, start:])
+        weight += shares.sum()
+    return total.triu_().add_(total.triu(1).T).div_(weight)

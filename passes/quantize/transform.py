@@ -11,8 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
-from infopt.ir import FloatWeight, Program, WeightName, ops
-from infopt.ir.program import attributes, operands
+from infopt.ir import WeightName, ops
+from infopt.ir.program import operands
+
+from .gptq import damped_cholesky
 
 _BLOCK = 64
 _GAIN_LIMIT = 16.0
@@ -21,18 +23,20 @@ _GAIN_LIMIT = 16.0
 
 @dataclass(frozen=True)
 class Transform:
-    name: WeightName
     gain: Tensor
-    size: int
 
     @classmethod
-    def fit(cls, name: str, input_energy: Tensor, weight_energy: Tensor, generator: torch.Generator) -> "Transform":
+    def fit(cls, hessian: Tensor, weight_energy: Tensor, seed: int) -> "Transform":
         """The fourth root balances the two energies. Random signs keep a block's common offset from piling up."""
-        weights, inputs = (energy + 1e-4 * energy.median() + 1e-30 for energy in (weight_energy, input_energy))
+        weights, inputs = (x + 1e-4 * x.median() + 1e-30 for x in (weight_energy, _unexplained_energy(hessian)))
         gain = (weights.log() - inputs.log()) / 4
         gain = (gain - gain.median()).exp().clamp(1 / _GAIN_LIMIT**2, _GAIN_LIMIT)
-        signs = torch.randint(2, gain.shape, generator=generator) * 2 - 1
-        return cls(WeightName(f"{name}.gain"), gain * signs, math.gcd(len(gain), _BLOCK))
+        signs = torch.randint(2, gain.shape, generator=torch.Generator().manual_seed(seed)) * 2 - 1
+        return cls(gain * signs.to(gain.device))
+
+    @property
+    def size(self) -> int:
+        return math.gcd(len(self.gain), _BLOCK)
 
     def of_weights(self, matrix: Tensor) -> Tensor:
         return ops.hadamard(matrix / self.gain, size=self.size)
@@ -43,34 +47,27 @@ class Transform:
     def of_hessian(self, hessian: Tensor) -> Tensor:
         return self.of_inputs(self.of_inputs(hessian).T)
 
-    def insert_before(self, linears: list[fx.Node], program: Program) -> None:
-        """Make a group read its transformed input. A norm that feeds only this group takes the gain for free."""
+    def insert_before(self, linears: list[fx.Node], gain: WeightName) -> None:
+        """Make a group read its transformed input."""
         (source,), graph = operands(linears[0]), linears[0].graph
         with graph.inserting_before(linears[0]):
-            scaled = source if self._fold_into_norm(source, linears, program) else self._gain(source, program)
+            scaled = graph.call_function(ops.gain, (source,), {"weight": gain})
             turned = graph.call_function(ops.hadamard, (scaled,), {"size": self.size})
         for linear in linears:
             linear.replace_input_with(source, turned)
 
-    def undo_after(self, lookup: fx.Node, program: Program) -> None:
+    def undo_after(self, lookup: fx.Node, gain: WeightName) -> None:
         """Bring the rows of a transformed table back to the model's own basis."""
-        readers = list(lookup.users)
-        with lookup.graph.inserting_before(lookup.next):
-            restored = self._gain(lookup.graph.call_function(ops.hadamard, (lookup,), {"size": self.size}), program)
+        readers, graph = list(lookup.users), lookup.graph
+        with graph.inserting_before(lookup.next):
+            turned = graph.call_function(ops.hadamard, (lookup,), {"size": self.size})
+            restored = graph.call_function(ops.gain, (turned,), {"weight": gain})
         for reader in readers:
             reader.replace_input_with(lookup, restored)
 
-    def _gain(self, x: fx.Node, program: Program) -> fx.Node:
-        program.weights[self.name] = FloatWeight(self.gain)
-        return x.graph.call_function(ops.gain, (x,), {"weight": self.name})
 
-    def _fold_into_norm(self, norm: fx.Node, linears: list[fx.Node], program: Program) -> bool:
-        given = attributes(norm)
-        if norm.target is not ops.norm or set(norm.users) != set(linears) or given["size"] != len(self.gain):
-            return False
-        for slot, vector in program.resolve(norm).items():
-            if slot == "weight" or (slot == "bias" and vector):
-                name = WeightName(f"{given[slot] or self.name}.scaled")
-                program.weights[name] = FloatWeight(self.gain * (vector.dense() if vector else 1))
-                norm.update_kwarg(slot, name)
-        return True
+def _unexplained_energy(hessian: Tensor) -> Tensor:
+    """Of each channel, what the others do not predict. Error feedback cancels a weight's error in the rest."""
+    energy = hessian.diagonal() + hessian.diagonal().median() / 2 + 1e-20
+    correlations = hessian * energy.rsqrt() * energy.rsqrt()[:, None]
+    return energy / torch.cholesky_inverse(damped_cholesky(correlations, 0.03)).diagonal()

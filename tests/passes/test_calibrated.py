@@ -2,45 +2,60 @@ import numpy as np
 import pytest
 import torch
 from infopt.passes.quantize.gptq import _DAMPING, Gptq
+from infopt.passes.quantize.rounding import round_to_nearest
 
 import infopt
 from infopt.artifact.programs import read_program
-from infopt.ir import ops, sublayers
+from infopt.ir import FloatWeight, ops, sublayers
 from tests.conftest import BACKENDS
 from tests.tiny import random_ids, relative_error, source_logits, tiny_model
 
 DATA = [random_ids(120, seed) for seed in range(1, 21)]
 
 
-def test_gptq_is_the_published_algorithm():
-    """The oracle updates an explicit inverse after each column, as optimal brain quantization does."""
+def correlated_problem():
     torch.manual_seed(0)
-    x, matrix = torch.randn(500, 40) @ torch.randn(40, 40), torch.randn(24, 40)
-    hessian = x.T @ x / 500
-    found = Gptq(hessian).quantize(matrix, bits=4, group_size=32)
-    steps = found.group_scales().repeat_interleave(32, 1).numpy()
-    inverse = np.linalg.inv((hessian + _DAMPING * hessian.diagonal().mean() * torch.eye(40)).double().numpy())
-    expected = matrix.double().numpy()
-    for column in np.argsort(-hessian.diagonal().numpy()):
-        rounded = np.clip(np.rint(expected[:, column] / steps[:, column]), -8, 7) * steps[:, column]
-        expected -= np.outer(expected[:, column] - rounded, inverse[column] / inverse[column, column])
+    x = torch.randn(500, 80) @ torch.randn(80, 80)
+    return x.T @ x / 500, torch.randn(200, 80)
+
+
+def published_gptq(hessian, matrix, steps, order):
+    """Updates an explicit inverse after each column, as optimal brain quantization does."""
+    inverse = np.linalg.inv((hessian + _DAMPING * hessian.diagonal().mean() * torch.eye(80)).double().numpy())
+    result, steps = matrix.double().numpy(), steps.repeat_interleave(32, 1).numpy()
+    for column in order:
+        rounded = np.clip(np.rint(result[:, column] / steps[:, column]), -8, 7) * steps[:, column]
+        result -= np.outer(result[:, column] - rounded, inverse[column] / inverse[column, column])
         inverse -= np.outer(inverse[:, column], inverse[column]) / inverse[column, column]
-    np.testing.assert_allclose(found.dense(), expected, atol=1e-4)
+    return torch.tensor(result).float()
+
+
+def test_gptq_is_the_published_algorithm_at_better_scales():
+    hessian, matrix = correlated_problem()
+    energy, found = hessian.diagonal(), Gptq(hessian, 32).quantize(matrix, bits=4)
+    order = sorted(range(80), key=lambda i: (-energy[i // 32 * 32 :][:32].mean(), -energy[i]))
+    same_rows = (found.dense() - published_gptq(hessian, matrix, found.group_scales(), order)).abs().amax(1) < 1e-4
+    assert same_rows.sum() >= 199  # float32 may break a tie the other way.
+    plain = published_gptq(hessian, matrix, round_to_nearest(FloatWeight(matrix), 4, 32).group_scales(), order)
+    ours, theirs = (torch.trace((each - matrix) @ hessian @ (each - matrix).T) for each in (found.dense(), plain))
+    assert ours < 0.85 * theirs
 
 
 @pytest.mark.parametrize(
-    ("family", "overrides"),
+    ("family", "overrides", "gains_left"),
     [
-        ("llama", {"tie_word_embeddings": True}),
-        ("gpt2", {"hidden_size": 200, "n_inner": 77}),
-        ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 48, "init_std": 0.05}),
+        ("llama", {"tie_word_embeddings": True}, 4),  # The head's, the lookup's, and each grouped attention's.
+        ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}, 1),
+        ("gpt2", {"hidden_size": 200, "n_inner": 77}, 4),
+        ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 48, "init_std": 0.05}, 9),
     ],
 )
-def test_transforms_cancel_and_backends_compute_them(family, overrides, tmp_path):
+def test_transforms_cancel_and_backends_compute_them(family, overrides, gains_left, tmp_path):
     source, ids = tiny_model(family, initializer_range=0.05, num_hidden_layers=2, **overrides), random_ids(40)
     infopt.optimize(source, "quantize:bits=8:method=gptq", calibration=DATA).save(tmp_path)
     program = read_program(tmp_path)
     assert any(program.nodes(ops.hadamard)) and len(sublayers(program.main)) == 4
+    assert len(list(program.nodes(ops.gain))) == gains_left
     expected = program.run(torch.tensor(ids))[1]
     assert relative_error(expected, source_logits(source, ids)) < 0.03
     for backend in BACKENDS:
@@ -79,4 +94,25 @@ def test_default_calibration_follows_the_seed_and_the_weights_not_the_cache(tmp_
     first, second = (tiny_model(seed=seed, num_hidden_layers=1, max_position_embeddings=32) for seed in (0, 1))
     assert weights(first, 0, "shared") == weights(first, 0, "shared") != weights(first, 1, "shared")
     assert weights(second, 0, "shared") == weights(second, 0, "fresh")
-    assert len(list((tmp_path / "shared/results").iterdir())) == 3
+
+
+def test_an_interrupted_compile_resumes(tmp_path, monkeypatch):
+    def weights(cache, data=DATA):
+        monkeypatch.setenv("INFOPT_CACHE", str(tmp_path / cache))
+        made.clear()
+        infopt.optimize(source, "quantize:bits=4", backend="ort", calibration=data).save(tmp_path / "out", force=True)
+        return (tmp_path / "out/weights.safetensors").read_bytes()
+
+    def counted(self, *arguments):
+        if len(made) == limit:
+            raise KeyboardInterrupt
+        made.append(begin(self, *arguments))
+
+    source, made, limit, begin = tiny_model(num_hidden_layers=2, tie_word_embeddings=True), [], 5, Gptq.__init__
+    monkeypatch.setattr(Gptq, "__init__", counted)
+    with pytest.raises(KeyboardInterrupt):
+        weights("shared")
+    limit = None
+    resumed = weights("shared")
+    assert len(made) == 9 - 5
+    assert resumed == weights("fresh") != weights("shared", DATA[1:])
