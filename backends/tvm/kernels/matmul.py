@@ -8,11 +8,11 @@ import itertools
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from infopt.ir.packing import BLOCK, QUADS, TILE, round_up
+from infopt.ir.packing import BLOCK, LINE, PLANES, QUADS, TILE, round_up
 
 from . import dsl
 from .dsl import Array, Buffer, Expr, Register, bitcast, cast, fma, let, load, loop, splat, store
@@ -63,8 +63,18 @@ class PackedMatmul:
         def body(threads: Expr, tokens: Expr, x: Buffer, y: Buffer, *stored: Buffer) -> None:
             with _tiles(starts[-1], tokens, threads) as (column, first, stop):
                 codes, scales = (self._tile(stored[part::2], form.arrays[part], column, starts) for part in (0, 1))
+                tile = _Tile(form, isa, codes, scales, x)
+                if len(PLANES[form.bits]) > 1:
+                    # Joining two bit planes costs as much as multiplying two tokens, so many tokens do it once.
+                    whole = let(tirx.truncdiv(stop - first, isa.rows))
+                    groups = let(tirx.Select(whole > 1, whole, dsl.index(0)))
+                    with dsl.when(groups > 0):
+                        unpacked = tile.unpack()
+                        with loop(groups) as group:
+                            unpacked.multiply(let(first + group * isa.rows), isa.rows, y, column)
+                    first = let(first + groups * isa.rows)
                 for token, count in dsl.row_groups(first, stop, isa.rows):
-                    _Tile(form, isa, codes, scales, x).multiply(token, count, y, column)
+                    tile.multiply(token, count, y, column)
 
         weights = [array for weight in self.weights for array in weight.arrays]
         return dsl.prim_func([None, None, Array((None, self.stride)), Array((None, starts[-1])), *weights], body)
@@ -86,19 +96,40 @@ class _Tile:
     codes: Buffer
     scales: Buffer
     x: Buffer
+    unpacked: Buffer | None = None
+    """The codes again, a byte each."""
 
     @property
     def _outputs(self) -> range:
         """The first output of each register."""
         return range(0, TILE, self.isa.lanes)
 
+    @property
+    def _blocks(self) -> int:
+        return round_up(self.form.shape[1], BLOCK) // BLOCK
+
+    def unpack(self) -> "_Tile":
+        unpacked = dsl.scratch(self._blocks, QUADS, LINE, element="uint8")
+        with loop(self._blocks) as block:
+            for output, quad in itertools.product(self._outputs, range(QUADS)):
+                store(
+                    unpacked, block, quad, 4 * output, value=self._quad(block, dsl.index(quad // 2), quad % 2, output)
+                )
+        return replace(self, unpacked=unpacked)
+
+    def _quad(self, block: Expr, pair: Expr, half: int, output: int) -> Expr:
+        if self.unpacked is None:
+            return self.form.codes(self.codes, (block,), pair, half, output, self.isa.lanes)
+        return load(self.unpacked, block, 2 * pair + half, 4 * output, count=4 * self.isa.lanes)
+
     def multiply(self, token: Expr, count: int, y: Buffer, column: Expr) -> None:
         form, lanes = self.form, self.isa.lanes
         sums = {key: Register(splat(0, lanes)) for key in itertools.product(range(count), self._outputs)}
-        with loop(round_up(form.shape[1], BLOCK) // BLOCK) as block:
+        with loop(self._blocks) as block:
             group = let(tirx.truncdiv(block, form.group_size // BLOCK))
+            ahead = _PREFETCH_BYTES if self.unpacked is None else self._blocks * form.bits * LINE  # The next tile.
             for line in range(form.bits):
-                dsl.prefetch(dsl.address(self.codes, block, line, 0) + _PREFETCH_BYTES)
+                dsl.prefetch(dsl.address(self.codes, block, line, 0) + ahead)
             dsl.prefetch(dsl.address(self.scales, group, 0) + _PREFETCH_BYTES // 4)
             dots = self._dots(block, token, count)
             steps = {o: let(cast(load(self.scales, group, o, count=lanes), "float32")) for o in self._outputs}
@@ -119,13 +150,7 @@ class _Tile:
         is_straight = count <= 2
 
         def add_quads(pair: Expr) -> None:
-            operands = {
-                o: [
-                    isa.operand(self.form.codes(self.codes, (block,), pair, half, o, isa.lanes), bits)
-                    for half in (0, 1)
-                ]
-                for o in self._outputs
-            }
+            operands = {o: [isa.operand(self._quad(block, pair, h, o), bits) for h in (0, 1)] for o in self._outputs}
             for row in range(count):
                 words = (bitcast(self._word(token + row, block, 2 * pair + half), "int32") for half in (0, 1))
                 inputs = [let(bitcast(splat(word, isa.lanes), "int8")) for word in words]
