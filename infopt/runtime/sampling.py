@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
 from infopt.options import Many, Options
 from infopt.runtime.executor import MAX_TOP_K, Floats, Integers
+
+_RUN = 256
 
 
 class GenerationOptions(Options):
@@ -63,29 +64,43 @@ class Sampler:
             best = int(self._penalized(logits, history).argmax())
         else:
             kept, probabilities = self.distribution(logits, history)
-            cumulative = probabilities.cumsum()
-            best = int(kept[np.searchsorted(cumulative, self._random.random() * cumulative[-1])])
+            best = int(kept[self._draw(probabilities)])
         return best if token_ids is None else int(token_ids[best])
 
-    def distribution(self, logits: Floats, history: Sequence[int]) -> tuple[Integers, NDArray[np.float64]]:
+    def distribution(self, logits: Floats, history: Sequence[int]) -> tuple[Integers, Floats]:
         """The indexes into `logits` that may be drawn, and their probabilities."""
         options, logits = self._options, self._penalized(logits, history)
+        # The least temperature keeps float32 finite, and is as good as greedy.
+        weights = np.exp((logits - logits.max()) / max(options.temperature, 1e-20))
         floor = -np.inf
         if options.top_n_sigma:
             floor = logits.max() - options.top_n_sigma * logits.std()
         if 0 < options.top_k < len(logits):
             floor = max(floor, np.partition(logits, -options.top_k)[-options.top_k])
-        kept = np.flatnonzero(logits >= floor)
-        weights = np.exp((logits[kept].astype(np.float64) - logits.max()) / options.temperature)
+        kept = np.arange(len(logits))
+        if floor > -np.inf:
+            kept = np.flatnonzero(logits >= floor)
+            weights = weights[kept]
         if options.top_k or options.top_p < 1:
             # Tokens this unlikely add up to less than top_p leaves out, so they need no sorting.
             total = weights.sum()
             order = np.flatnonzero(weights >= (1 - options.top_p) * total / len(weights))
             order = order[np.argsort(-weights[order], kind="stable")]
-            order = order[weights[order].cumsum() - weights[order] < options.top_p * total]
+            order = order[weights[order].cumsum(dtype=float) - weights[order] < options.top_p * total]
             kept, weights = kept[order], weights[order]
-        likely = (weights >= options.min_p) & (weights > 0)
-        return kept[likely], weights[likely] / weights[likely].sum()
+        if options.min_p:
+            likely = np.flatnonzero(weights >= options.min_p)
+            kept, weights = kept[likely], weights[likely]
+        return kept, weights / weights.sum()
+
+    def _draw(self, probabilities: Floats) -> int:
+        """A run of tokens and then one within it, since a running sum over a whole vocabulary is slow."""
+        run = self._pick(np.add.reduceat(probabilities, np.arange(0, len(probabilities), _RUN))) * _RUN
+        return run + self._pick(probabilities[run : run + _RUN])
+
+    def _pick(self, weights: Floats) -> int:
+        cumulative = weights.cumsum(dtype=float)
+        return int(cumulative.searchsorted(self._random.random() * cumulative[-1], "right"))
 
     def _penalized(self, logits: Floats, history: Sequence[int]) -> Floats:
         penalty = self._options.repetition_penalty

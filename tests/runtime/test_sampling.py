@@ -42,3 +42,12 @@ def test_draws_follow_the_distribution():
     sampler, wanted = Sampler(GenerationOptions(temperature=1, seed=0)), np.array([0.5, 0.3, 0.15, 0.05])
     draws = [sampler.choose(np.log(wanted).astype("f4"), np.array([3, 2, 1, 0]), []) for _ in range(5000)]
     np.testing.assert_allclose(np.bincount(draws)[::-1] / 5000, wanted, atol=0.02)
+
+
+def test_draws_reach_every_part_of_a_large_vocabulary():
+    sampler, logits = Sampler(GenerationOptions(temperature=1, seed=0)), np.full(1000, -200, "f4")
+    wanted = {0: 0.1, 255: 0.2, 256: 0.3, 300: 0.15, 999: 0.25}
+    logits[list(wanted)] = np.log(list(wanted.values()))
+    tokens, counts = np.unique([sampler.choose(logits, None, []) for _ in range(5000)], return_counts=True)
+    assert tokens.tolist() == list(wanted)
+    np.testing.assert_allclose(counts / 5000, list(wanted.values()), atol=0.02)
