@@ -1,14 +1,13 @@
 """infopt and its peers behind one interface. Each converts the model on first use and keeps the result."""
 
-import ctypes
+import hashlib
 import subprocess
 import sys
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
-from transformers import AutoModelForCausalLM
 
 import infopt
 from infopt.runtime.executor import Floats
@@ -16,9 +15,33 @@ from infopt.runtime.executor import Floats
 CONTEXT = 2560
 
 
+@dataclass(frozen=True)
+class Setup:
+    model_id: str
+    work: Path
+    threads: int
+    calibration: Path | None = None
+
+    def calibrated(self, name: str) -> Path:
+        """Where to keep a file that depends on the calibration text."""
+        digest = hashlib.sha256(self.calibration.read_bytes()).hexdigest()[:8] + "-" if self.calibration else ""
+        return self.work / f"{digest}{name}"
+
+
+def make_engine(name: str, setup: Setup) -> "Engine":
+    """tvm/SPEC, ort/SPEC, llama.cpp/TYPE, llama.cpp/TYPE:flash or genai/PRECISION."""
+    family, _, variant = name.partition("/")
+    match family:
+        case "tvm" | "ort":
+            return Infopt(setup, family, variant)
+        case "llama.cpp":
+            return LlamaCpp(setup, variant.removesuffix(":flash"), variant.endswith(":flash"))
+        case "genai":
+            return GenAi(setup, variant)
+    raise ValueError(f"{name} is not one of {make_engine.__doc__}")
+
+
 class Engine(ABC):
-    name: str
-    bits: int
     size: int
     """Bytes of weights on disk."""
 
@@ -36,13 +59,12 @@ class Engine(ABC):
 
 
 class Infopt(Engine):
-    def __init__(self, model_id: str, work: Path, threads: int, bits: int, passes: str, backend: str) -> None:
-        self.name, self.bits = f"infopt {backend} {passes.removeprefix('quantize:')}", bits
-        folder = work / f"infopt-{passes.replace(':', '-')}"
+    def __init__(self, setup: Setup, backend: str, passes: str) -> None:
+        folder = setup.calibrated(f"infopt-{passes.replace(':', '-')}")
         if not folder.exists():
-            infopt.optimize(model_id, passes).save(folder)
+            infopt.optimize(setup.model_id, passes, calibration=setup.calibration).save(folder)
         self.size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-        self.model = infopt.load(folder, threads=threads, backend=backend)
+        self.model = infopt.load(folder, threads=setup.threads, backend=backend)
         self._tokens: list[int] = []
 
     def start(self, prompt: list[int]) -> None:
@@ -60,27 +82,33 @@ class Infopt(Engine):
 
 
 class LlamaCpp(Engine):
-    """Through the C API, without the Python wrapper's sampling."""
+    """Through the C API, without the Python wrapper's sampling. Calibration text gives it an importance matrix."""
 
-    def __init__(self, model_id: str, work: Path, threads: int, bits: int, kind: str, flash: bool) -> None:
+    def __init__(self, setup: Setup, kind: str, flash: bool) -> None:
         import llama_cpp
-        from gguf_export import write_gguf
 
-        self.name, self.bits = f"llama.cpp {kind}{', flash attention' if flash else ''}", bits
-        whole, file = work / "f16.gguf", work / f"{kind}.gguf"
+        file, threads = setup.calibrated(f"{kind}.gguf"), setup.threads
         if not file.exists():
-            if not whole.exists():
-                write_gguf(model_id, whole)
-            settings = llama_cpp.llama_model_quantize_default_params()
-            settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-            if llama_cpp.llama_model_quantize(bytes(whole), bytes(file), ctypes.byref(settings)):
-                raise RuntimeError(f"llama.cpp could not quantize to {kind}")
+            self._convert(setup, kind, file)
         self.size, self._api = file.stat().st_size, llama_cpp
         self._llama = llama_cpp.Llama(
             str(file), n_ctx=CONTEXT, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False
         )
         self._batch = llama_cpp.llama_batch_init(self._llama.n_batch, 0, 1)
         self._length = self._next = 0
+
+    @staticmethod
+    def _convert(setup: Setup, kind: str, file: Path) -> None:
+        from gguf_export import write_gguf
+
+        whole, matrix = setup.work / "f16.gguf", setup.calibrated("imatrix.gguf")
+        if not whole.exists():
+            write_gguf(setup.model_id, whole)
+        if setup.calibration and not matrix.exists():
+            options = ["-f", setup.calibration, "-c", "512", "-t", str(setup.threads), "--no-ppl", "-o", matrix]
+            subprocess.run(["llama-imatrix", "-m", whole, *options], check=True, capture_output=True)
+        options = ["--imatrix", matrix] if setup.calibration else []
+        subprocess.run(["llama-quantize", *options, whole, file, kind], check=True, capture_output=True)
 
     def start(self, prompt: list[int]) -> None:
         self._clear()
@@ -118,15 +146,14 @@ class LlamaCpp(Engine):
 class GenAi(Engine):
     """The builder's defaults, but with the output head on the last token only, which speeds up its prompts."""
 
-    def __init__(self, model_id: str, work: Path, threads: int, bits: int) -> None:
+    def __init__(self, setup: Setup, precision: str) -> None:
         import onnxruntime_genai
         from huggingface_hub.constants import HF_HUB_CACHE
 
-        self.name, self.bits = f"ONNX Runtime GenAI int{bits}", bits
-        folder = work / f"genai-int{bits}"
+        folder, model_id, threads = setup.work / f"genai-{precision}", setup.model_id, setup.threads
         if not (folder / "genai_config.json").exists():
             builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", model_id, "-c", HF_HUB_CACHE]
-            options = ["-p", f"int{bits}", "-e", "cpu", "--extra_options", "hf_token=false", "prune_lm_head=true"]
+            options = ["-p", precision, "-e", "cpu", "--extra_options", "hf_token=false", "prune_lm_head=true"]
             subprocess.run([*builder, "-o", folder, *options], check=True, capture_output=True)
         self.size = (folder / "model.onnx.data").stat().st_size
         config = onnxruntime_genai.Config(str(folder))
@@ -152,22 +179,3 @@ class GenAi(Engine):
             self._generator.append_tokens(np.array(tokens, np.int32))
             rows.append(self._generator.get_logits().reshape(-1).copy())
         return np.stack(rows)
-
-
-class HuggingFace(Engine):
-    name, bits = "Hugging Face float32", 32
-
-    def __init__(self, model_id: str, threads: int) -> None:
-        torch.set_num_threads(threads)
-        self._model = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32).requires_grad_(False)
-        self.size = sum(weight.nbytes for weight in self._model.parameters())
-
-    def start(self, prompt: list[int]) -> None:
-        self._last = self._model(torch.tensor([prompt]), logits_to_keep=1)
-
-    def decode(self, count: int) -> None:
-        for _ in range(count):
-            self._last = self._model(self._last.logits.argmax(-1), cache=self._last.cache)
-
-    def logits(self, ids: list[int], last: int) -> Floats:
-        return self._model(torch.tensor([ids]), logits_to_keep=last).logits[0].numpy()

@@ -1,20 +1,20 @@
-"""Writes a Llama-architecture checkpoint as a float16 GGUF file, for timing llama.cpp on token ids."""
+"""Writes a Llama-architecture checkpoint as a float16 GGUF file for llama.cpp."""
 
+import json
 from pathlib import Path
 
 import gguf
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def write_gguf(model_id: str, path: Path) -> None:
-    """The file has no tokenizer, so its size is that of the weights."""
     model = AutoModelForCausalLM.from_pretrained(model_id, dtype="auto").requires_grad_(False)
     config = model.config
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
         raise ValueError(f"{model_id} is not a plain Llama model")
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
+    _add_tokenizer(writer, model_id)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_block_count(config.num_hidden_layers)
@@ -38,3 +38,16 @@ def write_gguf(model_id: str, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, model_id: str) -> None:
+    """llama-imatrix reads text, so it needs this. The splitting rule is SmolLM's."""
+    tokenizer = AutoTokenizer.from_pretrained(model_id)
+    description, kinds = json.loads(tokenizer.backend_tokenizer.to_str())["model"], gguf.TokenType
+    ids = range(len(tokenizer))
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(ids))
+    writer.add_token_types([kinds.CONTROL if id_ in tokenizer.added_tokens_decoder else kinds.NORMAL for id_ in ids])
+    writer.add_token_merges([" ".join(pair) for pair in description["merges"]])
+    writer.add_add_bos_token(False)

@@ -1,4 +1,4 @@
-"""Times infopt, llama.cpp, ONNX Runtime GenAI and Hugging Face on one model, with each one's quality beside it.
+"""Times infopt, llama.cpp and ONNX Runtime GenAI on one model, with each one's quality beside it.
 
     python benchmarks/peers.py HuggingFaceTB/SmolLM2-360M-Instruct --text wikitext2-valid.txt --work DIR
 
@@ -6,6 +6,7 @@ docs/performance.md has the set-up and the method. Engines take turns within eac
 """
 
 import argparse
+import json
 import statistics
 import sys
 import time
@@ -14,8 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from engines import Engine, GenAi, HuggingFace, Infopt, LlamaCpp
-from transformers import AutoTokenizer
+from engines import Engine, Infopt, Setup, make_engine
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from infopt.bench import BandwidthProbe, step_seconds
 
@@ -24,17 +25,16 @@ PROMPT, SHORT, LONG, NEW = 256, 64, 2048, 16
 SETTLE_SECONDS = 0.5
 """Every engine's idle threads spin for a while, and would slow the next engine."""
 
+ENGINES = ["tvm/quantize:bits=4", "ort/quantize:bits=4", "llama.cpp/Q4_0", "llama.cpp/Q4_0:flash", "genai/int4"]
+
+Engines = dict[str, Engine]
 Samples = dict[str, list[float]]
 
 
-def make_engines(model: str, work: Path, threads: int, widths: list[int]) -> list[Engine]:
-    engines: list[Engine] = []
-    for bits in widths:
-        passes = f"quantize:bits={bits}:method=rtn"
-        engines += [Infopt(model, work, threads, bits, passes, backend) for backend in ("tvm", "ort")]
-        engines += [LlamaCpp(model, work, threads, bits, f"Q{bits}_0", flash) for flash in (False, True)]
-        engines.append(GenAi(model, work, threads, bits))
-    return engines
+@torch.no_grad()
+def reference_predictions(setup: Setup, windows: list[list[int]]) -> list[torch.Tensor]:
+    model = AutoModelForCausalLM.from_pretrained(setup.model_id, dtype=torch.float32)
+    return [model(torch.tensor([window]), logits_to_keep=SCORED).logits[0].log_softmax(-1) for window in windows]
 
 
 def divergence(engine: Engine, windows: list[list[int]], reference: list[torch.Tensor]) -> float:
@@ -57,12 +57,36 @@ def time_prompt_and_steps(engine: Engine, ids: list[int], samples: Samples) -> N
             samples[f"step{size}"].append(seconds[size] / seconds[1])
 
 
-def time_decoding(engines: list[Engine], key: str, samples: dict[Engine, Samples]) -> None:
+def time_decoding(engines: Engines, key: str, samples: dict[str, Samples]) -> None:
     """Turns are short, since a shared machine's speed changes from one second to the next."""
-    for engine in engines:
+    for name, engine in engines.items():
         time.sleep(SETTLE_SECONDS)
         engine.decode(1)  # Wakes its threads.
-        samples[engine][key].append(rate(NEW, engine.decode, NEW))
+        samples[name][key].append(rate(NEW, engine.decode, NEW))
+
+
+def time_all(engines: Engines, ids: list[int], rounds: int, long: bool, threads: int) -> dict[str, Samples]:
+    samples: dict[str, Samples] = {name: defaultdict(list) for name in engines}
+    for number in range(rounds):
+        print(f"Round {number + 1}", file=sys.stderr)
+        for name, engine in engines.items():
+            time.sleep(SETTLE_SECONDS)
+            time_prompt_and_steps(engine, ids, samples[name])
+    print("Decoding", file=sys.stderr)
+    probe = BandwidthProbe(threads)
+    for engine in engines.values():
+        engine.start(ids[:SHORT])
+    for _ in range(3 * rounds):
+        bandwidth = probe.gigabytes_per_second() * 1e9
+        time_decoding(engines, "decode", samples)
+        for name, engine in engines.items():
+            samples[name]["bandwidth"].append(100 * samples[name]["decode"][-1] * engine.size / bandwidth)
+    if long:
+        for engine in engines.values():
+            engine.start(ids[:LONG])
+        for _ in range(rounds):
+            time_decoding(engines, "long", samples)
+    return samples
 
 
 def spread(values: list[float], digits: int = 0) -> str:
@@ -71,76 +95,64 @@ def spread(values: list[float], digits: int = 0) -> str:
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def print_table(engines: list[Engine], quality: dict[Engine, float], samples: dict[Engine, Samples]) -> None:
-    print(f"| Engine | MiB | KL | Decode tok/s | Prompt tok/s | Decode at {LONG:,} | Step of 2 | Step of 4 |")
-    print("|---" * 8 + "|")
-    for engine in engines:
-        rates = [spread(samples[engine][key]) for key in ("decode", "prompt", "long")]
-        steps = [spread(samples[engine][key], 2) for key in ("step2", "step4")]
-        cells = [engine.name, f"{engine.size / 2**20:.0f}", f"{quality[engine]:.4f}", *rates, *steps]
-        print(f"| {' | '.join(cells)} |")
+def print_table(engines: Engines, quality: dict[str, float], samples: dict[str, Samples]) -> None:
+    titles = {"decode": "Decode tok/s", "prompt": "Prompt tok/s", "long": f"Decode at {LONG:,}"}
+    titles |= {"bandwidth": "Percent of bandwidth", "step2": "Step of 2", "step4": "Step of 4"}
+    titles = {key: title for key, title in titles.items() if any(each[key] for each in samples.values())}
+    print(f"| {' | '.join(['Engine', 'MiB', 'KL', *titles.values()])} |\n{'|---' * (3 + len(titles))}|")
+    for name, engine in engines.items():
+        figures = [spread(samples[name][key], 2 if key.startswith("step") else 0) for key in titles]
+        print(f"| {' | '.join([name, f'{engine.size / 2**20:.0f}', f'{quality[name]:.4f}', *figures])} |")
 
 
-def print_ratios(engines: list[Engine], samples: dict[Engine, Samples], bandwidth: list[float]) -> None:
-    """TVM against the fastest peer of its width, and ORT against GenAI, round by round."""
-    print(f"\nMemory reads at {spread(bandwidth, 1)} GB/s.\n")
-    for ours in (engine for engine in engines if isinstance(engine, Infopt)):
-        rivals = GenAi if ours.model.backend == "ort" else (GenAi, LlamaCpp)
-        peers = [engine for engine in engines if isinstance(engine, rivals) and engine.bits == ours.bits]
-        for key in ("decode", "prompt", "long"):
-            best = max(peers, key=lambda peer: statistics.median(samples[peer][key]))
-            ratios = [a / b for a, b in zip(samples[ours][key], samples[best][key], strict=True)]
-            print(f"{ours.name}, {key}: {spread(ratios, 2)} times {best.name}")
-        shares = [100 * a * ours.size / 1e9 / b for a, b in zip(samples[ours]["decode"], bandwidth, strict=True)]
-        print(f"{ours.name}, decode: {spread(shares)} percent of bandwidth")
+def print_ratio(samples: Samples, others: Samples, label: str) -> None:
+    """Turn by turn, which cancels the machine's slow drift."""
+    for key in ("decode", "prompt", "long"):
+        if ratios := [a / b for a, b in zip(samples[key], others[key], strict=True)]:
+            print(f"{label}, {key}: {spread(ratios, 2)}")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help="a Hub id. llama.cpp takes the SmolLM2 family only")
+    parser.add_argument("--text", type=Path, required=True, help="text to score and to use as prompts")
+    parser.add_argument("--work", type=Path, required=True, help="a folder in which converted models are kept")
+    parser.add_argument("--engines", nargs="+", default=ENGINES, help=make_engine.__doc__)
+    parser.add_argument("--calibration", type=Path, help="other text, on which infopt and llama.cpp both calibrate")
+    parser.add_argument("--ratio", nargs=2, action="append", default=[], help="two engines whose speeds to divide")
+    parser.add_argument("--long", action="store_true", help=f"also decode after {LONG:,} tokens")
+    parser.add_argument("--json", type=Path, help="write every measurement here, for plot.py")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if strays := {name for pair in arguments.ratio for name in pair} - set(arguments.engines):
+        parser.error(f"--ratio names {', '.join(strays)}, which --engines does not")
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="the Hub id of a Llama-architecture model")
-    parser.add_argument("--text", type=Path, required=True, help="text to score and to use as prompts")
-    parser.add_argument("--work", type=Path, required=True, help="a folder in which converted models are kept")
-    parser.add_argument("--bits", type=int, nargs="+", default=[4, 8], choices=[4, 8])
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
-
-    ids = AutoTokenizer.from_pretrained(arguments.model)(
-        arguments.text.read_text("utf-8")[:100_000], verbose=False
-    ).input_ids
+    arguments = parse_arguments()
+    text = arguments.text.read_text("utf-8")[:100_000]
+    ids = AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False).input_ids
     if len(ids) < WINDOWS * WINDOW:
-        parser.error(f"the text has {len(ids)} tokens, and {WINDOWS * WINDOW} are needed")
+        sys.exit(f"The text has {len(ids)} tokens, and {WINDOWS * WINDOW} are needed.")
     work = arguments.work / Path(arguments.model).name
     work.mkdir(parents=True, exist_ok=True)
-    quantized = make_engines(arguments.model, work, arguments.threads, arguments.bits)
-    original = HuggingFace(arguments.model, arguments.threads)
-    engines = [*quantized, original]
+    setup = Setup(arguments.model, work, arguments.threads, arguments.calibration)
+    engines = {name: make_engine(name, setup) for name in arguments.engines}
 
     print("Scoring", file=sys.stderr)
     windows = [ids[start : start + WINDOW] for start in range(0, WINDOWS * WINDOW, WINDOW)]
-    reference = [torch.from_numpy(original.logits(window, SCORED)).log_softmax(-1) for window in windows]
-    quality = {engine: divergence(engine, windows, reference) for engine in quantized} | {original: 0.0}
-
-    samples: dict[Engine, Samples] = {engine: defaultdict(list) for engine in engines}
-    probe, bandwidth = BandwidthProbe(arguments.threads), []
-    for number in range(arguments.rounds):
-        print(f"Round {number + 1}", file=sys.stderr)
-        for engine in engines:
-            time.sleep(SETTLE_SECONDS)
-            time_prompt_and_steps(engine, ids, samples[engine])
-    print("Decoding", file=sys.stderr)
-    for engine in engines:
-        engine.start(ids[:SHORT])
-    for _ in range(2 * arguments.rounds):
-        bandwidth.append(probe.gigabytes_per_second())
-        time_decoding(engines, "decode", samples)
-    for engine in quantized:
-        engine.start(ids[:LONG])
-    for _ in range(arguments.rounds):
-        time_decoding(quantized, "long", samples)
+    reference = reference_predictions(setup, windows)
+    quality = {name: divergence(engine, windows, reference) for name, engine in engines.items()}
+    samples = time_all(engines, ids, arguments.rounds, arguments.long, arguments.threads)
 
     print_table(engines, quality, samples)
-    print_ratios(engines, samples, bandwidth)
+    for ours, theirs in arguments.ratio:
+        print_ratio(samples[ours], samples[theirs], f"{ours} over {theirs}")
+    if arguments.json:
+        rows = {name: {"bytes": each.size, "kl": quality[name], **samples[name]} for name, each in engines.items()}
+        arguments.json.write_text(json.dumps(rows))
 
 
 if __name__ == "__main__":
