@@ -68,6 +68,7 @@ class Transform:
 
 def _unexplained_energy(hessian: Tensor) -> Tensor:
     """Of each channel, what the others do not predict. Error feedback cancels a weight's error in the rest."""
-    energy = hessian.diagonal() + hessian.diagonal().median() / 2 + 1e-20
+    energy = hessian.diagonal()
+    energy = energy + energy[energy > 0].median().nan_to_num() / 2 + 1e-20  # After a ReLU, most may never have fired.
     correlations = hessian * energy.rsqrt() * energy.rsqrt()[:, None]
     return energy / torch.cholesky_inverse(damped_cholesky(correlations, 0.03)).diagonal()

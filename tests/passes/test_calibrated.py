@@ -78,11 +78,12 @@ def test_calibration_beats_rounding_where_a_channel_is_1000_times_the_rest():
 
 
 @pytest.mark.parametrize("data", [[[5]], [[7] * 200] * 20], ids=["one token", "one token repeated"])
-def test_degenerate_data_gives_a_warning_and_a_usable_model(data, caplog):
-    source, ids = tiny_model(initializer_range=0.05), random_ids(40)
+@pytest.mark.parametrize(("family", "spread"), [("llama", "initializer_range"), ("opt", "init_std")])
+def test_degenerate_data_gives_a_warning_and_a_usable_model(family, spread, data, caplog):
+    source, ids = tiny_model(family, num_hidden_layers=2, **{spread: 0.05}), random_ids(40)
     model = infopt.optimize(source, "quantize:bits=6", backend="ort", calibration=data)
     assert "calibration data has only" in caplog.text
-    assert relative_error(model.logits(ids), source_logits(source, ids)) < 0.3
+    assert relative_error(model.logits(ids), source_logits(source, ids)) < 0.1
 
 
 def test_default_calibration_follows_the_seed_and_the_weights_not_the_cache(tmp_path, monkeypatch):
