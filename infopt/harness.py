@@ -26,7 +26,7 @@ __all__ = ["HarnessModel"]
 
 @register_model("infopt")
 class HarnessModel(TemplateLM):
-    """`path` is an artifact's folder, or a loaded model. Inputs longer than `max_length` tokens lose their start."""
+    """`path` is an artifact's folder, or a loaded model. Scoring sees at most `max_length` tokens at a time."""
 
     def __init__(
         self,
@@ -58,7 +58,12 @@ class HarnessModel(TemplateLM):
         return hashlib.sha256(repr(self._model._artifact.text_files).encode()).hexdigest()[:16]
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return self._tokenizer.render_chat(chat_history, add_generation_prompt)
+        """Without a generation prompt, the harness wants the last message continued, so that is left open."""
+        text, last = self._tokenizer.render_chat(chat_history, add_generation_prompt), chat_history[-1]["content"]
+        if add_generation_prompt:
+            return text
+        last = last if last in text else last.strip()
+        return text[: text.rindex(last) + len(last)]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **unused: Any) -> list[int]:
         if add_special_tokens is None:  # A chat template may have written the BOS already.
@@ -89,16 +94,19 @@ class HarnessModel(TemplateLM):
         logits = self._model.logits((context + ending)[-self.max_length - 1 : -1], last=len(ending))
         logits -= logits.max(1, keepdims=True)
         chosen = logits[np.arange(len(ending)), ending]
-        return float((chosen - np.log(np.exp(logits).sum(1))).sum()), bool((chosen == 0).all())
+        return float((chosen - np.log(np.exp(logits, out=logits).sum(1))).sum()), bool((chosen == 0).all())
 
     def _generate(self, context: str, settings: dict[str, Any]) -> str:
         options = dict(normalize_gen_kwargs(settings, default_max_gen_toks=256))
         count, stop = options.pop("max_gen_toks"), [text for text in options.pop("until") if text]
         if not options.pop("do_sample"):
             options["temperature"] = 0
-        if count >= self.max_length:
-            raise UsageError(f"The task asks for {count} new tokens, and max_length is {self.max_length}.")
-        prompt = self.tok_encode(context)[count - self.max_length :] or [self.prefix_token_id]
+        if options.get("num_beams") == 1:
+            del options["num_beams"]
+        options.setdefault("seed", int(np.random.randint(2**31)))  # The harness seeds NumPy.
+        if (room := self._model.max_context - count) < 1:
+            raise UsageError(f"The task asks for {count} new tokens, and the context holds {self._model.max_context}.")
+        prompt = self.tok_encode(context)[-room:] or [self.prefix_token_id]
         return self._model.generate(prompt, count, stop=stop, **options).text
 
     def _special_token(self, *roles: str) -> int:

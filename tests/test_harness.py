@@ -64,3 +64,9 @@ def test_the_command_line_runs_a_local_task(artifact, llama, tmp_path):
     subprocess.run([*command, "--tasks", tmp_path / "pets.yaml", "--output_path", tmp_path / "out"], check=True)
     (results,) = (tmp_path / "out").rglob("results*.json")
     assert json.loads(results.read_text())["results"]["pets"]["acc,none"] == 0.75
+
+
+def test_a_started_answer_is_left_open(model):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "The answer is"}]
+    expected = TOKENIZER.apply_chat_template(chat, tokenize=False, continue_final_message=True)
+    assert HarnessModel(model).apply_chat_template(chat, add_generation_prompt=False) == expected
