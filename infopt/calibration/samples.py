@@ -85,7 +85,7 @@ def _json_items(text: str, path: Path) -> _Rows:
         if error.msg == "Extra data":
             return _json_lines(text, path)
         raise UsageError(f"Line {error.lineno} of {path} is not JSON: {error.msg}.") from None
-    if isinstance(items, dict) and "messages" not in items:
+    if isinstance(items, dict) and "messages" not in items and not isinstance(items.get("text"), str):
         lists = [value for value in items.values() if isinstance(value, list)]
         items = lists[0] if len(lists) == 1 else items
     is_many = isinstance(items, list) and not _is_conversation(items)
@@ -130,6 +130,8 @@ def _is_conversation(row: Any) -> bool:
 def _sample(row: Any, place: str) -> Sample:
     if isinstance(row, str):
         return row.replace("\r\n", "\n").strip()
+    if isinstance(row, bytes):
+        raise UsageError(f"{place} is bytes. Decode it, or give the file's path.")
     if isinstance(row, Mapping):
         return _sample(_content(row, place), place)
     if _is_conversation(row):
@@ -144,13 +146,15 @@ def _sample(row: Any, place: str) -> Sample:
 
 
 def _content(row: Mapping[str, Any], place: str) -> Any:
-    """The field with a well-known name, or else every field that reads like prose, joined."""
+    """The field with a well-known name, or a conversation, or else every field that reads like prose, joined."""
     for key in ("messages", "conversations", "text", "input_ids"):
         if row.get(key) is not None:
             return row[key]
+    if conversation := next(filter(_is_conversation, row.values()), None):
+        return conversation
     values = [item for value in row.values() for item in (value if isinstance(value, list) else [value])]
     texts = [value.strip() for value in values if isinstance(value, str)]
     if not texts:
         raise UsageError(f"{place} has no text. Give it a field called 'text' or 'messages'.")
-    # Ids and labels are single words.
-    return "\n".join([text for text in texts if " " in text] or [max(texts, key=len)])
+    longest = max(texts, key=len)  # Ids and labels are single words, but so is Chinese prose.
+    return "\n".join(text for text in texts if " " in text or text is longest)

@@ -69,3 +69,13 @@ def test_a_dataset_is_read_by_name(tmp_path):
     (tmp_path / "empty").mkdir()
     with pytest.raises(UsageError, match="Cannot read the dataset"):
         read_samples(f"hf:{tmp_path / 'empty'}")
+
+
+def test_the_text_is_told_from_the_other_fields(tmp_path):
+    chat, prose = [{"role": "user", "content": "Hi"}], "长城是中国古代修建的军事防御工程和世界文化遗产"
+    rows = [{"id": "a1f3", "conversation": chat}, {"content": prose, "date": "2024-01-01 10:00", "id": "b7"}]
+    assert read_samples(rows) == [chat, f"{prose}\n2024-01-01 10:00"]
+    (tmp_path / "one.json").write_text('{"text": "One text.", "tags": ["x", "y"]}')
+    assert read_samples(tmp_path / "one.json") == ["One text."]
+    with pytest.raises(UsageError, match="item 1 is bytes"):
+        read_samples([b"Hi"])
