@@ -5,6 +5,8 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import platformdirs
@@ -25,6 +27,11 @@ def content_key(parts: Iterable[bytes | memoryview | str]) -> str:
     return digest.hexdigest()
 
 
+@cache
+def code_digest(folder: Path) -> str:
+    return content_key(path.read_bytes() for path in sorted(folder.rglob("*.py")))
+
+
 class Cache:
     """Past `limit` bytes, the results that were used longest ago are dropped."""
 
@@ -33,11 +40,10 @@ class Cache:
         self._has_warned = False
 
     def remember(self, key: str, compute: Callable[[], bytes]) -> bytes:
-        """The result stored under a `content_key`, computed and stored if there is none."""
-        path = self._folder / key
-        if path.is_file():
-            path.touch()
-            return path.read_bytes()
+        """The result stored under a `content_key`, computed and stored if this version of infopt has none."""
+        path = self._folder / content_key([key, code_digest(Path(__file__).parent)])
+        if (result := self._read(path)) is not None:
+            return result
         result = compute()
         try:
             self._store(path, result)
@@ -47,10 +53,22 @@ class Cache:
             self._has_warned = True
         return result
 
+    @staticmethod
+    def _read(path: Path) -> bytes | None:
+        """An entry is its result's SHA-256 and then the result. One that is damaged counts as absent."""
+        try:
+            with path.open("rb") as file:
+                checksum, result = file.read(32), file.read()
+        except OSError:
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return result if hashlib.sha256(result).digest() == checksum else None
+
     def _store(self, path: Path, result: bytes) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self._folder) as partial:
-            (Path(partial) / path.name).write_bytes(result)
+            (Path(partial) / path.name).write_bytes(hashlib.sha256(result).digest() + result)
             (Path(partial) / path.name).replace(path)
         self._evict()
 

@@ -111,7 +111,9 @@ class Job:
 
     def write(self, folder: Path) -> Artifact:
         dump = Dump(self.dump_ir)
-        with torch_threads(self._threads), torch.no_grad():
+        # Passes take gradients and compute in float32, whatever modes the caller is in.
+        float32 = torch.autocast("cpu", enabled=False)
+        with torch_threads(self._threads), torch.inference_mode(False), float32, torch.no_grad():
             start = self._starting_point()
             dump("capture", start.program)
             program, reports = run_passes(self._passes, self._context(start), dump)
@@ -141,7 +143,7 @@ class Job:
             return _temporary_model(write, self.backend, self.device, self._threads)
 
         def calibrate() -> list[list[int]]:
-            return self._calibration.sequences(start.text, context)
+            return self._calibration.sequences(start.text, context, self._backend.name)
 
         context = Context(start.program, self.seed, Cache(), self.progress, compile_program, calibrate)
         return context

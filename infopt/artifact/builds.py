@@ -1,6 +1,5 @@
 """Keeps a backend's build in step with the artifact, the machine and the libraries. Builds are derived data."""
 
-import hashlib
 import inspect
 import logging
 import os
@@ -16,7 +15,7 @@ from infopt.artifact.folder import BUILDS, STAMP, Artifact
 from infopt.artifact.manifest import Checksum, damaged
 from infopt.artifact.staging import staged
 from infopt.backend import Backend
-from infopt.cache import cache_folder, content_key
+from infopt.cache import cache_folder, code_digest, content_key
 from infopt.errors import ArtifactError
 from infopt.progress import Progress
 from infopt.version import VERSION
@@ -86,8 +85,8 @@ def _fingerprint(artifact: Artifact, backend: Backend) -> dict[str, str]:
 def _code_digest(kind: type) -> str:
     """A hash of a backend's source, so that installs from different commits never share a build."""
     module = Path(inspect.getfile(kind))
-    files = sorted(module.parent.rglob("*.py")) if module.name == "__init__.py" else [module]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+    is_package = module.name == "__init__.py"
+    return (code_digest(module.parent) if is_package else content_key([module.read_bytes()]))[:12]
 
 
 def _unusable(folder: Path, wanted: dict[str, str]) -> str | None:

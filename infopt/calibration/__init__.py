@@ -34,13 +34,13 @@ class Calibration:
         self._samples = None if source is None else read_samples(source)
         self.is_unused = source is not None
 
-    def sequences(self, text: TextFiles, context: Context) -> list[list[int]]:
+    def sequences(self, text: TextFiles, context: Context, backend: str) -> list[list[int]]:
         """At most `MAX_TOKENS` in all. Where there is more, the seed chooses."""
         self.is_unused = False
         tokenizer, sizes = Tokenizer(text) if text.tokenizer else None, signature(context.original)
         length = min(SEQUENCE_TOKENS, sizes.max_context)
         if self._samples is None:
-            return _written_by_model(tokenizer, context)
+            return _written_by_model(tokenizer, context, backend)
         encoded = [_encode(sample, tokenizer, sizes.vocabulary) for sample in self._samples]
         opening = tokenizer.encode("") if tokenizer else []  # The BOS, if the model starts its texts with one.
         pieces = [
@@ -55,6 +55,8 @@ class Calibration:
                 chosen.append(piece[:room])
                 room -= len(piece)
         tokens = [token for piece in chosen for token in piece]
+        if not tokens:
+            raise UsageError("The tokenizer finds no tokens in the calibration data.")
         if len(tokens) < _FEW_TOKENS or len(set(tokens)) < _FEW_DISTINCT:
             _log.warning(
                 "The calibration data has only %d tokens, %d of them distinct. More, or none at all, will do better.",
@@ -80,7 +82,7 @@ def _encode(sample: Sample, tokenizer: Tokenizer | None, vocabulary: int) -> lis
     return ids
 
 
-def _written_by_model(tokenizer: Tokenizer | None, context: Context) -> list[list[int]]:
+def _written_by_model(tokenizer: Tokenizer | None, context: Context, backend: str) -> list[list[int]]:
     """Samples from a quick 8-bit build, after the bundled prompts or, with no tokenizer, after random ids."""
     sizes, lines = signature(context.original), _bundled_prompts()
     if tokenizer:
@@ -103,7 +105,7 @@ def _written_by_model(tokenizer: Tokenizer | None, context: Context) -> list[lis
             written += [start + result.token_ids for start, result in zip(batch, results, strict=True)]
         return json.dumps(written).encode()
 
-    key = content_key(["calibration", context.original.digest(), json.dumps([starts, _WRITTEN_TOKENS, context.seed])])
+    key = content_key(["calibration", context.original.digest(), json.dumps([starts, context.seed, backend])])
     return json.loads(context.cache.remember(key, write))
 
 

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, fx
 
-from infopt.cache import content_key
+from infopt.cache import code_digest, content_key
 from infopt.calibration.stream import Stream, statistics_device
 from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, linear_groups, ops
 from infopt.ir.packing import TILE
@@ -65,9 +65,8 @@ def own_groups(program: Program, chosen: Collection[str]) -> list[Group]:
 
 def work_key(program: Program, group_size: int, context: Context) -> str:
     """All that calibrated work on `program` depends on, this package's code included."""
-    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     settings = [context.calibration, context.seed, group_size, torch.__version__, statistics_device().type]
-    return content_key([*code, program.digest(), json.dumps(settings)])
+    return content_key([code_digest(Path(__file__).parent), program.digest(), json.dumps(settings)])
 
 
 def prepare(program: Program, group: Group, stream: Stream, group_size: int, seed: int) -> tuple[Transform, Gptq]:

@@ -41,7 +41,8 @@ def test_a_budget_goes_where_it_matters(tmp_path):
     source, ids = tiny_model(initializer_range=0.05), random_ids(100)
     for layer in source.model.layers[1:]:
         layer.mlp.down_proj.weight *= 0.02
-    infopt.optimize(source, "quantize:bits=4.9:table_bits=8", calibration=DATA).save(tmp_path)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        infopt.optimize(source, "quantize:bits=4.9:table_bits=8", calibration=DATA).save(tmp_path)
     program = read_program(tmp_path)
     linears = {name: weight for name, weight in program.weights.items() if name[-12:] == "_proj.weight"}
     mean = np.average([w.bits for w in linears.values()], weights=[np.prod(w.shape) for w in linears.values()])
