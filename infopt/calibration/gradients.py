@@ -18,42 +18,46 @@ def output_sensitivities(program: Program, sequences: Iterable[list[int]], seed:
     That is the diagonal of the Fisher information: the squared gradient of the surprise at tokens that are drawn from
     the program's own predictions. Memory holds every activation of one sequence.
     """
-    graph, device = program.main, statistics_device()
-    linears = graph.find_nodes(op="call_function", target=ops.linear)
-    generator, totals, count = torch.Generator(device).manual_seed(seed), dict.fromkeys(linears, torch.zeros(())), 0
+    linears = program.main.find_nodes(op="call_function", target=ops.linear)
+    with statistics_device():
+        totals = {node: torch.zeros(program.resolve(node)["weight"].shape[0]) for node in linears}
+    generator, count = torch.Generator(statistics_device()).manual_seed(seed), 0
     for ids in sequences:
-        values = {
-            graph_input(graph, "ids"): torch.tensor(ids, device=device),
-            graph_input(graph, "positions"): torch.arange(len(ids), device=device),
-        }
         with torch.enable_grad():
-            for node in graph.nodes:
-                if callable(node.target):
-                    values[node] = _evaluate(program, node, [values[x] for x in operands(node)]).requires_grad_()
-            logits, outputs = values[operands(graph.output_node())[1]], [values[node] for node in linears]
-            values.clear()
+            logits = _logits(program, ids, totals)
             drawn = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
-            gradients = torch.autograd.grad(functional.cross_entropy(logits, drawn, reduction="sum"), outputs)
-        totals = {node: totals[node] + each.square().sum(0) for node, each in zip(linears, gradients, strict=True)}
+            functional.cross_entropy(logits, drawn, reduction="sum").backward()
+        del logits
         count += len(ids)
     return {node: total / count for node, total in totals.items()}
 
 
-def _evaluate(program: Program, node: fx.Node, inputs: list[Tensor]) -> Tensor:
-    assert callable(node.target)
-    if node.target is ops.linear:
-        return _FrozenLinear.apply(inputs[0], program, node)
-    return node.target(*inputs, **device_attributes(program, node))
+def _logits(program: Program, ids: list[int], totals: dict[fx.Node, Tensor]) -> Tensor:
+    graph = program.main
+    with statistics_device():
+        values = {graph_input(graph, "ids"): torch.tensor(ids), graph_input(graph, "positions"): torch.arange(len(ids))}
+    for node in graph.nodes:
+        if callable(node.target):
+            inputs = [values[x] for x in operands(node)]
+            if node in totals:
+                values[node] = _MeasuredLinear.apply(inputs[0], program, node, totals[node])
+            else:
+                values[node] = node.target(*inputs, **device_attributes(program, node)).requires_grad_()
+            for operand in node.all_input_nodes:
+                if max(operand.users) is node:
+                    del values[operand]
+    return values[operands(graph.output_node())[1]]
 
 
-class _FrozenLinear(torch.autograd.Function):
-    """Widens its weight again for the backward pass. Autograd would keep the whole model in float32."""
+class _MeasuredLinear(torch.autograd.Function):
+    """Adds its outputs' squared gradients to `total`, and widens its weight again rather than keep it in float32."""
 
     @staticmethod
-    def forward(state: Any, x: Tensor, program: Program, node: fx.Node) -> Tensor:
-        state.program, state.node = program, node
+    def forward(state: Any, x: Tensor, program: Program, node: fx.Node, total: Tensor) -> Tensor:
+        state.program, state.node, state.total = program, node, total
         return ops.linear(x, **device_attributes(program, node))
 
     @staticmethod
-    def backward(state: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return gradients[0] @ device_attributes(state.program, state.node)["weight"].dense(), None, None
+    def backward(state: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        state.total += gradients[0].square().sum(0)
+        return gradients[0] @ device_attributes(state.program, state.node)["weight"].dense(), None, None, None
