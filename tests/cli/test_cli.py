@@ -129,6 +129,6 @@ def test_cache_reports_and_clears_only_its_own_folders(cli, tmp_path, monkeypatc
     monkeypatch.setenv("INFOPT_CACHE", str(tmp_path))
     Cache().remember("key", lambda: b"12345")
     (tmp_path / "mine.txt").touch()
-    assert json.loads(cli("cache", "--json").out)["bytes"] == {"results": 5, "builds": 0}
+    assert json.loads(cli("cache", "--json").out)["bytes"] == {"results": 5 + 32, "builds": 0}  # With its checksum.
     assert json.loads(cli("cache", "--clear", "--json").out)["bytes"]["results"] == 0
     assert (tmp_path / "mine.txt").exists()
