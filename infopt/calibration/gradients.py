@@ -17,6 +17,9 @@ def output_sensitivities(program: Program, sequences: Iterable[list[int]], seed:
 
     That is the diagonal of the Fisher information: the squared gradient of the surprise at tokens that are drawn from
     the program's own predictions. Memory holds every activation of one sequence.
+
+    A sequence's first token is left out. As an attention sink it has gradients that dwarf the rest, but its activations
+    are much the same in every text, so a calibrated pass fits them and leaves little error there.
     """
     linears = program.main.find_nodes(op="call_function", target=ops.linear)
     with statistics_device():
@@ -59,5 +62,5 @@ class _MeasuredLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(state: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
-        state.total += gradients[0].square().sum(0)
+        state.total += gradients[0][1:].square().sum(0)
         return gradients[0] @ device_attributes(state.program, state.node)["weight"].dense(), None, None, None

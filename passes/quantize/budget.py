@@ -56,7 +56,7 @@ def allocate(harms: Sequence[float], sizes: Sequence[int], mean: float) -> list[
         for narrow, wide in itertools.pairwise(PLANES)
     ]
     widths, room = [min(PLANES)] * len(sizes), (mean - min(PLANES)) * sum(sizes)
-    for _, group, narrow, wide in sorted(steps, key=lambda step: -step[0]):
+    for _, group, narrow, wide in sorted(steps, key=lambda step: (-step[0], step[2])):
         if widths[group] == narrow and (cost := sizes[group] * (wide - narrow)) <= room:
             widths[group], room = wide, room - cost
     return widths

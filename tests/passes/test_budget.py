@@ -28,11 +28,12 @@ def test_no_allocation_of_as_few_bits_is_much_better(seed):
 
 def test_sensitivity_predicts_the_divergence_that_noise_causes(artifact):
     source, ids, noise = tiny_model(), torch.tensor(DATA), 0.02
+    spread = noise * (torch.arange(120) > 0)[:, None]
     found = output_sensitivities(read_program(artifact), DATA, seed=0)
     by_name = {attributes(node)["weight"]: figures for node, figures in found.items()}
     clean = source(ids).logits.log_softmax(-1)
     for name in ("model.layers.0.self_attn.v_proj", "model.layers.3.mlp.down_proj"):
-        with source.get_submodule(name).register_forward_hook(lambda _, x, y: y + noise * torch.randn_like(y)):
+        with source.get_submodule(name).register_forward_hook(lambda _, x, y: y + spread * torch.randn_like(y)):
             divergence = (clean.exp() * (clean - source(ids).logits.log_softmax(-1))).sum(-1).mean()
         assert float(by_name[f"{name}.weight"].sum()) * noise**2 / 2 == pytest.approx(float(divergence), rel=0.2)
 
