@@ -11,11 +11,12 @@ from pathlib import Path
 from matplotlib import pyplot
 
 FAMILIES = {
-    "tvm": ("infopt, TVM", "#1f5fbf", "o"),
-    "ort": ("infopt, ONNX Runtime", "#6fb1e8", "D"),
-    "llama.cpp": ("llama.cpp", "#d9730d", "s"),
-    "genai": ("ONNX Runtime GenAI", "#555555", "^"),
+    "tvm": ("infopt, TVM", "#1f5fbf", "o", (6, 3, "left")),
+    "ort": ("infopt, ONNX Runtime", "#6fb1e8", "D", (-6, 3, "right")),
+    "llama.cpp": ("llama.cpp", "#d9730d", "s", (6, -10, "left")),
+    "genai": ("ONNX Runtime GenAI", "#555555", "^", (6, 3, "left")),
 }
+"""Each family's name, colour and marker, and where its labels go so that they miss the others'."""
 
 
 def plot_run(by_size: pyplot.Axes, by_speed: pyplot.Axes, title: str, rows: dict[str, dict]) -> None:
@@ -23,16 +24,16 @@ def plot_run(by_size: pyplot.Axes, by_speed: pyplot.Axes, title: str, rows: dict
         family, _, variant = name.partition("/")
         if variant.endswith(":flash"):
             continue
-        legend, colour, marker = FAMILIES[family]
+        legend, colour, marker, (right, up, side) = FAMILIES[family]
         label = variant.removeprefix("quantize:bits=").replace(":method=", " ")
         # Both backends run the same weights.
         places = [(by_size, row["bytes"] / 2**20)] if family != "ort" else []
         for axes, x in (*places, (by_speed, statistics.median(row["decode"]))):
             axes.scatter(x, row["kl"], color=colour, marker=marker, label=legend)
-            axes.annotate(label, (x, row["kl"]), xytext=(5, 2), textcoords="offset points", color=colour, size=8)
+            axes.annotate(label, (x, row["kl"]), (right, up), textcoords="offset points", color=colour, size=8, ha=side)
     for axes, quantity in ((by_size, "Weights, MiB"), (by_speed, "Decode, tokens per second")):
         axes.set(xlabel=quantity, ylabel="KL divergence, nats", yscale="log", title=title)
-        axes.margins(0.12)
+        axes.margins(0.16)
         axes.grid(alpha=0.25)
 
 
