@@ -20,4 +20,4 @@ with tempfile.TemporaryDirectory() as folder:
 
     out = model.generate(question, max_new_tokens=64, temperature=0.7, seed=1)
     print(f"\n\nSampled: {out.text}")
-    print(f"\n{out.stats.steps / out.stats.decode_seconds:.0f} tokens/s, ended by {out.finish_reason}")
+    print(f"\n{out.stats.decode_tokens / out.stats.decode_seconds:.0f} tokens/s, ended by {out.finish_reason}")

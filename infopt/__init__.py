@@ -10,7 +10,8 @@ from infopt.version import VERSION as __version__
 if TYPE_CHECKING:
     from infopt.compiler import optimize
     from infopt.evaluation import evaluate
-    from infopt.model import Model, load
+    from infopt.loading import load
+    from infopt.model import Model
     from infopt.runtime.request import Generation
 
 __all__ = ["Generation", "InfoptError", "Model", "__version__", "evaluate", "load", "optimize"]
@@ -23,7 +24,7 @@ if (_ROOT / "pyproject.toml").is_file() and (_ROOT / "passes").is_dir():
 _HOMES = {
     "evaluate": "evaluation",
     "optimize": "compiler",
-    "load": "model",
+    "load": "loading",
     "Model": "model",
     "Generation": "runtime.request",
 }

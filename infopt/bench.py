@@ -45,7 +45,8 @@ def bench(model: Model, prompt_tokens: int, new_tokens: int, rounds: int, progre
     for _ in progress.track(range(rounds + 1), "Timing"):
         model.reset()
         prefill = model.generate(prompt, 1, temperature=0).stats
-        decode = model.generate(prompt[: _short_context(model)], new_tokens, temperature=0, ignore_eos=True).stats
+        start = prompt[: _short_context(model)]
+        decode = model.generate(start, new_tokens, temperature=0, ignore_eos=True, speculate=False).stats
         rates = (len(prompt) / prefill.prefill_seconds, decode.steps / (decode.decode_seconds or np.inf))
         samples.append((*rates, step_seconds(model), probe.gigabytes_per_second()))
     prefills, decodes, steps, bandwidths = zip(*samples[1:], strict=True)  # The first round warms up.

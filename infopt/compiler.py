@@ -22,7 +22,8 @@ from infopt.calibration import Calibration
 from infopt.errors import UsageError
 from infopt.files import PathLike, user_path
 from infopt.ir import Program
-from infopt.model import Model, open_model
+from infopt.loading import open_model
+from infopt.model import Model
 from infopt.pipeline.base import Context, Pass, Stage
 from infopt.pipeline.recipe import DEFAULT_PASSES, Passes, read_recipe, resolve
 from infopt.pipeline.run import Dump, run_passes

@@ -10,7 +10,8 @@ import numpy as np
 
 from infopt.errors import UsageError
 from infopt.files import PathLike
-from infopt.model import Model, load
+from infopt.loading import load
+from infopt.model import Model
 
 try:
     from lm_eval.api.model import TemplateLM

@@ -1,4 +1,4 @@
-"""A compiled model, and `load`."""
+"""A compiled model."""
 
 import operator
 import threading
@@ -9,10 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from infopt.artifact.builds import current_build
-from infopt.artifact.folder import WEIGHTS, Artifact
-from infopt.artifact.tensors import map_tensors
-from infopt.backend import choose_backend, choose_threads
+from infopt.artifact.folder import Artifact
 from infopt.errors import UsageError
 from infopt.files import PathLike
 from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Floats, Span
@@ -20,6 +17,8 @@ from infopt.runtime.request import Generation, Request
 from infopt.runtime.sampling import GenerationOptions
 from infopt.runtime.scheduler import Scheduler
 from infopt.runtime.signature import MAIN
+from infopt.runtime.speculation import Speculator
+from infopt.runtime.speculation.drafter import Drafter
 from infopt.runtime.text import Messages, Tokenizer
 
 Prompt = str | Messages | Sequence[int]
@@ -35,10 +34,13 @@ class Model:
     The keyword arguments of the generating methods are the fields of `GenerationOptions`.
     """
 
-    def __init__(self, artifact: Artifact, executor: Executor, build: Path, backend: str, threads: int) -> None:
+    def __init__(
+        self, artifact: Artifact, executor: Executor, build: Path, backend: str, threads: int, drafters: list[Drafter]
+    ) -> None:
         self.backend, self.threads = backend, threads
         self._artifact, self._executor, self._build = artifact, executor, build
-        self._scheduler = Scheduler(executor)
+        self._speculator = Speculator(executor, drafters)
+        self._scheduler = Scheduler(executor, self._speculator)
         self._lock = threading.RLock()
         text = artifact.text_files
         self._tokenizer = Tokenizer(text) if text.tokenizer else None
@@ -82,9 +84,10 @@ class Model:
         return logits
 
     def reset(self) -> None:
-        """Forget the cached prefix, and free its memory."""
+        """Forget the cached prefix and whatever the drafters have learned, and free their memory."""
         with self._lock:
             self._scheduler.forget()
+            self._speculator.reset()
 
     def save(self, path: PathLike, force: bool = False) -> None:
         """Write the artifact to a folder. `force` replaces an artifact that is there, but never anything else."""
@@ -169,25 +172,3 @@ class Model:
         if self._tokenizer is None:
             raise UsageError(f"{purpose} needs a tokenizer, and this model has none. Pass tokenizer= to optimize.")
         return self._tokenizer
-
-
-def load(
-    path: PathLike, *, threads: int | None = None, backend: str = "auto", device: str = "cpu", rebuild: bool = False
-) -> Model:
-    """Open an artifact.
-
-    Args:
-        threads: The default is every CPU that the process may run on.
-        backend: "auto" is the one that the artifact was compiled for. Another is built now.
-        rebuild: Ignore the artifact's build and make a new one. A TVM build is native code, so use this for an
-            artifact from someone you do not trust.
-    """
-    return open_model(Artifact.open(path), threads, backend, device, rebuild)
-
-
-def open_model(artifact: Artifact, threads: int | None, backend: str, device: str, rebuild: bool = False) -> Model:
-    count = choose_threads(threads)
-    chosen = choose_backend(artifact.manifest.backend if backend == "auto" else backend, device)
-    build = current_build(artifact, chosen, rebuild)
-    executor = chosen.open(build, artifact.manifest.signature, map_tensors(artifact.folder / WEIGHTS), count)
-    return Model(artifact, executor, build, chosen.name, count)

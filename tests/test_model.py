@@ -22,7 +22,7 @@ def greedy(llama):
 @pytest.mark.parametrize("count", range(9))
 def test_greedy_output_is_the_sources_and_as_long_as_asked(model, greedy, count):
     out = model.generate(PROMPT, max_new_tokens=count)
-    assert (out.token_ids, out.finish_reason, out.stats.steps) == (greedy[:count], "length", max(count - 1, 0))
+    assert (out.token_ids, out.finish_reason, out.stats.decode_tokens) == (greedy[:count], "length", max(count - 1, 0))
 
 
 def test_a_repetition_penalty_is_that_of_transformers(model, llama):

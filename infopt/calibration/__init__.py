@@ -8,13 +8,13 @@ from typing import Any
 
 from infopt import plugins
 from infopt.cache import content_key
-from infopt.calibration.samples import Sample, read_samples
 from infopt.errors import UsageError
 from infopt.ir import QuantizedWeight
 from infopt.ir.analysis import signature
 from infopt.pipeline.base import Context
 from infopt.runtime.scheduler import MAX_RUNNING
 from infopt.runtime.text import TextFiles, Tokenizer
+from infopt.samples import Sample, read_samples
 
 _log = logging.getLogger("infopt")
 
@@ -101,7 +101,9 @@ def _written_by_model(tokenizer: Tokenizer | None, context: Context, backend: st
         written = []
         for first in context.progress.track(range(0, len(starts), MAX_RUNNING), "Writing calibration text"):
             batch = starts[first : first + MAX_RUNNING]
-            results = model.generate_batch(batch, _WRITTEN_TOKENS, seed=context.seed + first, **sampling)
+            results = model.generate_batch(
+                batch, _WRITTEN_TOKENS, seed=context.seed + first, speculate=False, **sampling
+            )
             written += [start + result.token_ids for start, result in zip(batch, results, strict=True)]
         return json.dumps(written).encode()
 

@@ -4,7 +4,7 @@ import logging
 
 import typer
 
-from infopt.cli import compiling, running
+from infopt.cli import compiling, measuring, running
 from infopt.cli.display import NoticeHandler
 from infopt.version import VERSION
 
@@ -12,8 +12,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command("compile")(compiling.compile_model)
 app.command("run")(running.run)
 app.command("chat")(running.chat)
-app.command("bench")(running.bench)
-app.command("eval")(running.evaluate)
+app.command("bench")(measuring.bench)
+app.command("eval")(measuring.evaluate)
 app.command("inspect")(compiling.inspect)
 app.command("passes")(compiling.passes)
 app.command("cache")(compiling.cache)

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import rich.progress
@@ -18,6 +19,10 @@ from infopt.progress import Progress
 
 T = TypeVar("T")
 
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="An artifact.")]
+Backend = Annotated[str, typer.Option(help="tvm or ort; auto is the one that the artifact was compiled for.")]
+Rebuild = Annotated[bool, typer.Option("--rebuild", help="Ignore the artifact's native code, and build it again.")]
+Draft = Annotated[Path | None, typer.Option(metavar="DIR", help="A smaller model's artifact, to draft tokens.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Threads = Annotated[int | None, typer.Option(help="Threads to use. [default: every CPU this process may run on]")]
 Device = Annotated[str, typer.Option(help="Where the model runs: cpu.")]
@@ -70,3 +75,7 @@ def print_json(result: Any) -> None:
 
 def mebibytes(size: int) -> str:
     return f"{size / 2**20:,.1f} MiB"
+
+
+def acceptance(proposed: dict[str, int], accepted: dict[str, int]) -> str:
+    return ", ".join(f"{name} {accepted.get(name, 0):,} of {count:,}" for name, count in sorted(proposed.items()))

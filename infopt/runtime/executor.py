@@ -108,7 +108,7 @@ class Executor(ABC):
             self._positions.update({placement.slot: placement.entry_positions for placement in placements})
         return result
 
-    def keep(self, slot: int, entries: Sequence[int]) -> None:
+    def keep(self, slot: int, entries: Sequence[int] | Integers) -> None:
         """Keep only these entries, in rising order: an accepted path, a truncation or an eviction.
 
         They keep their positions. Keeping none frees the slot.

@@ -1,14 +1,33 @@
 """One prompt on its way to a result: what has been generated, and whether to stop."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from infopt.runtime.executor import Floats, Integers
+from infopt.runtime.executor import Result
 from infopt.runtime.sampling import GenerationOptions, Sampler
 from infopt.runtime.text import TextStream, Tokenizer
 
 FinishReason = Literal["stop", "length"]
+
+
+@dataclass
+class Drafting:
+    """What speculation did. A token that several drafters guessed counts for each."""
+
+    proposed: dict[str, int] = field(default_factory=dict)
+    accepted: dict[str, int] = field(default_factory=dict)
+    extra_tokens: int = 0
+    """Those beyond one for each step."""
+    plain_seconds: float = 0.0
+    """An estimate, from the step costs measured so far, of what the same tokens would have taken one at a time."""
+
+    def count(self, proposed: list[str], accepted: list[str], extra_tokens: int, plain_seconds: float) -> None:
+        for totals, names in ((self.proposed, proposed), (self.accepted, accepted)):
+            for name in names:
+                totals[name] = totals.get(name, 0) + 1
+        self.extra_tokens += extra_tokens
+        self.plain_seconds += plain_seconds
 
 
 @dataclass(frozen=True)
@@ -22,6 +41,9 @@ class Stats:
     """After the first token."""
     steps: int
     """Decode steps, which are those after the first token."""
+    decode_tokens: int
+    """The tokens that those steps gave, an EOS included."""
+    drafting: Drafting
 
 
 @dataclass(frozen=True)
@@ -42,6 +64,8 @@ class Request:
         """The prompt and then the output."""
         self.pieces: list[str] = []
         self.sampler = Sampler(options)
+        self.drafting = Drafting()
+        self._speculate = options.speculate
         self._prompt_length = len(prompt)
         self._limit = min(len(prompt) + options.max_new_tokens, context)
         self._eos = set() if options.ignore_eos else set(options.eos_token_id)
@@ -50,12 +74,22 @@ class Request:
         self._started = self._first_choice = self._last_choice = 0.0
         self.finish_reason: FinishReason | None = "length" if len(prompt) >= self._limit else None
 
+    @property
+    def room(self) -> int:
+        """The most tokens that it may yet take."""
+        return self._limit - len(self.tokens)
+
+    @property
+    def wants_drafts(self) -> bool:
+        return self._speculate and self._choices > 0
+
     def start(self, cached: int) -> None:
         self._cached, self._started = cached, time.perf_counter()
 
-    def advance(self, logits: Floats, token_ids: Integers | None) -> None:
-        """Choose the next token from the last one's logits."""
-        token = self.sampler.choose(logits, token_ids, self.tokens)
+    def advance(self, result: Result, row: int) -> int:
+        """Choose the next token from the last one's row of a step's result."""
+        token_ids = None if result.token_ids is None else result.token_ids[row]
+        token = self.sampler.choose(result.logits[row], token_ids, self.tokens)
         if token not in self._eos:
             self.tokens.append(token)
             if self._text:
@@ -69,9 +103,12 @@ class Request:
         self._last_choice, self._choices = time.perf_counter(), self._choices + 1
         if self._choices == 1:
             self._first_choice = self._last_choice
+        return token
 
     def result(self) -> Generation:
         assert self.finish_reason is not None
         prefill, decode = self._first_choice - self._started, self._last_choice - self._first_choice
-        stats = Stats(self._prompt_length, self._cached, prefill, decode, max(self._choices - 1, 0))
+        tokens = max(self._choices - 1, 0)
+        steps = tokens - self.drafting.extra_tokens
+        stats = Stats(self._prompt_length, self._cached, prefill, decode, steps, tokens, self.drafting)
         return Generation("".join(self.pieces), self.tokens[self._prompt_length :], self.finish_reason, stats)

@@ -34,7 +34,7 @@ class GenerationOptions(Options):
     eos_token_id: Many[int] = ()
     ignore_eos: bool = False
     speculate: bool = True
-    """Allow speculative decoding. No drafter exists yet, so both values decode one token at a time."""
+    """Verify drafted tokens with each step. That changes the speed, not the tokens."""
 
     @classmethod
     def subject(cls) -> str:
@@ -58,6 +58,8 @@ class Sampler:
 
     def choose(self, logits: Floats, token_ids: Integers | None, history: Sequence[int]) -> int:
         """`logits` cover the vocabulary, or else are the greatest ones and belong to `token_ids`."""
+        if token_ids is not None:  # Others in the step may have asked for more, which must not change how ties fall.
+            logits = logits[: self.top_k or None]
         if self.top_k == 1 and token_ids is not None:
             best = 0
         elif self._options.temperature == 0:

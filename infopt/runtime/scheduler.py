@@ -1,9 +1,13 @@
-"""Fills steps from requests: decoding tokens first, then as much prompt as there is room for."""
+"""Fills steps from requests: decoding tokens first, then as much prompt as there is room for.
+
+A request that decodes alone fills its step with drafts. Several already share each read of the weights.
+"""
 
 from collections import deque
 
 from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Span
 from infopt.runtime.request import Request
+from infopt.runtime.speculation import Speculator
 
 MAX_RUNNING = 16
 
@@ -11,8 +15,8 @@ MAX_RUNNING = 16
 class Scheduler:
     """The slot of the last request to finish keeps its cache, so the next turn of a chat starts where that ended."""
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+    def __init__(self, executor: Executor, speculator: Speculator) -> None:
+        self._executor, self._speculator = executor, speculator
         self._waiting: deque[Request] = deque()
         self._running: dict[int, Request] = {}
         self._idle: dict[int, list[int]] = {}
@@ -44,11 +48,20 @@ class Scheduler:
         while self._waiting and len(self._running) < MAX_RUNNING:
             self._admit(self._waiting.popleft())
         spans = self._pick()
+        first = self._running[spans[0].slot]
+        if len(spans) == 1 and len(spans[0].tokens) == 1 and first.wants_drafts:
+            self._speculator.step(spans[0].slot, first)
+            if first.finish_reason:
+                self.release(first)
+        else:
+            self._run(spans)
+
+    def _run(self, spans: list[Span]) -> None:
         choosing = [self._running[span.slot] for span in spans if span.wanted]
         needs = [request.sampler.top_k for request in choosing]
         result = self._executor.step(spans, top_k=max(needs, default=0) if all(needs) else 0)
         for row, request in enumerate(choosing):
-            request.advance(result.logits[row], None if result.token_ids is None else result.token_ids[row])
+            request.advance(result, row)
             if request.finish_reason:
                 self.release(request)
 

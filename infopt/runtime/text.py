@@ -41,6 +41,9 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._files.chat_template is not None
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         try:
             return self._tokenizer.encode(text, add_special_tokens=special_tokens).ids

@@ -73,6 +73,18 @@ def test_bench_reports_every_measure(cli, artifact, monkeypatch):
     assert "of the" in cli("bench", artifact, "--rounds", 1).out
 
 
+def test_bench_compares_speculation_with_plain_decoding(cli, artifact, tmp_path):
+    (tmp_path / "prompts.txt").write_text("Hello\nHello\nHello\n")
+    words = ("bench", artifact, "--prompts", tmp_path / "prompts.txt", "--draft", artifact)
+    found = json.loads(cli(*words, "--json").out)
+    assert (found["prompts"], found["identical"]) == (3, 3)
+    assert all(count <= found["proposed"][name] for name, count in found["accepted"].items())
+    assert "Tokens per step" in cli(*words).out
+    (tmp_path / "prompts.txt").write_text("Hello\n" + "x" * 300)
+    with pytest.raises(UsageError, match=r"Prompt 2: .*context holds 256"):
+        cli(*words)
+
+
 def test_passes_lists_options_with_defaults(cli):
     assert "bits=8" in cli("passes").out
     assert json.loads(cli("passes", "--json").out)[0]["name"] == "quantize"

@@ -4,8 +4,8 @@ import json
 import datasets
 import pytest
 
-from infopt.calibration.samples import MAX_SAMPLES, read_samples
 from infopt.errors import UsageError
+from infopt.samples import MAX_SAMPLES, read_prompts, read_samples
 
 TEXTS = ["Café au lait, s'il vous plaît.", 'She said "no"; he went.']
 CHAT = [{"role": "user", "content": "Hi there"}, {"role": "assistant", "content": "Hello"}]
@@ -79,3 +79,24 @@ def test_the_text_is_told_from_the_other_fields(tmp_path):
     assert read_samples(tmp_path / "one.json") == ["One text."]
     with pytest.raises(UsageError, match="item 1 is bytes"):
         read_samples([b"Hi"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "Why so?\r\n\r\nAnd how?\r\n"),
+        ("a.jsonl", '{"turns": ["Why so?", "Go on."]}\n\n{"prompt": "And how?", "answer": "Like this."}'),
+        ("a.csv", "id,question\n1,Why so?\nq2,\n3,And how?"),
+    ],
+)
+def test_prompts_are_read_one_to_a_row(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content.encode("utf-16"))
+    assert read_prompts(tmp_path / name) == ["Why so?", "And how?"]
+
+
+@pytest.mark.parametrize(
+    "content", ['{"question": "Why so?", "choices": ["a", "b"]}', '{"turns": ["Why so?", "Go on."]}']
+)
+def test_one_object_is_one_prompt(content, tmp_path):
+    (tmp_path / "a.json").write_text(content)
+    assert read_prompts(tmp_path / "a.json") == ["Why so?"]

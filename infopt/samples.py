@@ -1,11 +1,11 @@
-"""Reads calibration data in the forms that people have it in."""
+"""Reads calibration data and prompts in the forms that people have them in."""
 
 import csv
 import io
 import itertools
 import json
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from infopt.files import read_text
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_SAMPLES = 4096
-"""Later samples are not read. This many hold far more tokens than a pass uses."""
+"""Later calibration samples are not read. This many hold far more tokens than a pass uses."""
 
 Sample = str | list[dict[str, str]] | list[int]
 """A text, a conversation, or token ids."""
@@ -23,6 +23,7 @@ _Rows = Iterator[tuple[str, Any]]
 """Each row, after where to find it."""
 
 _DATASET = "hf:"
+_PROMPT_FIELDS = ("turns", "prompt", "question")
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -31,7 +32,7 @@ def read_samples(source: Any) -> list[Sample]:
     if isinstance(source, str | Path) and str(source).startswith(_DATASET):
         rows = _dataset_rows(*str(source).removeprefix(_DATASET).split(":", 1))
     elif isinstance(source, str | Path):
-        rows = _file_rows(Path(source))
+        rows = _file_rows(Path(source), "calibration file", _as_one_text)
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):
         rows = ((f"Calibration item {number}", row) for number, row in enumerate(source, 1))
     else:
@@ -40,6 +41,23 @@ def read_samples(source: Any) -> list[Sample]:
     if not samples:
         raise UsageError(f"The calibration data{f' in {source}' if isinstance(source, str | Path) else ''} is empty.")
     return samples
+
+
+def read_prompts(path: Path) -> list[Sample]:
+    """A plain text file has a prompt on each line. Of a row with `turns`, as in MT-Bench, the first is the prompt."""
+    prompts = []
+    for place, row in _file_rows(path, "prompt file", _as_lines):
+        if isinstance(row, Mapping) and (key := next(filter(row.__contains__, _PROMPT_FIELDS), None)):
+            row = row[key] or ""
+            if key == "turns" and isinstance(row, list) and not _is_conversation(row):
+                row = row[0]
+        if prompt := _sample(row, place):
+            prompts.append(prompt)
+        if len(prompts) > MAX_SAMPLES:
+            raise UsageError(f"{path} has more than the limit of {MAX_SAMPLES:,} prompts.")
+    if not prompts:
+        raise UsageError(f"{path} has no prompts.")
+    return prompts
 
 
 def _dataset_rows(name: str, config: str | None = None) -> _Rows:
@@ -56,8 +74,8 @@ def _dataset_rows(name: str, config: str | None = None) -> _Rows:
         raise UsageError(f"Cannot read the dataset {name}: {first_line(error)}") from error
 
 
-def _file_rows(path: Path) -> _Rows:
-    text, kind = read_text(path, "calibration file", MAX_FILE_BYTES), path.suffix.lower()
+def _file_rows(path: Path, what: str, plain: Callable[[str, Path], _Rows]) -> _Rows:
+    text, kind = read_text(path, what, MAX_FILE_BYTES), path.suffix.lower()
     if not text.strip():
         return iter(())
     if kind in (".jsonl", ".ndjson") and not text.lstrip().startswith("["):
@@ -66,7 +84,15 @@ def _file_rows(path: Path) -> _Rows:
         return _json_items(text, path)
     if kind in (".csv", ".tsv"):
         return _table_rows(text, path)
-    return iter([(str(path), "\n".join(line.rstrip() for line in text.split("\n") if line.strip()))])
+    return plain(text, path)
+
+
+def _as_one_text(text: str, path: Path) -> _Rows:
+    yield str(path), "\n".join(line.rstrip() for line in text.split("\n") if line.strip())
+
+
+def _as_lines(text: str, path: Path) -> _Rows:
+    return ((f"Line {number} of {path}", line) for number, line in enumerate(text.split("\n"), 1))
 
 
 def _json_lines(text: str, path: Path) -> _Rows:
@@ -85,11 +111,16 @@ def _json_items(text: str, path: Path) -> _Rows:
         if error.msg == "Extra data":
             return _json_lines(text, path)
         raise UsageError(f"Line {error.lineno} of {path} is not JSON: {error.msg}.") from None
-    if isinstance(items, dict) and "messages" not in items and not isinstance(items.get("text"), str):
+    if isinstance(items, dict) and not _is_one_row(items):
         lists = [value for value in items.values() if isinstance(value, list)]
         items = lists[0] if len(lists) == 1 else items
     is_many = isinstance(items, list) and not _is_conversation(items)
     return ((f"Item {number} of {path}", item) for number, item in enumerate(items if is_many else [items], 1))
+
+
+def _is_one_row(fields: dict[str, Any]) -> bool:
+    has_text = any(isinstance(fields.get(key), str) for key in ("text", *_PROMPT_FIELDS))
+    return has_text or "messages" in fields or "turns" in fields
 
 
 def _table_rows(text: str, path: Path) -> _Rows:

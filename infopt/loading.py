@@ -1,0 +1,77 @@
+"""Makes a model of an artifact: finds its build, opens an executor and gives it its drafters."""
+
+from pathlib import Path
+
+from infopt.artifact.builds import current_build
+from infopt.artifact.folder import WEIGHTS, Artifact
+from infopt.artifact.tensors import map_tensors
+from infopt.backend import Backend, choose_backend, choose_threads
+from infopt.errors import UsageError
+from infopt.files import PathLike
+from infopt.model import Model
+from infopt.runtime.executor import Executor
+from infopt.runtime.speculation.draft_model import DraftModel
+from infopt.runtime.speculation.drafter import Drafter
+from infopt.runtime.speculation.lookup import Lookup
+from infopt.runtime.speculation.recycling import Recycling
+from infopt.runtime.text import Tokenizer
+
+
+def load(
+    path: PathLike,
+    *,
+    threads: int | None = None,
+    backend: str = "auto",
+    device: str = "cpu",
+    rebuild: bool = False,
+    draft: PathLike | None = None,
+) -> Model:
+    """Open an artifact.
+
+    Args:
+        threads: The default is every CPU that the process may run on.
+        backend: "auto" is the one that the artifact was compiled for. Another is built now.
+        rebuild: Ignore the artifact's build and make a new one. A TVM build is native code, so use this for an
+            artifact from someone you do not trust.
+        draft: A smaller model's artifact, with the same vocabulary, to draft tokens. It runs on the same backend.
+    """
+    artifact, smaller = Artifact.open(path), None if draft is None else Artifact.open(draft)
+    if smaller:
+        _require_same_vocabulary(artifact, smaller)
+    return open_model(artifact, threads, backend, device, rebuild, smaller)
+
+
+def open_model(
+    artifact: Artifact,
+    threads: int | None,
+    backend: str,
+    device: str,
+    rebuild: bool = False,
+    draft: Artifact | None = None,
+) -> Model:
+    count = choose_threads(threads)
+    chosen = choose_backend(artifact.manifest.backend if backend == "auto" else backend, device)
+    executor, build = _open_executor(artifact, chosen, count, rebuild)
+    drafters: list[Drafter] = [Lookup(), Recycling()]
+    if draft:
+        drafters.append(DraftModel(_open_executor(draft, chosen, count, rebuild)[0], executor.signature.vocabulary))
+    return Model(artifact, executor, build, chosen.name, count, drafters)
+
+
+def _open_executor(artifact: Artifact, backend: Backend, threads: int, rebuild: bool) -> tuple[Executor, Path]:
+    build = current_build(artifact, backend, rebuild)
+    return backend.open(build, artifact.manifest.signature, map_tensors(artifact.folder / WEIGHTS), threads), build
+
+
+def _require_same_vocabulary(main: Artifact, draft: Artifact) -> None:
+    """By the tokenizers where both have one, since embedding tables are often padded to different sizes."""
+    refusal = f"{draft.folder} cannot draft for {main.folder}, since its vocabulary is another"
+    texts = main.text_files, draft.text_files
+    if all(text.tokenizer for text in texts):
+        ours, theirs = (Tokenizer(text).vocabulary() for text in texts)
+        if differing := ours.items() ^ theirs.items():
+            piece = min(differing, key=lambda item: item[::-1])[0]
+            ids = [f"token {each[piece]}" if piece in each else "missing" for each in (theirs, ours)]
+            raise UsageError(f"{refusal}: {piece!r} is {ids[0]} in the draft and {ids[1]} in the model.")
+    elif len({*(sizes := [each.manifest.signature.vocabulary for each in (draft, main)])}) > 1:
+        raise UsageError(f"{refusal}: it has {sizes[0]:,} tokens, and the model has {sizes[1]:,}.")

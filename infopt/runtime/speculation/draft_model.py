@@ -1,0 +1,53 @@
+"""Guesses what a smaller model with the same vocabulary predicts (Leviathan et al., 2023; Chen et al., 2023)."""
+
+from infopt.errors import NumericalError
+from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Span
+from infopt.runtime.speculation.drafter import CANDIDATES, Drafter, Guess, Kind, Path, likeliest
+
+_SLOT = 0
+
+
+class DraftModel(Drafter):
+    """It reads the sequence only when it is asked to guess, so it costs nothing while it is passed over."""
+
+    name = "model"
+    is_costly = True
+
+    def __init__(self, executor: Executor, vocabulary: int) -> None:
+        """`vocabulary` is the main model's. Either's may be padded past the tokenizer's."""
+        self._executor, self._vocabulary = executor, vocabulary
+        self.reset()
+
+    def reset(self) -> None:
+        self._tokens: list[int] = []
+        self._cached: list[int] = []
+        self._executor.keep(_SLOT, ())
+
+    def begin(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+
+    def guess(self, path: Path) -> list[Guess]:
+        tokens, limits = [*self._tokens, *path], self._executor.signature
+        if len(tokens) > limits.max_context:
+            return []
+        shared = self._rewind_for(tokens)
+        new = [token if token < limits.vocabulary else 0 for token in tokens[shared:]]
+        for start in range(0, len(new), MAX_STEP_TOKENS):
+            try:
+                result = self._executor.step([Span(_SLOT, new[start : start + MAX_STEP_TOKENS])], CANDIDATES)
+            except NumericalError as error:
+                raise NumericalError("The draft model computed NaN or infinite logits. Run without it.") from error
+        (prediction,) = likeliest(result)
+        return [(token, (int(9.99 * share),)) for token, share in prediction if token < self._vocabulary]
+
+    def trust(self, kind: Kind) -> float:
+        (tenths,) = kind
+        return 2.5 + 0.4 * tenths
+
+    def _rewind_for(self, tokens: list[int]) -> int:
+        """Cut the cache to what it shares with `tokens`, short of the last one, and return that length."""
+        most = min(self._executor.length(_SLOT), len(tokens) - 1)
+        shared = next((index for index in range(most) if self._cached[index] != tokens[index]), most)
+        self._executor.keep(_SLOT, range(shared))
+        self._cached = tokens
+        return shared

@@ -1,0 +1,44 @@
+"""Guesses that the text repeats itself: finds the longest earlier match of its end, and offers what came next.
+
+This is prompt lookup (Saxena, 2023) with the longest match, as in SAM-Decoding (Hu et al., 2024). Tokens are kept as
+the characters of a string, whose search is faster than any index that Python could keep up.
+"""
+
+import math
+
+from infopt.runtime.speculation.drafter import Drafter, Guess, Kind, Path
+
+_LENGTHS = (1, 2, 3, 4, 6, 9, 14)
+_OCCURRENCES = 2
+
+
+class Lookup(Drafter):
+    name = "lookup"
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._tokens: list[int] = []
+        self._text = ""
+
+    def begin(self, tokens: list[int]) -> None:
+        known = self._text if tokens is self._tokens else ""
+        self._tokens, self._text = tokens, known + "".join(map(chr, tokens[len(known) :]))
+
+    def guess(self, path: Path) -> list[Guess]:
+        text = self._text + "".join(map(chr, path))
+        matched, after = 0, len(text) - 1
+        for length in _LENGTHS:
+            if length > after or (start := text.rfind(text[-length:], 0, after)) < 0:
+                break
+            matched, after = length, start + length
+        guesses: list[Guess] = []
+        while matched and after >= matched and len(guesses) < _OCCURRENCES:
+            guesses.append((ord(text[after]), (matched, len(guesses))))
+            after = text.rfind(text[-matched:], 0, after - 1) + matched  # Less than `matched` if there is none.
+        return guesses
+
+    def trust(self, kind: Kind) -> float:
+        matched, occurrence = kind
+        return 0.8 if occurrence else 1.5 + 1.05 * math.log(matched)

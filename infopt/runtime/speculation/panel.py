@@ -1,0 +1,99 @@
+"""Asks the drafters, and turns their guesses into probabilities that experience keeps calibrated.
+
+A token's score is the sum of a weight for each guess that names it. A softmax over the guessed tokens and "none of
+them" gives the probabilities, so agreement raises a token and a strong rival lowers it. Each outcome moves the weights
+by one gradient step. The root's guesses are scored even when none is sent to the model, so drafting that has backed
+off comes back when the text allows.
+"""
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from infopt.runtime.speculation.drafter import Drafter, Guess, Kind, Path
+
+_BASE_SCORE = -3.5
+_FIRST_CERTAINTY, _MOST_CERTAINTY = 4.0, 30.0
+"""A weight's step is its error over the information seen so far, which is capped so that it follows new text."""
+_GREATEST_SCORE = 30
+_PATIENCE = 100
+"""Steps for which a costly drafter is passed over before one of its timings is forgotten."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ballot:
+    """The guesses at one node."""
+
+    guesses: dict[Drafter, list[Guess]]
+    probabilities: dict[int, float]
+
+    def backers(self, token: int) -> list[str]:
+        return [each.name for each, guesses in self.guesses.items() if any(guess[0] == token for guess in guesses)]
+
+
+@dataclass(slots=True)
+class _Weight:
+    value: float
+    certainty: float = _FIRST_CERTAINTY
+
+
+@dataclass
+class _Record:
+    """How a costly drafter has done."""
+
+    accuracy: float = 0.7
+    times: deque[float] = field(default_factory=lambda: deque([0.0, 0.0], maxlen=9))
+    """The median is taken, since a first guess also reads the prompt. The zeros make sure that it is tried."""
+    idle_steps: int = 0
+
+
+class Panel:
+    def __init__(self, drafters: Sequence[Drafter]) -> None:
+        self._weights: dict[Drafter, dict[Kind, _Weight]] = {drafter: {} for drafter in drafters}
+        self._cheap = [drafter for drafter in drafters if not drafter.is_costly]
+        self._records = {drafter: _Record() for drafter in drafters if drafter.is_costly}
+
+    def begin(self, tokens: list[int]) -> None:
+        for drafter in self._weights:
+            drafter.begin(tokens)
+        for record in self._records.values():  # A drafter that is passed over slowly earns another trial.
+            record.accuracy, record.idle_steps = min(record.accuracy + 0.0005, 1), record.idle_steps + 1
+            if record.idle_steps % _PATIENCE == 0:
+                record.times.append(0)
+
+    def ask(self, path: Path, worth: float) -> Ballot:
+        """`worth` is the seconds that a certain guess here would save."""
+        guesses = {drafter: drafter.guess(path) for drafter in self._cheap}
+        probabilities = self._probabilities(guesses)
+        for drafter, record in self._records.items():
+            if worth * (record.accuracy - max(probabilities.values(), default=0)) > statistics.median(record.times):
+                start = time.perf_counter()
+                guesses[drafter] = drafter.guess(path)
+                record.times.append(time.perf_counter() - start)
+                probabilities, record.idle_steps = self._probabilities(guesses), 0
+        return Ballot(guesses, probabilities)
+
+    def learn(self, ballot: Ballot, outcome: int) -> None:
+        for drafter, guesses in ballot.guesses.items():
+            weights = self._weights[drafter]
+            for token, kind in guesses:
+                weight, expected = weights[kind], ballot.probabilities[token]
+                weight.certainty = min(weight.certainty + expected * (1 - expected), _MOST_CERTAINTY)
+                weight.value += ((token == outcome) - expected) / weight.certainty
+            if guesses and (record := self._records.get(drafter)):
+                record.accuracy += 0.03 * ((guesses[0][0] == outcome) - record.accuracy)
+
+    def _probabilities(self, guesses: dict[Drafter, list[Guess]]) -> dict[int, float]:
+        scores: dict[int, float] = {}
+        for drafter, own in guesses.items():
+            weights = self._weights[drafter]
+            for token, kind in own:
+                if kind not in weights:
+                    weights[kind] = _Weight(drafter.trust(kind))
+                scores[token] = scores.get(token, _BASE_SCORE) + weights[kind].value
+        odds = {token: math.exp(min(score, _GREATEST_SCORE)) for token, score in scores.items()}
+        total = 1 + sum(odds.values())
+        return {token: each / total for token, each in odds.items()}

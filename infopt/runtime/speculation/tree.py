@@ -1,0 +1,49 @@
+"""Grows one tree from all drafters, likeliest node first (EAGLE-2, Li et al., 2024; OPT-Tree, Wang et al., 2024)."""
+
+import heapq
+from dataclasses import dataclass, field
+
+from infopt.runtime.speculation.controller import Controller
+from infopt.runtime.speculation.drafter import Path
+from infopt.runtime.speculation.panel import Ballot, Panel
+
+
+@dataclass(slots=True)
+class Node:
+    token: int
+    parent: int = -1
+    path: Path = ()
+    probability: float = 1.0
+    """That the model takes the whole path."""
+    drafters: list[str] = field(default_factory=list)
+    ballot: Ballot | None = None
+    """The guesses at what follows."""
+
+
+def grow(root: int, panel: Panel, controller: Controller, depth: int) -> list[Node]:
+    """The nodes worth verifying, no more than `depth` below the root. A parent comes before its children."""
+    nodes = [Node(root)]
+    frontier: list[tuple[float, int, int]] = []
+    while True:
+        node, least = nodes[-1], controller.least_probability(len(nodes))
+        if len(node.path) < depth and (node.probability > least or not node.path):
+            node.ballot = panel.ask(node.path, node.probability * controller.token_seconds)
+            for token, probability in node.ballot.probabilities.items():
+                heapq.heappush(frontier, (-node.probability * probability, len(nodes) - 1, token))
+        if not frontier or -frontier[0][0] <= least:
+            return _likeliest_path_first(nodes[: controller.best_size([node.probability for node in nodes])])
+        negated, index, token = heapq.heappop(frontier)
+        parent = nodes[index]
+        assert parent.ballot
+        nodes.append(Node(token, index, (*parent.path, token), -negated, parent.ballot.backers(token)))
+
+
+def _likeliest_path_first(nodes: list[Node]) -> list[Node]:
+    """Depth first, so that the accepted entries usually lie together in the cache already and need not be moved."""
+    lineages: list[tuple[int, ...]] = []
+    for index, node in enumerate(nodes):
+        lineages.append((*lineages[node.parent], index) if index else ())
+    order = sorted(range(len(nodes)), key=lineages.__getitem__)
+    for node in nodes[1:]:
+        node.parent = order.index(node.parent)
+    return [nodes[index] for index in order]

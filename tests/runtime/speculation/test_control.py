@@ -1,0 +1,99 @@
+"""The panel, the tree and the controller on a simulated machine, with a drafter whose accuracy is known."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from infopt.runtime.speculation import panel as panel_module
+from infopt.runtime.speculation.controller import Controller
+from infopt.runtime.speculation.costs import SIZES, StepCosts
+from infopt.runtime.speculation.drafter import Drafter
+from infopt.runtime.speculation.panel import Panel
+from infopt.runtime.speculation.tree import grow
+
+RIGHT, WRONG = 1, 2
+
+
+class Simulation(Drafter):
+    """Always guesses RIGHT, which is what the model takes with probability `accuracy`."""
+
+    name = "simulated"
+
+    def __init__(self, slope, guess_seconds=0):
+        self.slope, self.guess_seconds, self.is_costly = slope, guess_seconds, guess_seconds > 0
+        self.rng, self.controller, self.panel, self.clock = random.Random(0), Controller(), Panel([self]), 0
+
+    def begin(self, tokens): ...
+
+    def reset(self): ...
+
+    def guess(self, path):
+        self.clock += self.guess_seconds
+        return [(RIGHT, ())]
+
+    def trust(self, kind):
+        return 3.5
+
+    def cost(self, size):
+        return 1 + self.slope * (size - 1)
+
+    def speed_up(self, accuracy, steps=1500):
+        tokens, start = 0, self.clock
+        for _ in range(steps):
+            began = self.clock
+            self.panel.begin([])
+            nodes = grow(0, self.panel, self.controller, depth=99)
+            for taken, node in enumerate(nodes, 1):  # noqa: B007
+                outcome = RIGHT if self.rng.random() < accuracy else WRONG
+                if node.ballot:
+                    self.panel.learn(node.ballot, outcome)
+                if outcome == WRONG:
+                    break
+            seconds = self.cost(len(nodes)) * self.rng.lognormvariate(0, 0.1)
+            self.controller.record(len(nodes), taken, self.clock - began, seconds)
+            tokens, self.clock = tokens + taken, self.clock + self.cost(len(nodes))
+        return tokens / (self.clock - start)
+
+
+@pytest.mark.parametrize("slope", [0.05, 0.15, 0.4, 1.0])
+@pytest.mark.parametrize("accuracy", [0.02, 0.3, 0.6, 0.9])
+def test_the_speed_is_near_that_of_the_best_fixed_size(accuracy, slope):
+    machine = Simulation(slope)
+    machine.speed_up(accuracy, steps=300)
+    best = max((1 - accuracy**size) / (1 - accuracy) / machine.cost(size) for size in SIZES)
+    assert machine.speed_up(accuracy) > 0.94 * best
+
+
+def test_drafting_backs_off_and_comes_back():
+    machine = Simulation(slope=0.3)
+    machine.speed_up(0, steps=200)
+    assert machine.speed_up(0) == 1
+    assert machine.speed_up(0.9) > 1.6
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "guess_seconds", "least"), [(0.02, 0.3, 0.97), (0.9, 2, 0.97), (0.8, 0.1, 0.9 * 1.84)]
+)
+def test_a_costly_drafter_is_asked_only_where_it_pays(accuracy, guess_seconds, least, monkeypatch):
+    """In the last case the best fixed size is 4, with 2.95 tokens in the time of 1.6 plain steps."""
+    machine = Simulation(0.1, guess_seconds)
+    monkeypatch.setattr(panel_module, "time", SimpleNamespace(perf_counter=lambda: machine.clock))
+    machine.speed_up(accuracy, steps=200)
+    assert machine.speed_up(accuracy) > least
+
+
+def test_a_costly_drafter_that_started_slowly_is_tried_again(monkeypatch):
+    machine = Simulation(0.1, guess_seconds=3)
+    monkeypatch.setattr(panel_module, "time", SimpleNamespace(perf_counter=lambda: machine.clock))
+    machine.speed_up(0.8, steps=50)
+    machine.guess_seconds = 0.1
+    assert machine.speed_up(0.8) > 1.5
+
+
+@pytest.mark.parametrize("stall", [3, 30])
+def test_a_stall_is_not_taken_for_the_cost_of_a_size(stall):
+    costs = StepCosts()
+    for step, size in enumerate([1, 4, 2] * 10):
+        costs.measure(size, (1 + 0.12 * (size - 1)) * (stall if step in (0, 16) else 1))
+    assert (costs.plain_seconds, costs.relative[4]) == pytest.approx((1, 1.36), rel=0.05)
