@@ -1,0 +1,52 @@
+"""Times speculative against plain decoding on each of Spec-Bench's six tasks (Xia et al., 2024).
+
+    python benchmarks/speculation.py ARTIFACT --prompts question.jsonl
+
+The file has the tasks one after another, in equal numbers. docs/performance.md has the method.
+"""
+
+import argparse
+from pathlib import Path
+
+import infopt
+from infopt.cli.display import Bars, acceptance
+from infopt.samples import read_prompts
+from infopt.speed_up import SpeedUp, compare
+
+TASKS = ["conversation", "translation", "summarization", "QA", "maths", "RAG"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("artifact", type=Path)
+    parser.add_argument("--prompts", type=Path, required=True)
+    parser.add_argument("--each", type=int, default=8, help="prompts to take, evenly spaced, from each task")
+    parser.add_argument("--draft", type=Path)
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--threads", type=int, default=2)
+    arguments = parser.parse_args()
+
+    prompts = read_prompts(arguments.prompts)
+    size = len(prompts) // len(TASKS)
+    if len(prompts) % len(TASKS) or not 0 < arguments.each <= size:
+        parser.error(f"{len(prompts)} prompts are not {len(TASKS)} equal tasks of at least {arguments.each}")
+    # Tasks take turns, so that none has drafters that are warmer than another's.
+    chosen = [
+        prompts[task * size + turn * size // arguments.each]
+        for turn in range(arguments.each)
+        for task in range(len(TASKS))
+    ]
+    model = infopt.load(arguments.artifact, threads=arguments.threads, backend=arguments.backend, draft=arguments.draft)
+    pairs = compare(model, chosen, 128, arguments.temperature, Bars())
+
+    print("| Task | Plain tok/s | Speed-up | Tokens a step | Same tokens | Drafts accepted |\n" + "|---" * 6 + "|")
+    for task, own in [*((task, pairs[number :: len(TASKS)]) for number, task in enumerate(TASKS)), ("all", pairs)]:
+        found = SpeedUp.of(own)
+        figures = f"{found.plain_tokens_per_second:.0f} | {found.ratio:.2f} | {found.tokens_per_step:.2f}"
+        counts = f"{found.identical} of {found.prompts} | {acceptance(found.proposed, found.accepted)}"
+        print(f"| {task} | {figures} | {counts} |")
+
+
+if __name__ == "__main__":
+    main()
