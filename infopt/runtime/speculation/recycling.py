@@ -32,7 +32,8 @@ class Recycling(Drafter):
         self._end = tuple(tokens[-_LENGTHS[0] :])
 
     def guess(self, path: Path) -> list[Guess]:
-        context, guesses = self._end + path, []
+        context = self._end + path
+        guesses: list[Guess] = []
         for length in _LENGTHS:
             if entry := self._table.get(context[-length:]):
                 is_repeated = entry[0] > 1
