@@ -52,7 +52,7 @@ class Speculator:
             proposed=[name for node in nodes for name in node.drafters],
             accepted=[name for index in taken for name in nodes[index].drafters],
             extra_tokens=len(taken) - 1,
-            plain_seconds=len(taken) * self._controller.costs.plain_seconds + choosing,
+            plain_seconds=len(taken) * (verified - start) / self._controller.costs.relative[len(nodes)] + choosing,
         )
 
     def _verify(self, slot: int, nodes: list[Node], top_k: int) -> Result:
