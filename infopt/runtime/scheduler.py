@@ -67,10 +67,7 @@ class Scheduler:
 
     def _admit(self, request: Request) -> None:
         slot, known = self._idle.popitem() if self._idle else (self.unused_slot(), [])
-        # The prompt's last token is always run, since its logits are not kept.
-        most = min(self._executor.length(slot), len(known), len(request.tokens) - 1)
-        shared = next((index for index in range(most) if known[index] != request.tokens[index]), most)
-        self._executor.keep(slot, range(shared))
+        shared = self._executor.rewind(slot, known, request.tokens)
         self._running[slot] = request
         request.start(shared)
 

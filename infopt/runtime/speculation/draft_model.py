@@ -30,7 +30,8 @@ class DraftModel(Drafter):
         tokens, limits = [*self._tokens, *path], self._executor.signature
         if len(tokens) > limits.max_context:
             return []
-        shared = self._rewind_for(tokens)
+        shared = self._executor.rewind(_SLOT, self._cached, tokens)
+        self._cached = tokens
         new = [token if token < limits.vocabulary else 0 for token in tokens[shared:]]
         for start in range(0, len(new), MAX_STEP_TOKENS):
             try:
@@ -43,11 +44,3 @@ class DraftModel(Drafter):
     def trust(self, kind: Kind) -> float:
         (tenths,) = kind
         return 2.5 + 0.4 * tenths
-
-    def _rewind_for(self, tokens: list[int]) -> int:
-        """Cut the cache to what it shares with `tokens`, short of the last one, and return that length."""
-        most = min(self._executor.length(_SLOT), len(tokens) - 1)
-        shared = next((index for index in range(most) if self._cached[index] != tokens[index]), most)
-        self._executor.keep(_SLOT, range(shared))
-        self._cached = tokens
-        return shared
