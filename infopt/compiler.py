@@ -6,6 +6,7 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -146,7 +147,8 @@ class Job:
         def calibrate() -> list[list[int]]:
             return self._calibration.sequences(start.text, context, self._backend.name)
 
-        context = Context(start.program, self.seed, Cache(), self.progress, compile_program, calibrate)
+        prompts = partial(self._calibration.prompts, start.text, start.program)
+        context = Context(start.program, self.seed, Cache(), self.progress, compile_program, calibrate, prompts)
         return context
 
 

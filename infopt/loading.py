@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from infopt.artifact.builds import current_build
-from infopt.artifact.folder import WEIGHTS, Artifact
+from infopt.artifact.folder import WEIGHTS, Artifact, read_draft_tables
 from infopt.artifact.tensors import map_tensors
 from infopt.backend import Backend, choose_backend, choose_threads
 from infopt.errors import UsageError
@@ -12,8 +12,10 @@ from infopt.model import Model
 from infopt.runtime.executor import Executor
 from infopt.runtime.speculation.draft_model import DraftModel
 from infopt.runtime.speculation.drafter import Drafter
+from infopt.runtime.speculation.head import Head
 from infopt.runtime.speculation.lookup import Lookup
 from infopt.runtime.speculation.recycling import Recycling
+from infopt.runtime.speculation.tables import Phrases
 from infopt.runtime.text import Tokenizer
 
 
@@ -53,6 +55,8 @@ def open_model(
     chosen = choose_backend(artifact.manifest.backend if backend == "auto" else backend, device)
     executor, build = _open_executor(artifact, chosen, count, rebuild)
     drafters: list[Drafter] = [Lookup(), Recycling()]
+    if tables := read_draft_tables(artifact.folder):
+        drafters += [Phrases(tables), Head(executor, tables)]
     if draft:
         drafters.append(DraftModel(_open_executor(draft, chosen, count, rebuild)[0], executor.signature.vocabulary))
     return Model(artifact, executor, build, chosen.name, count, drafters)

@@ -2,6 +2,7 @@
 
 from infopt.pipeline.base import Context, Pass, Record, Stage
 
+from .draft_heads import DraftHeads
 from .quantize import Quantize
 
-__all__ = ["Context", "Pass", "Quantize", "Record", "Stage"]
+__all__ = ["Context", "DraftHeads", "Pass", "Quantize", "Record", "Stage"]

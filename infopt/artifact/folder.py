@@ -5,21 +5,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import safetensors.numpy
+
 from infopt.artifact.manifest import MANIFEST, Manifest, damaged
 from infopt.artifact.staging import require_space, staged
 from infopt.cache import content_key
 from infopt.errors import UsageError
 from infopt.files import PathLike, user_path
+from infopt.runtime.speculation.tables import DraftTables
 from infopt.runtime.text import TextFiles
 
 GRAPHS = "graphs.json"
 WEIGHTS = "weights.safetensors"
+DRAFT_TABLES = "drafting.safetensors"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 BUILDS = "build"
 STAMP = "build.json"
 
-_OWN_NAMES = {MANIFEST, GRAPHS, WEIGHTS, TOKENIZER, CHAT_TEMPLATE, BUILDS, ".DS_Store"}
+_OWN_NAMES = {MANIFEST, GRAPHS, WEIGHTS, DRAFT_TABLES, TOKENIZER, CHAT_TEMPLATE, BUILDS, ".DS_Store"}
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,11 @@ class Artifact:
             (folder / BUILDS / backend).mkdir(parents=True)
             for file in build.iterdir():
                 shutil.copyfile(file, folder / BUILDS / backend / file.name)
+
+
+def read_draft_tables(folder: Path) -> DraftTables | None:
+    path = folder / DRAFT_TABLES
+    return DraftTables(**safetensors.numpy.load_file(path)) if path.exists() else None
 
 
 def write_text_files(text: TextFiles, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""A program as two files: its graphs as JSON and its weights as safetensors."""
+"""A program as files: its graphs as JSON, and its weights and any draft tables as safetensors."""
 
 import json
 from collections.abc import Mapping
@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import torch
 from numpy.typing import NDArray
 from torch import fx
 
-from infopt.artifact.folder import GRAPHS, WEIGHTS
+from infopt.artifact.folder import DRAFT_TABLES, GRAPHS, WEIGHTS, read_draft_tables
 from infopt.artifact.tensors import map_tensors, write_tensors
 from infopt.errors import InvalidProgramError
 from infopt.ir import FloatWeight, Program, QuantizedWeight, Weight, WeightName, ops, verify
@@ -28,13 +29,15 @@ def write_program(program: Program, folder: Path) -> None:
     (folder / GRAPHS).write_text(json.dumps(description), encoding="utf-8")
     tensors = {key: tensor for name, weight in program.weights.items() for key, tensor in weight.tensors(name).items()}
     write_tensors(folder / WEIGHTS, tensors)
+    if program.draft_tables:
+        (folder / DRAFT_TABLES).write_bytes(safetensors.numpy.save(vars(program.draft_tables)))
 
 
 def read_program(folder: Path) -> Program:
     description, arrays = json.loads((folder / GRAPHS).read_bytes()), map_tensors(folder / WEIGHTS)
     graphs = {name: _make_graph(graph) for name, graph in description["graphs"].items()}
     weights = {name: _make_weight(name, weight, arrays) for name, weight in description["weights"].items()}
-    program = Program(graphs, weights, description["max_context"])
+    program = Program(graphs, weights, description["max_context"], read_draft_tables(folder))
     verify(program)
     return program
 

@@ -9,12 +9,13 @@ from typing import Any
 from infopt import plugins
 from infopt.cache import content_key
 from infopt.errors import UsageError
-from infopt.ir import QuantizedWeight
+from infopt.ir import Program, QuantizedWeight
 from infopt.ir.analysis import signature
 from infopt.pipeline.base import Context
 from infopt.runtime.scheduler import MAX_RUNNING
+from infopt.runtime.signature import Signature
 from infopt.runtime.text import TextFiles, Tokenizer
-from infopt.samples import Sample, read_samples
+from infopt.samples import MAX_SAMPLES, Sample, read_samples
 
 _log = logging.getLogger("infopt")
 
@@ -64,8 +65,26 @@ class Calibration:
             )
         return chosen
 
+    def prompts(self, text: TextFiles, program: Program) -> list[list[int]]:
+        """A text is a user's message, if the model chats, and a lone text has one on each line."""
+        self.is_unused, samples = False, self._samples or []
+        tokenizer, vocabulary = Tokenizer(text) if text.tokenizer else None, signature(program).vocabulary
+        if len(samples) == 1 and isinstance(samples[0], str):
+            samples = [*filter(str.strip, samples[0].split("\n"))][:MAX_SAMPLES]
+        chats = tokenizer is not None and tokenizer.has_chat_template
+        encoded = (_encode(_as_prompt(sample, chats), tokenizer, vocabulary, reply=True) for sample in samples)
+        return [ids for ids in encoded if ids]
 
-def _encode(sample: Sample, tokenizer: Tokenizer | None, vocabulary: int) -> list[int]:
+
+def _as_prompt(sample: Any, chats: bool) -> Sample:
+    """A conversation loses the assistant's last answer."""
+    if isinstance(sample, str):
+        return [{"role": "user", "content": sample[:_MOST_CHARACTERS]}] if chats else sample
+    is_answered = len(sample) > 1 and isinstance(sample[-1], dict) and sample[-1]["role"] == "assistant"
+    return sample[:-1] if is_answered else sample
+
+
+def _encode(sample: Sample, tokenizer: Tokenizer | None, vocabulary: int, reply: bool = False) -> list[int]:
     items: Any = sample
     if isinstance(items[0], int):
         ids = items
@@ -74,7 +93,7 @@ def _encode(sample: Sample, tokenizer: Tokenizer | None, vocabulary: int) -> lis
     elif isinstance(sample, str):
         ids = tokenizer.encode(sample[:_MOST_CHARACTERS])
     elif tokenizer.has_chat_template:
-        ids = tokenizer.encode_chat(items, reply=False)
+        ids = tokenizer.encode_chat(items, reply)
     else:
         ids = tokenizer.encode("\n".join(message["content"] for message in items))
     if not all(0 <= token < vocabulary for token in ids):
@@ -83,13 +102,8 @@ def _encode(sample: Sample, tokenizer: Tokenizer | None, vocabulary: int) -> lis
 
 
 def _written_by_model(tokenizer: Tokenizer | None, context: Context, backend: str) -> list[list[int]]:
-    """Samples from a quick 8-bit build, after the bundled prompts or, with no tokenizer, after random ids."""
-    sizes, lines = signature(context.original), _bundled_prompts()
-    if tokenizer:
-        starts = [_encode_prompt(line, tokenizer)[: sizes.max_context // 2] for line in lines]
-    else:
-        generator = random.Random(context.seed)
-        starts = [[generator.randrange(sizes.vocabulary)] for _ in lines]
+    """Samples from a quick 8-bit build."""
+    starts = bundled_starts(tokenizer, signature(context.original), context.seed)
 
     def write() -> bytes:
         program = context.original.copy()
@@ -111,8 +125,16 @@ def _written_by_model(tokenizer: Tokenizer | None, context: Context, backend: st
     return json.loads(context.cache.remember(key, write))
 
 
-def _bundled_prompts() -> list[str]:
-    lines = resources.files(__package__).joinpath("prompts.txt").read_text("utf-8").splitlines()
+def bundled_starts(tokenizer: Tokenizer | None, sizes: Signature, seed: int) -> list[list[int]]:
+    """The bundled prompts or, with no tokenizer, as many random ids."""
+    lines, generator = bundled_lines(__package__, "prompts.txt"), random.Random(seed)
+    if tokenizer is None:
+        return [[generator.randrange(sizes.vocabulary)] for _ in lines]
+    return [_encode_prompt(line, tokenizer)[: sizes.max_context // 2] for line in lines]
+
+
+def bundled_lines(package: str, name: str) -> list[str]:
+    lines = resources.files(package).joinpath(name).read_text("utf-8").splitlines()
     return [line.replace("\\n", "\n") for line in lines if not line.startswith("# ")]
 
 

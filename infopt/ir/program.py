@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from infopt.cache import content_key
 from infopt.ir.weights import Weight, WeightName, raw_bytes
 from infopt.runtime.signature import MAIN
+from infopt.runtime.speculation.tables import DraftTables
 
 INPUTS = ("ids", "positions", "wanted", "states")
 """Every graph's inputs. `wanted` lists the tokens whose results are needed, and only `ops.rows` reads it.
@@ -53,6 +54,7 @@ class Program:
     weights: dict[str, Weight]
     max_context: int
     """The number of positions for which the program reproduces its source."""
+    draft_tables: DraftTables | None = None
 
     @property
     def main(self) -> fx.Graph:
@@ -61,7 +63,7 @@ class Program:
     def copy(self) -> "Program":
         """A program that can be rewritten without changing this one. Weights are immutable, so they are shared."""
         graphs = {name: copy.deepcopy(graph) for name, graph in self.graphs.items()}
-        return Program(graphs, dict(self.weights), self.max_context)
+        return Program(graphs, dict(self.weights), self.max_context, self.draft_tables)
 
     def digest(self) -> str:
         """A hash of the graphs and of every weight's contents, for cache keys."""

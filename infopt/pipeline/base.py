@@ -45,11 +45,17 @@ class Context:
     compile: Callable[["Program"], "Model"]
     """Makes a runnable model of a program, so that a pass can generate text or measure speed."""
     make_calibration: Callable[[], list[list[int]]] = field(repr=False)
+    make_prompts: Callable[[], list[list[int]]] = field(repr=False)
 
     @cached_property
     def calibration(self) -> list[list[int]]:
         """Sequences of token ids like those that the model will see. They are made on first use."""
         return self.make_calibration()
+
+    @cached_property
+    def prompts(self) -> list[list[int]]:
+        """The user's calibration data as prompts for the model to answer. There are none if none was given."""
+        return self.make_prompts()
 
 
 class Pass(Options, ABC):

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from infopt.runtime.executor import Result
+from infopt.runtime.executor import Floats, Result
 from infopt.runtime.sampling import GenerationOptions, Sampler
 from infopt.runtime.text import TextStream, Tokenizer
 
@@ -57,6 +57,9 @@ class Generation:
 
 
 class Request:
+    hidden: Floats
+    """The hidden state from which the last token was chosen, once there is one."""
+
     def __init__(
         self, prompt: list[int], options: GenerationOptions, tokenizer: Tokenizer | None, context: int
     ) -> None:
@@ -90,6 +93,7 @@ class Request:
         """Choose the next token from the last one's row of a step's result."""
         token_ids = None if result.token_ids is None else result.token_ids[row]
         token = self.sampler.choose(result.logits[row], token_ids, self.tokens)
+        self.hidden = result.hidden[row]
         if token not in self._eos:
             self.tokens.append(token)
             if self._text:

@@ -1,7 +1,7 @@
 """Guesses what a smaller model with the same vocabulary predicts (Leviathan et al., 2023; Chen et al., 2023)."""
 
 from infopt.errors import NumericalError
-from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Span
+from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Floats, Span
 from infopt.runtime.speculation.drafter import CANDIDATES, Drafter, Guess, Kind, Path, likeliest
 
 _SLOT = 0
@@ -23,7 +23,7 @@ class DraftModel(Drafter):
         self._cached: list[int] = []
         self._executor.keep(_SLOT, ())
 
-    def begin(self, tokens: list[int]) -> None:
+    def begin(self, tokens: list[int], hidden: Floats) -> None:
         self._tokens = tokens
 
     def guess(self, path: Path) -> list[Guess]:

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from infopt.runtime.executor import Result
+from infopt.runtime.executor import Floats, Result
 
 CANDIDATES = 4
 """How many of a model's likeliest tokens are worth a guess."""
@@ -29,8 +29,11 @@ class Drafter(ABC):
     """A costly drafter is asked only where its guess is likely to repay its time."""
 
     @abstractmethod
-    def begin(self, tokens: list[int]) -> None:
-        """The sequence that the next tree continues. A request gives the same list each time, and only appends."""
+    def begin(self, tokens: list[int], hidden: Floats) -> None:
+        """The sequence that the next tree continues, and the hidden state from which its last token was chosen.
+
+        A request gives the same list each time, and only appends.
+        """
 
     @abstractmethod
     def guess(self, path: Path) -> list[Guess]:

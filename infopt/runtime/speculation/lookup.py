@@ -6,6 +6,7 @@ the characters of a string, whose search is faster than any index that Python co
 
 import math
 
+from infopt.runtime.executor import Floats
 from infopt.runtime.speculation.drafter import Drafter, Guess, Kind, Path
 
 _LENGTHS = (1, 2, 3, 4, 6, 9, 14)
@@ -22,7 +23,7 @@ class Lookup(Drafter):
         self._tokens: list[int] = []
         self._text = ""
 
-    def begin(self, tokens: list[int]) -> None:
+    def begin(self, tokens: list[int], hidden: Floats) -> None:
         known = self._text if tokens is self._tokens else ""
         self._tokens, self._text = tokens, known + "".join(map(chr, tokens[len(known) :]))
 

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from infopt.runtime.executor import Floats
 from infopt.runtime.speculation.drafter import Drafter, Guess, Kind, Path
 
 _BASE_SCORE = -3.5
@@ -56,9 +57,9 @@ class Panel:
         self._cheap = [drafter for drafter in drafters if not drafter.is_costly]
         self._records = {drafter: _Record() for drafter in drafters if drafter.is_costly}
 
-    def begin(self, tokens: list[int]) -> None:
+    def begin(self, tokens: list[int], hidden: Floats) -> None:
         for drafter in self._weights:
-            drafter.begin(tokens)
+            drafter.begin(tokens, hidden)
         for record in self._records.values():  # A drafter that is passed over slowly earns another trial.
             record.accuracy, record.idle_steps = min(record.accuracy + 0.0005, 1), record.idle_steps + 1
             if record.idle_steps % _PATIENCE == 0:
@@ -69,7 +70,8 @@ class Panel:
         guesses = {drafter: drafter.guess(path) for drafter in self._cheap}
         probabilities = self._probabilities(guesses)
         for drafter, record in self._records.items():
-            if worth * (record.accuracy - max(probabilities.values(), default=0)) > statistics.median(record.times):
+            doubt = 1 - max(probabilities.values(), default=0)  # It adds less, the surer the others are.
+            if worth * record.accuracy * doubt**2 > statistics.median(record.times):
                 start = time.perf_counter()
                 guesses[drafter] = drafter.guess(path)
                 record.times.append(time.perf_counter() - start)

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from operator import itemgetter
 
+from infopt.runtime.executor import Floats
 from infopt.runtime.speculation.drafter import CANDIDATES, Drafter, Guess, Kind, Path, Prediction
 
 MAX_CONTEXTS = 2**16
@@ -28,7 +29,7 @@ class Recycling(Drafter):
         self._table: OrderedDict[Path, tuple[int, Prediction]] = OrderedDict()
         self._end: Path = ()
 
-    def begin(self, tokens: list[int]) -> None:
+    def begin(self, tokens: list[int], hidden: Floats) -> None:
         self._end = tuple(tokens[-_LENGTHS[0] :])
 
     def guess(self, path: Path) -> list[Guess]:

@@ -27,7 +27,7 @@ def grow(root: int, panel: Panel, controller: Controller, depth: int) -> list[No
     while True:
         node, least = nodes[-1], controller.least_probability(len(nodes))
         if len(node.path) < depth and (node.probability > least or not node.path):
-            node.ballot = panel.ask(node.path, node.probability * controller.token_seconds)
+            node.ballot = panel.ask(node.path, (node.probability - least) * controller.token_seconds)
             for token, probability in node.ballot.probabilities.items():
                 heapq.heappush(frontier, (-node.probability * probability, len(nodes) - 1, token))
         if not frontier or -frontier[0][0] <= least:

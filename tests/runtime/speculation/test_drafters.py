@@ -13,7 +13,7 @@ def test_lookup_offers_what_followed_the_latest_longest_matches(seed):
     alphabet = [0, 0xD800, 262_143][: rng.randint(1, 3)]
     for _ in range(40):
         tokens += rng.choices(alphabet, k=rng.randint(1, 3))
-        lookup.begin(tokens)
+        lookup.begin(tokens, None)
         path = tuple(rng.choices(alphabet, k=rng.randint(0, 2)))
         text = [*tokens, *path]
         following = [[text[end] for end in range(n, len(text)) if text[end - n : end] == text[-n:]] for n in _LENGTHS]
@@ -24,9 +24,9 @@ def test_lookup_offers_what_followed_the_latest_longest_matches(seed):
 def test_recycling_prefers_the_longest_context_and_averages():
     drafter = Recycling()
     for tokens, prediction in (([1, 2, 3], [(7, 1.0)]), ([9, 9, 3], [(8, 0.9), (7, 0.1)]), ([8, 8, 3], [(8, 1.0)])):
-        drafter.begin(tokens)
+        drafter.begin(tokens, None)
         drafter.observe([()], [prediction])
-    drafter.begin([1])
+    drafter.begin([1], None)
     assert [token for token, _ in drafter.guess((2, 3))] == [7, 7, 8, 7]
 
 

@@ -1,0 +1,107 @@
+"""Generates in batches, and keeps what the model had in mind at each token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infopt.cache import content_key
+from infopt.model import Model
+from infopt.runtime.executor import Floats, Result
+from infopt.runtime.request import Request
+from infopt.runtime.sampling import GenerationOptions
+from infopt.runtime.scheduler import MAX_RUNNING
+
+RIVALS = 16
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """A row for each token chosen, an EOS included. Runs of consecutive tokens lie end to end."""
+
+    places: NDArray[np.int32]
+    """How many rows of the same run come before."""
+    tokens: NDArray[np.int32]
+    hidden: NDArray[np.float16]
+    """The last hidden state, from which the token was chosen."""
+    rivals: NDArray[np.int32]
+    """The likeliest tokens there, in falling order."""
+    logits: NDArray[np.float16]
+    """Theirs, less the greatest."""
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+    def probabilities(self, temperature: float) -> Floats:
+        """The rivals', shared out among those alone."""
+        weights = np.exp(self.logits.astype(np.float32) / temperature)
+        return weights / weights.sum(1, keepdims=True)
+
+
+class Recording(Request):
+    def __init__(self, prompt: list[int], options: GenerationOptions, context: int) -> None:
+        super().__init__(prompt, options, None, context)
+        self._rows: list[tuple[Any, ...]] = []
+
+    def advance(self, result: Result, row: int) -> int:
+        assert result.token_ids is not None
+        token, logits = super().advance(result, row), result.logits[row, :RIVALS]
+        rivals, place = result.token_ids[row, :RIVALS].astype(np.int32), np.int32(len(self._rows))
+        self._rows.append((place, np.int32(token), _narrow(self.hidden), rivals, _narrow(logits - logits[0])))
+        return token
+
+    def take(self) -> list[Transcript]:
+        """The run of tokens since the last call, if there are any."""
+        rows, self._rows = self._rows, []
+        return [Transcript(*map(np.stack, zip(*rows, strict=True)))] if rows else []
+
+
+def _narrow(values: Floats) -> NDArray[np.float16]:
+    limits = np.finfo(np.float16)
+    return values.clip(limits.min, limits.max).astype(np.float16)
+
+
+class Recorder:
+    """It must be the model's only user."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._manifest = model, model._artifact.manifest
+        self.tokenizer, self.signature = model._tokenizer, self._manifest.signature
+        self.running: list[Recording] = []
+
+    @property
+    def key(self) -> str:
+        """Stands for all that the model's output depends on."""
+        return content_key(
+            [self._manifest.model_dump_json(include={"files", "generation", "special_tokens", "backend"})]
+        )
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.running) < MAX_RUNNING
+
+    def submit(self, prompt: list[int], new_tokens: int, temperature: float, top_k: int, seed: int) -> Recording:
+        """`top_k` is from `RIVALS` to `MAX_TOP_K`. Of a long prompt, the end is kept."""
+        ends, context = self._manifest.generation.get("eos_token_id", ()), self._model.max_context
+        options = GenerationOptions(
+            max_new_tokens=new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            seed=seed,
+            eos_token_id=ends,
+            speculate=False,
+        )
+        recording = Recording(prompt[-max(context - new_tokens, context // 2) :], options, context)
+        self.running.append(recording)
+        self._model._scheduler.submit(recording)
+        return recording
+
+    def step(self) -> list[Recording]:
+        """Take one step, and return the recordings that it finished."""
+        self._model._scheduler.step()
+        finished = [each for each in self.running if each.finish_reason]
+        self.running = [each for each in self.running if not each.finish_reason]
+        return finished

@@ -1,0 +1,93 @@
+"""The model's text as the head sees it: hidden states and embeddings in bases where they are easy to learn from."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from infopt.calibration.recorder import Transcript
+from infopt.calibration.stream import statistics_device
+from infopt.ir import FloatWeight, Program, head, ops
+from infopt.ir.analysis import ancestors
+from infopt.ir.program import attributes, graph_input, operands
+
+TEMPERATURE = 0.5
+"""Of the predictions that are learned. The likeliest token matters most, whether decoding is greedy or not."""
+EPS = 1e-6
+_LEAST_SHARE = 0.02
+_BASIS_ROWS = 16_384
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Principal components, shrunk halfway to equal variance, which is 1 on average. Whole whitening learns noise."""
+
+    mean: Tensor
+    into: Tensor
+    back: Tensor
+
+    @classmethod
+    def fit(cls, rows: Tensor) -> Self:
+        rows = rows[:: 1 + len(rows) // _BASIS_ROWS].float()
+        variances, axes = torch.linalg.eigh(rows.T.cov())
+        variances = variances.clamp(min=1e-6 * float(variances.mean()) + 1e-20)
+        scales = (variances + 0.05 * variances.median()) ** 0.25
+        scales *= (variances / scales.square()).mean().sqrt()
+        return cls(rows.mean(0), axes / scales, (axes * scales).T)
+
+    def of(self, rows: Tensor) -> Tensor:
+        """As float16, a few rows at a time."""
+        return torch.cat([((part.float() - self.mean) @ self.into).half() for part in rows.split(4096)])
+
+
+class Examples:
+    """Row `i` of the text is an example if the next continues it: its state and token should give the next state."""
+
+    def __init__(self, program: Program, text: Transcript, size: int) -> None:
+        device, rivals = statistics_device(), torch.from_numpy(text.rivals).long()
+        mass = np.bincount(text.rivals.ravel(), text.probabilities(1).ravel())
+        self.vocabulary = torch.from_numpy(np.argsort(-mass, kind="stable")[:size].copy())
+        """The `size` tokens that the model expected most."""
+        self.rows = torch.from_numpy(np.flatnonzero(text.places) - 1).to(device)
+
+        hidden = torch.from_numpy(text.hidden).to(device)
+        self.state_basis = Basis.fit(hidden)
+        self.states = self.state_basis.of(hidden)
+
+        seen, which = torch.from_numpy(text.tokens).long().unique(return_inverse=True)
+        embedded = ops.embedding(seen, **program.resolve(token_lookup(program))).to(device)
+        embedded = functional.rms_norm(embedded, embedded.shape[1:], eps=EPS)
+        self._which = which.to(device)
+        self.token_basis = Basis.fit(torch.cat([embedded, embedded[self._which[:: 1 + len(which) // len(seen)]]]))
+        self._embedded = self.token_basis.of(embedded)
+
+        indexes = torch.full((len(mass),), -1).index_copy_(0, self.vocabulary, torch.arange(len(self.vocabulary)))
+        shares = torch.from_numpy(text.probabilities(TEMPERATURE))
+        self.shares = (shares * (shares > _LEAST_SHARE) * (indexes[rivals] >= 0)).to(device)
+        self.rivals = indexes[rivals].clamp(min=0).to(device)
+        """As indexes into `vocabulary`. Those outside it have a share of 0."""
+
+        weight, bias = (each.to(device) for each in _output_layer(program, self.vocabulary, hidden.shape[1]))
+        weight -= weight.mean(0)  # What all tokens share changes no probability.
+        self.output_weight, self.output_bias = weight @ self.state_basis.back.T, bias + weight @ self.state_basis.mean
+
+    def inputs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return self.states[rows].float(), self._embedded[self._which[rows]].float()
+
+
+def token_lookup(program: Program) -> fx.Node:
+    return next(iter(graph_input(program.main, "ids").users))
+
+
+def _output_layer(program: Program, tokens: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """The matrix and the bias that give these tokens' logits from a hidden state, through any change of basis."""
+    narrowed, (hidden, logits) = Program(program.graphs, dict(program.weights), 0), operands(program.main.output_node())
+    for name in filter(None, attributes(head(program.main)).values()):
+        narrowed.weights[name] = FloatWeight(program.weights[name].rows(tokens))
+    values = {hidden: torch.cat([torch.eye(width), torch.zeros(1, width)])}
+    for node in sorted(ancestors([logits], stop=[hidden])):
+        values[node] = narrowed.evaluate(node, values)
+    return (values[logits][:-1] - values[logits][-1]).T, values[logits][-1]
