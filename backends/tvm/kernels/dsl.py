@@ -99,6 +99,21 @@ def fma(a: Expr, b: Expr, c: Expr) -> Expr:
     return intrinsic(dtype(c), "fmuladd", a, b, c)
 
 
+def pin(value: Expr, registers: str) -> Expr:
+    """`value`, through an empty line of assembly that nothing is moved across. TIR has none, so it is linked in."""
+    words = bitcast(value, "int32")
+    kind, name = f"<{lanes(words)} x i32>", f"infopt_pin_{lanes(words)}"
+    source = f"""
+    define linkonce_odr {kind} @{name}({kind} %value) {{
+      %same = call {kind} asm sideeffect "", "={registers},0,~{{memory}}"({kind} %value)
+      ret {kind} %same
+    }}
+    """
+    with T.attr(0, "pragma_import_llvm", source):
+        T.evaluate(0)
+    return let(bitcast(let(tirx.call_extern(dtype(words), name, words)), dtype(value).split("x")[0]))
+
+
 def fold(combine: Callable[[Expr, Expr], Expr], value: Expr) -> Expr:
     """Reduce a power of two of lanes to a scalar, by halves."""
     value = let(value)
@@ -191,14 +206,15 @@ def sweep(size: int, step: int) -> Iterator[tuple[Expr, int]]:
 
 
 def row_groups(start: Expr, stop: Expr, most: int) -> Iterator[tuple[Expr, int]]:
-    """Cover rows in groups of `most`, then one of a smaller power of two. Yields each size inside its loop or branch.
+    """Cover rows in groups of `most`, then one of up to four. Yields each size inside its loop or branch.
 
-    The last group may run past `stop`, so buffers must have a multiple of `most` rows.
+    More than four left over take a whole group, which runs past `stop`. So buffers must have a multiple of `most` rows.
     """
-    groups = let(tirx.truncdiv(stop - start + (most // 2 - 1), most))
+    exact = min(most - 1, 4)
+    groups = let(tirx.truncdiv(stop - start + (most - 1 - exact), most))
     with loop(groups) as number:
         yield let(start + number * most), most
-    rest, count = let(start + groups * most), most
-    while count := count // 2:
-        with when(tirx.all(stop - rest > count // 2, stop - rest <= count)):
+    rest = let(start + groups * most)
+    for count in range(1, exact + 1):
+        with when(stop - rest == count):
             yield rest, count

@@ -5,10 +5,10 @@ four int8 activations, repeated in every lane.
 """
 
 from collections.abc import Collection, Sequence
-from functools import partial, reduce
 
 from tvm import tirx
 
+from . import dsl
 from .dsl import Expr, bitcast, dtype, intrinsic, let, like, splat
 
 
@@ -19,6 +19,8 @@ class Isa:
     """32-bit lanes in a register."""
     rows = 2
     """Tokens whose sums for one tile of outputs fit in the registers."""
+    registers = ""
+    """The name of the vector registers in an assembly constraint, where `settle` needs it."""
 
     def operand(self, codes: Expr, bits: int) -> Expr:
         """Get unsigned codes ready for `multiply_add`. The work is shared by all the tokens."""
@@ -28,11 +30,8 @@ class Isa:
         """What is still to be subtracted from each code after `operand`."""
         return 2 ** (bits - 1) if bits < 8 else 0
 
-    def multiply_add(self, total: Expr | None, terms: Sequence[tuple[Expr, Expr]], bits: int, straight: bool) -> Expr:
-        """Add two `(operand, quad)` products to a block's running sum, or start one.
-
-        `straight` says that the whole block is straight-line code rather than a loop.
-        """
+    def multiply_add(self, total: Expr | None, terms: Sequence[tuple[Expr, Expr]], bits: int) -> Expr:
+        """Add two `(operand, quad)` products to a block's running sum, or start one."""
         total = splat(0, self.lanes, "int32") if total is None else total
         for operand, quad in terms:
             total = self.dot(total, operand, quad)
@@ -43,6 +42,13 @@ class Isa:
         for byte in range(4):
             total += _signed_byte(operand, byte) * _signed_byte(quad, byte)
         return total
+
+    def settle(self, total: Expr) -> Expr:
+        """Have a running sum computed here, in a register.
+
+        Left alone, LLVM finishes one token's sum before it starts the next, and spills the unpacked weights.
+        """
+        return dsl.pin(total, self.registers) if self.registers else let(total)
 
     def widen(self, total: Expr) -> Expr:
         """A finished running sum as int32 lanes."""
@@ -62,14 +68,11 @@ def _signed(codes: Expr) -> Expr:
 class Avx2(Isa):
     """`pmaddubsw` multiplies unsigned by signed bytes and sums pairs into int16, which narrow codes fill slowly."""
 
-    lanes, rows = 8, 4
+    lanes, rows, registers = 8, 4, "v"
 
-    def multiply_add(self, total: Expr | None, terms: Sequence[tuple[Expr, Expr]], bits: int, straight: bool) -> Expr:
+    def multiply_add(self, total: Expr | None, terms: Sequence[tuple[Expr, Expr]], bits: int) -> Expr:
         sums = [self._pairs(operand, quad, bits) for operand, quad in terms]
         # A pair of products is at most 2 * 127 * (2 ** bits - 1). int16 holds eight such at 4 bits, and two at 6.
-        if bits <= 4 and straight:
-            # Nothing saturates. Plain sums run on more ports, but LLVM would regroup so long a chain of them.
-            return reduce(partial(intrinsic, "int16x16", "sadd.sat"), sums if total is None else [total, *sums])
         if bits > 6:
             sums = [self.widen(pairs) for pairs in sums]
         both = sums[0] + sums[1] if bits <= 4 else self.widen(sums[0] + sums[1])
@@ -89,7 +92,7 @@ class Avx2(Isa):
 class AvxVnni(Isa):
     """`vpdpbusd` multiplies unsigned by signed bytes and sums each lane's four into int32."""
 
-    lanes, rows = 8, 4
+    lanes, rows, registers = 8, 4, "v"
 
     def operand(self, codes: Expr, bits: int) -> Expr:
         return let(codes)
@@ -102,13 +105,13 @@ class AvxVnni(Isa):
 
 
 class Avx512Vnni(AvxVnni):
-    lanes, rows = 16, 8
+    lanes, rows, registers = 16, 8, ""  # A whole block of weights fits beside the sums.
 
 
 class NeonDot(Isa):
     """`sdot` multiplies signed bytes and sums each lane's four into int32."""
 
-    lanes, rows = 4, 4
+    lanes, rows, registers = 4, 4, "w"
 
     def dot(self, total: Expr, operand: Expr, quad: Expr) -> Expr:
         return intrinsic("int32x4", "aarch64.neon.sdot", total, operand, quad)

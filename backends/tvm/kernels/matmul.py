@@ -124,7 +124,9 @@ class _Tile:
 
     def multiply(self, token: Expr, count: int, y: Buffer, column: Expr) -> None:
         form, lanes = self.form, self.isa.lanes
-        sums = {key: Register(splat(0, lanes)) for key in itertools.product(range(count), self._outputs)}
+        # The sums stay in `y`. The registers are full, and LLVM's own spills would straddle cache lines.
+        for row in range(count):
+            store(y, token + row, column, value=splat(0, TILE))
         with loop(self._blocks) as block:
             group = let(tirx.truncdiv(block, form.group_size // BLOCK))
             ahead = _PREFETCH_BYTES if self.unpacked is None else self._blocks * form.bits * LINE  # The next tile.
@@ -138,35 +140,22 @@ class _Tile:
                 x_scale, offset = (splat(self._word(token + row, block, word), lanes) for word in (SCALE, OFFSET))
                 whole = cast(dot, "float32")
                 scaled = fma(whole, x_scale, offset) if self.isa.zero_point(form.bits) else whole * x_scale
-                sums[row, output].value = fma(scaled, steps[output], sums[row, output].value)
-        for (row, output), total in sums.items():
-            store(y, token + row, column + output, value=total.value)
+                at = (token + row, column + output)
+                store(y, *at, value=fma(scaled, steps[output], load(y, *at, count=lanes)))
 
     def _dots(self, block: Expr, token: Expr, count: int) -> dict[Key, Expr]:
         """The int32 sums of code times activation over one block."""
         isa, bits = self.isa, self.form.bits
-        running: dict[Key, Register] = {}
-        # Given straight-line code for more tokens, LLVM finishes one at a time and spills the unpacked weights.
-        is_straight = count <= 2
-
-        def add_quads(pair: Expr) -> None:
+        running: dict[Key, Expr] = {}
+        for pair in map(dsl.index, range(QUADS // 2)):
             operands = {o: [isa.operand(self._quad(block, pair, h, o), bits) for h in (0, 1)] for o in self._outputs}
             for row in range(count):
                 words = (bitcast(self._word(token + row, block, 2 * pair + half), "int32") for half in (0, 1))
                 inputs = [let(bitcast(splat(word, isa.lanes), "int8")) for word in words]
                 for output, quads in operands.items():
-                    terms = list(zip(quads, inputs, strict=True))
-                    if total := running.get((row, output)):
-                        total.value = isa.multiply_add(total.value, terms, bits, is_straight)
-                    else:
-                        running[row, output] = Register(isa.multiply_add(None, terms, bits, is_straight))
-
-        for pair in range(QUADS // 2 if is_straight else 1):
-            add_quads(dsl.index(pair))
-        if not is_straight:
-            with loop(1, QUADS // 2) as pair:
-                add_quads(pair)
-        return {key: isa.widen(total.value) for key, total in running.items()}
+                    total = isa.multiply_add(running.get((row, output)), list(zip(quads, inputs, strict=True)), bits)
+                    running[row, output] = isa.settle(total)
+        return {key: isa.widen(total) for key, total in running.items()}
 
     def _word(self, token: Expr, block: Expr, word: Expr | int) -> Expr:
         return load(self.x, token, block * BLOCK_WORDS + word)

@@ -77,7 +77,7 @@ def row_kernel(op, inputs, outputs):
     return RowKernel((Array((None, outputs)), Array((None, inputs))), (), ((op, (Operand(0, 0), Operand(1, 0))),))
 
 
-def check_packed_matmul(run, instructions, bits, tokens=(1, 2, 7, 19, 70)):
+def check_packed_matmul(run, instructions, bits, tokens=(1, 2, 3, 5, 7, 19, 70)):
     """Rounds activations and multiplies them by two weights. The first rows hold the extremes that could overflow."""
     rng, inputs, group, half = np.random.default_rng(bits), 104, 64, 2 ** (bits - 1)
     x = rng.standard_normal((72, 128)).astype("f4")
