@@ -4,6 +4,7 @@ import json
 import logging
 import random
 from importlib import resources
+from itertools import islice
 from typing import Any
 
 from infopt import plugins
@@ -70,7 +71,7 @@ class Calibration:
         self.is_unused, samples = False, self._samples or []
         tokenizer, vocabulary = Tokenizer(text) if text.tokenizer else None, signature(program).vocabulary
         if len(samples) == 1 and isinstance(samples[0], str):
-            samples = [*filter(str.strip, samples[0].split("\n"))][:MAX_SAMPLES]
+            samples = [*islice(filter(None, map(str.strip, samples[0].split("\n"))), MAX_SAMPLES)]
         chats = tokenizer is not None and tokenizer.has_chat_template
         encoded = (_encode(_as_prompt(sample, chats), tokenizer, vocabulary, reply=True) for sample in samples)
         return [ids for ids in encoded if ids]

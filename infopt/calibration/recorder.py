@@ -85,15 +85,9 @@ class Recorder:
 
     def submit(self, prompt: list[int], new_tokens: int, temperature: float, top_k: int, seed: int) -> Recording:
         """`top_k` is from `RIVALS` to `MAX_TOP_K`. Of a long prompt, the end is kept."""
-        ends, context = self._manifest.generation.get("eos_token_id", ()), self._model.max_context
-        options = GenerationOptions(
-            max_new_tokens=new_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            seed=seed,
-            eos_token_id=ends,
-            speculate=False,
-        )
+        given: dict[str, Any] = {"max_new_tokens": new_tokens, "temperature": temperature, "top_k": top_k, "seed": seed}
+        given["eos_token_id"] = self._manifest.generation.get("eos_token_id", ())
+        options, context = GenerationOptions(**given, speculate=False), self._model.max_context
         recording = Recording(prompt[-max(context - new_tokens, context // 2) :], options, context)
         self.running.append(recording)
         self._model._scheduler.submit(recording)
