@@ -6,14 +6,35 @@ The file has the tasks one after another, in equal numbers. docs/performance.md 
 """
 
 import argparse
+import statistics
+import sys
 from pathlib import Path
 
 import infopt
 from infopt.cli.display import Bars, acceptance
-from infopt.samples import read_prompts
-from infopt.speed_up import SpeedUp, compare
+from infopt.samples import Sample, read_prompts
+from infopt.speed_up import Pair, SpeedUp, compare
 
 TASKS = ["conversation", "translation", "summarization", "QA", "maths", "RAG"]
+
+
+def choose_prompts(path: Path, each: int) -> list[Sample]:
+    """Evenly spaced within each task. Tasks take turns, so that none has drafters that are warmer than another's."""
+    prompts = read_prompts(path)
+    size = len(prompts) // len(TASKS)
+    if len(prompts) % len(TASKS) or not 0 < each <= size:
+        sys.exit(f"{len(prompts)} prompts are not {len(TASKS)} equal tasks of at least {each}.")
+    return [prompts[task * size + turn * size // each] for turn in range(each) for task in range(len(TASKS))]
+
+
+def parting_gap(model: infopt.Model, pair: Pair) -> float | None:
+    """Where the two answers first differ, how far apart their tokens' logits are. An answer that ends has none."""
+    answers = pair.plain.token_ids, pair.speculative.token_ids
+    for place, (one, other) in enumerate(zip(*answers, strict=False)):
+        if one != other:
+            (logits,) = model.logits(pair.prompt + answers[0][:place], last=1)
+            return abs(float(logits[one] - logits[other]))
+    return None
 
 
 def main() -> None:
@@ -27,16 +48,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
 
-    prompts = read_prompts(arguments.prompts)
-    size = len(prompts) // len(TASKS)
-    if len(prompts) % len(TASKS) or not 0 < arguments.each <= size:
-        parser.error(f"{len(prompts)} prompts are not {len(TASKS)} equal tasks of at least {arguments.each}")
-    # Tasks take turns, so that none has drafters that are warmer than another's.
-    chosen = [
-        prompts[task * size + turn * size // arguments.each]
-        for turn in range(arguments.each)
-        for task in range(len(TASKS))
-    ]
+    chosen = choose_prompts(arguments.prompts, arguments.each)
     model = infopt.load(arguments.artifact, threads=arguments.threads, backend=arguments.backend, draft=arguments.draft)
     pairs = compare(model, chosen, 128, arguments.temperature, Bars())
 
@@ -46,6 +58,8 @@ def main() -> None:
         figures = f"{found.plain_tokens_per_second:.0f} | {found.ratio:.2f} | {found.tokens_per_step:.2f}"
         counts = f"{found.identical} of {found.prompts} | {acceptance(found.proposed, found.accepted)}"
         print(f"| {task} | {figures} | {counts} |")
+    if not arguments.temperature and (gaps := [gap for pair in pairs if (gap := parting_gap(model, pair)) is not None]):
+        print(f"Logit gap where {len(gaps)} answers part: median {statistics.median(gaps):.3f}, most {max(gaps):.3f}")
 
 
 if __name__ == "__main__":

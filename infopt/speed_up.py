@@ -1,18 +1,23 @@
 """Measures what speculation gains on real prompts."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import Self
 
 from infopt.errors import UsageError
 from infopt.model import Model, Prompt
 from infopt.progress import Progress
-from infopt.runtime.request import Generation, Stats
+from infopt.runtime.request import Generation, Request, Stats
+
+_TURN_TOKENS = 12
 
 
 @dataclass(frozen=True)
 class Pair:
+    prompt: list[int]
     plain: Generation
     speculative: Generation
 
@@ -20,7 +25,7 @@ class Pair:
 def compare(
     model: Model, prompts: Sequence[Prompt], new_tokens: int, temperature: float, progress: Progress
 ) -> list[Pair]:
-    """Answer each prompt both ways, taking turns to go first. A text is a user's message, if the model chats.
+    """Answer each prompt both ways. A text is a user's message, if the model chats.
 
     The drafters start knowing nothing and learn from prompt to prompt, as in use. Plain decoding teaches them nothing,
     and they are reset before a repeated prompt, so they are never timed on one that they know.
@@ -40,13 +45,29 @@ def compare(
         if tuple(ids) in seen:
             model.reset()
         seen.add(tuple(ids))
-        is_first = number.bit_count() % 2 == 0  # Takes turns without a period that the file's prompts could share.
-        answers = {
-            speculate: model.generate(ids, new_tokens, temperature=temperature, seed=number, speculate=speculate)
-            for speculate in (is_first, not is_first)
-        }
-        pairs.append(Pair(answers[False], answers[True]))
+        options = {"max_new_tokens": new_tokens, "temperature": temperature, "seed": number}
+        requests = [model._request(ids, speculate=speculate, **options) for speculate in (False, True)]
+        pairs.append(Pair(ids, *_race(model, requests)))
     return pairs
+
+
+def _race(model: Model, requests: list[Request]) -> list[Generation]:
+    """Decode in short turns, each on its own clock, since a shared machine's speed changes from second to second."""
+    scheduler, seconds = model._scheduler, dict.fromkeys(requests, 0.0)
+    with model._lock, ExitStack() as submitted:
+        for request in requests:
+            submitted.enter_context(model._submitted([request]))
+            first_token = len(request.tokens) + 1
+            while not request.finish_reason and len(request.tokens) < first_token:
+                scheduler.step(request)
+        while unfinished := [request for request in requests if not request.finish_reason]:
+            request = min(unfinished, key=lambda each: len(each.tokens))
+            start, end_of_turn = time.perf_counter(), len(request.tokens) + _TURN_TOKENS
+            while not request.finish_reason and len(request.tokens) < end_of_turn:
+                scheduler.step(request)
+            seconds[request] += time.perf_counter() - start
+    results = {request: request.result() for request in requests}
+    return [replace(out, stats=replace(out.stats, decode_seconds=seconds[each])) for each, out in results.items()]
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,14 @@ def test_a_later_turn_reuses_the_cache_and_gives_the_same_tokens(model):
     assert warm.token_ids == cold.token_ids
 
 
+def test_a_request_copies_the_prefix_that_it_shares_with_a_running_one(model, llama):
+    prompt = random_ids(20)
+    running = model.stream(prompt, 100, ignore_eos=True)
+    next(running)
+    out = model.generate(other := [*prompt[:15], 7, 8], 6, ignore_eos=True)
+    assert (out.stats.cached_tokens, out.token_ids) == (15, source_greedy(llama, other, 6))
+
+
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 5, "seed": 3}, {"temperature": 1, "seed": 3}])
 def test_a_batch_gives_what_each_prompt_gives_alone(model, options):
     prompts = [random_ids(length, length) for length in (3, 17, 200, 150, *range(1, 18))]

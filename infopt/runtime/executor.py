@@ -126,15 +126,18 @@ class Executor(ABC):
         if len(kept):
             self._positions[slot] = positions
 
-    def rewind(self, slot: int, known: Sequence[int], tokens: Sequence[int]) -> int:
-        """Cut a slot that holds the start of `known` to what it shares with `tokens`, and return that length.
+    def shared(self, slot: int, known: Sequence[int], tokens: Sequence[int]) -> int:
+        """How many entries of a slot that holds the start of `known` would serve for `tokens`.
 
         The last of `tokens` is always left to run, since logits are not kept.
         """
         most = min(self.length(slot), len(known), len(tokens) - 1)
-        shared = next((index for index in range(most) if known[index] != tokens[index]), most)
-        self.keep(slot, range(shared))
-        return shared
+        return next((index for index in range(most) if known[index] != tokens[index]), most)
+
+    def rewind(self, slot: int, known: Sequence[int], tokens: Sequence[int]) -> int:
+        """Cut a slot to the entries that are `shared`, and return how many those are."""
+        self.keep(slot, range(length := self.shared(slot, known, tokens)))
+        return length
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
         """Make `target` hold the first `length` entries of `source`, and nothing else."""

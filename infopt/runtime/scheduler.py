@@ -13,7 +13,10 @@ MAX_RUNNING = 16
 
 
 class Scheduler:
-    """The slot of the last request to finish keeps its cache, so the next turn of a chat starts where that ended."""
+    """The slot of the last request to finish keeps its cache, so the next turn of a chat starts where that ended.
+
+    Failing that, a request copies what it shares with the latest one that is running.
+    """
 
     def __init__(self, executor: Executor, speculator: Speculator) -> None:
         self._executor, self._speculator = executor, speculator
@@ -44,10 +47,11 @@ class Scheduler:
         taken = self._running.keys() | self._idle.keys()
         return min(set(range(len(taken) + 1)) - taken)
 
-    def step(self) -> None:
+    def step(self, only: Request | None = None) -> None:
+        """With `only`, the other running requests wait."""
         while self._waiting and len(self._running) < MAX_RUNNING:
             self._admit(self._waiting.popleft())
-        spans = self._pick()
+        spans = self._pick({slot: each for slot, each in self._running.items() if only in (None, each)})
         first = self._running[spans[0].slot]
         if len(spans) == 1 and len(spans[0].tokens) == 1 and first.wants_drafts:
             self._speculator.step(spans[0].slot, first)
@@ -66,16 +70,21 @@ class Scheduler:
                 self.release(request)
 
     def _admit(self, request: Request) -> None:
-        slot, known = self._idle.popitem() if self._idle else (self.unused_slot(), [])
-        shared = self._executor.rewind(slot, known, request.tokens)
+        if self._idle:
+            slot, known = self._idle.popitem()
+            self._executor.rewind(slot, known, request.tokens)
+        else:
+            slot = self.unused_slot()
+            for source, latest in list(self._running.items())[-1:]:
+                self._executor.copy_prefix(source, slot, self._executor.shared(source, latest.tokens, request.tokens))
         self._running[slot] = request
-        request.start(shared)
+        request.start(self._executor.length(slot))
 
-    def _pick(self) -> list[Span]:
-        for slot, request in self._running.items():
+    def _pick(self, requests: dict[int, Request]) -> list[Span]:
+        for slot, request in requests.items():
             if self._executor.length(slot) >= len(request.tokens):  # Its last step's result was lost to an interrupt.
                 self._executor.keep(slot, range(len(request.tokens) - 1))
-        pending = {slot: request.tokens[self._executor.length(slot) :] for slot, request in self._running.items()}
+        pending = {slot: request.tokens[self._executor.length(slot) :] for slot, request in requests.items()}
         spans, room = [], MAX_STEP_TOKENS
         for slot, tokens in sorted(pending.items(), key=lambda item: len(item[1])):
             if room:
