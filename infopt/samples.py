@@ -19,15 +19,16 @@ MAX_SAMPLES = 4096
 Sample = str | list[dict[str, str]] | list[int]
 """A text, a conversation, or token ids."""
 
-_Rows = Iterator[tuple[str, Any]]
-"""Each row, after where to find it."""
+Row = tuple[str, Any]
+"""Where to find an item of the data, and the item."""
+_Rows = Iterator[Row]
 
 _DATASET = "hf:"
 _PROMPT_FIELDS = ("turns", "prompt", "question")
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
-def read_samples(source: Any) -> list[Sample]:
+def read_rows(source: Any) -> list[Row]:
     """`source` is a file, `hf:NAME[:CONFIG]`, or an iterable such as a list, a generator or a loaded dataset."""
     if isinstance(source, str | Path) and str(source).startswith(_DATASET):
         rows = _dataset_rows(*str(source).removeprefix(_DATASET).split(":", 1))
@@ -37,27 +38,42 @@ def read_samples(source: Any) -> list[Sample]:
         rows = ((f"Calibration item {number}", row) for number, row in enumerate(source, 1))
     else:
         raise UsageError(f"Calibration must be a file or an iterable of samples, not {type(source).__name__}.")
-    samples = [sample for place, row in itertools.islice(rows, MAX_SAMPLES) if (sample := _sample(row, place))]
-    if not samples:
+    kept = [(place, row) for place, row in itertools.islice(rows, MAX_SAMPLES) if _sample(row, place)]
+    if not kept:
         raise UsageError(f"The calibration data{f' in {source}' if isinstance(source, str | Path) else ''} is empty.")
-    return samples
+    return kept
+
+
+def as_samples(rows: Iterable[Row]) -> list[Sample]:
+    return [_sample(row, place) for place, row in rows]
+
+
+def as_prompts(rows: list[Row]) -> list[Sample]:
+    """A lone text has a prompt on each line."""
+    if len(rows) == 1 and isinstance(text := rows[0][1], str):
+        rows = [(rows[0][0], line) for line in text.split("\n")]
+    return list(itertools.islice(_prompts(rows), MAX_SAMPLES))
 
 
 def read_prompts(path: Path) -> list[Sample]:
-    """A plain text file has a prompt on each line. Of a row with `turns`, as in MT-Bench, the first is the prompt."""
-    prompts = []
-    for place, row in _file_rows(path, "prompt file", _as_lines):
+    """A plain text file has a prompt on each line."""
+    prompts = list(itertools.islice(_prompts(_file_rows(path, "prompt file", _as_lines)), MAX_SAMPLES + 1))
+    if len(prompts) > MAX_SAMPLES:
+        raise UsageError(f"{path} has more than the limit of {MAX_SAMPLES:,} prompts.")
+    if not prompts:
+        raise UsageError(f"{path} has no prompts.")
+    return prompts
+
+
+def _prompts(rows: Iterable[Row]) -> Iterator[Sample]:
+    """Of a row with `turns`, as in MT-Bench, the first is the prompt."""
+    for place, row in rows:
         if isinstance(row, Mapping) and (key := next(filter(row.__contains__, _PROMPT_FIELDS), None)):
             row = row[key] or ""
             if key == "turns" and isinstance(row, list) and not _is_conversation(row):
                 row = row[0]
         if prompt := _sample(row, place):
-            prompts.append(prompt)
-        if len(prompts) > MAX_SAMPLES:
-            raise UsageError(f"{path} has more than the limit of {MAX_SAMPLES:,} prompts.")
-    if not prompts:
-        raise UsageError(f"{path} has no prompts.")
-    return prompts
+            yield prompt
 
 
 def _dataset_rows(name: str, config: str | None = None) -> _Rows:

@@ -5,11 +5,15 @@ import datasets
 import pytest
 
 from infopt.errors import UsageError
-from infopt.samples import MAX_SAMPLES, read_prompts, read_samples
+from infopt.samples import MAX_SAMPLES, as_samples, read_prompts, read_rows
 
 TEXTS = ["Café au lait, s'il vous plaît.", 'She said "no"; he went.']
 CHAT = [{"role": "user", "content": "Hi there"}, {"role": "assistant", "content": "Hello"}]
 QUOTED = ['"' + text.replace('"', '""') + '"' for text in TEXTS]
+
+
+def read_samples(source):
+    return as_samples(read_rows(source))
 
 
 def lines(rows):

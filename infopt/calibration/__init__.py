@@ -4,7 +4,6 @@ import json
 import logging
 import random
 from importlib import resources
-from itertools import islice
 from typing import Any
 
 from infopt import plugins
@@ -16,7 +15,7 @@ from infopt.pipeline.base import Context
 from infopt.runtime.scheduler import MAX_RUNNING
 from infopt.runtime.signature import Signature
 from infopt.runtime.text import TextFiles, Tokenizer
-from infopt.samples import MAX_SAMPLES, Sample, read_samples
+from infopt.samples import Sample, as_prompts, as_samples, read_rows
 
 _log = logging.getLogger("infopt")
 
@@ -33,7 +32,7 @@ class Calibration:
     """The user's data is read at once, so that a bad file is reported before any work."""
 
     def __init__(self, source: Any) -> None:
-        self._samples = None if source is None else read_samples(source)
+        self._rows = [] if source is None else read_rows(source)
         self.is_unused = source is not None
 
     def sequences(self, text: TextFiles, context: Context, backend: str) -> list[list[int]]:
@@ -41,9 +40,9 @@ class Calibration:
         self.is_unused = False
         tokenizer, sizes = Tokenizer(text) if text.tokenizer else None, signature(context.original)
         length = min(SEQUENCE_TOKENS, sizes.max_context)
-        if self._samples is None:
+        if not self._rows:
             return _written_by_model(tokenizer, context, backend)
-        encoded = [_encode(sample, tokenizer, sizes.vocabulary) for sample in self._samples]
+        encoded = [_encode(sample, tokenizer, sizes.vocabulary) for sample in as_samples(self._rows)]
         opening = tokenizer.encode("") if tokenizer else []  # The BOS, if the model starts its texts with one.
         pieces = [
             (opening if start else []) + ids[start : start + length - len(opening)]
@@ -67,11 +66,9 @@ class Calibration:
         return chosen
 
     def prompts(self, text: TextFiles, program: Program) -> list[list[int]]:
-        """A text is a user's message, if the model chats, and a lone text has one on each line."""
-        self.is_unused, samples = False, self._samples or []
+        """A text is a user's message, if the model chats."""
+        self.is_unused, samples = False, as_prompts(self._rows)
         tokenizer, vocabulary = Tokenizer(text) if text.tokenizer else None, signature(program).vocabulary
-        if len(samples) == 1 and isinstance(samples[0], str):
-            samples = [*islice(filter(None, map(str.strip, samples[0].split("\n"))), MAX_SAMPLES)]
         chats = tokenizer is not None and tokenizer.has_chat_template
         encoded = (_encode(_as_prompt(sample, chats), tokenizer, vocabulary, reply=True) for sample in samples)
         return [ids for ids in encoded if ids]

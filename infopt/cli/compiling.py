@@ -29,7 +29,7 @@ def compile_model(
         str | None, Option(metavar="FILE", help="Text for the passes that learn from data, or hf:DATASET[:CONFIG].")
     ] = None,
     max_context: Annotated[int | None, Option(help="The most tokens in a sequence. [default: up to 32768]")] = None,
-    seed: Annotated[int, Option(help="The same seed gives the same artifact.")] = 0,
+    seed: Annotated[int, Option(help="The same seed gives the same artifact, but for passes with a time budget.")] = 0,
     threads: Threads = None,
     dump_ir: Annotated[Path | None, Option(help="List the program in this folder after each phase.")] = None,
     force: Annotated[bool, Option("--force", help="Replace the output if it is an artifact.")] = False,

@@ -6,6 +6,7 @@ applied repeatedly (Hydra, Ankner et al., 2024; EAGLE, Li et al., 2024). Its log
 becomes the `graph`, and a table of `phrases`.
 """
 
+import logging
 import time
 from pathlib import Path
 
@@ -28,11 +29,14 @@ from .graph import head_graph
 from .phrases import count_phrases
 from .training import count_stages, train
 
-_WRITING = {"cpu": 0.65, "cuda": 0.9}
+_log = logging.getLogger("infopt")
+
+_WRITING = {"cpu": 0.65, "cuda": 0.85}
 """The share of the time in which the model writes, by the device that training has."""
 _FINISHING = 0.02
 _LEAST_EXAMPLES, _SAMPLE = 32, 4096
 _LEAST_CONTEXT = 8
+_POOR = 0.2
 
 
 class DraftHeads(Pass):
@@ -71,9 +75,12 @@ class DraftHeads(Pass):
             program.draft_tables = count_phrases(text, examples.vocabulary.int().numpy(), TEMPERATURE)
         ids, states = _inputs(text, held_out)
         guesses = examples.vocabulary[program.run(ids, graph=HEAD, states=states)[1].argmax(1)]
+        accuracy = float((guesses.numpy() == text.rivals[held_out.cpu().numpy() + 1, 0]).mean())
+        if accuracy < _POOR:
+            _log.warning("The draft head guesses only %.0f%% of tokens. Give it more minutes.", 100 * accuracy)
         return {
             "tokens": len(text.tokens),
-            "accuracy": round(float((guesses.numpy() == text.rivals[held_out.cpu().numpy() + 1, 0]).mean()), 3),
+            "accuracy": round(accuracy, 3),
             "contexts": len(program.draft_tables.contexts),
             "trained_on": device,
         }

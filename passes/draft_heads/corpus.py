@@ -8,6 +8,7 @@ import json
 import random
 import time
 from collections.abc import Generator
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -20,11 +21,13 @@ from infopt.ir import Program
 from infopt.pipeline.base import Context
 from infopt.runtime.executor import MAX_TOP_K
 
-MAX_BYTES = 2**31
-"""Of hidden states. Writing stops there, whatever time is left."""
+MAX_TOKENS, MAX_BYTES = 2**20, 2**31
+"""Writing stops at either, whatever time is left. The bytes are those of hidden states."""
 _PART_SECONDS = 30
 _USES = 4
 """Answers to each of the user's prompts."""
+_KEPT_START, _KEPT_END = 128, 896
+"""A user's prompt loses what lies between these. Reading it takes time and gives no examples."""
 _PROMPT_TOKENS, _ANSWER_TOKENS = 80, 160
 _ANSWER_TEMPERATURE = 0.7
 """Near enough to greedy to serve that too, and far enough that the answers to one prompt differ."""
@@ -36,19 +39,25 @@ _Topic = Generator[Recording, None, None]
 
 def write_corpus(program: Program, seconds: float, context: Context, key: str) -> tuple[Transcript, float]:
     """The text, and the time that went into it. That counts the parts which an earlier compile left in the cache."""
-    start, length = time.perf_counter(), min(_PART_SECONDS, seconds)
+    start, length, prompts = time.perf_counter(), min(_PART_SECONDS, seconds), context.prompts
     with context.progress.working("Building a model to write text"):
         recorder = Recorder(context.compile(program))
-    author, parts, spent = _Author(recorder, context.prompts, context.seed), [], time.perf_counter() - start
-    key = content_key([key, recorder.key, json.dumps([context.prompts, context.seed, length])])
-    for number in context.progress.track(range(int(seconds / length)), "Writing text for the draft head"):
-        write = partial(author.write, length)
-        stored = safetensors.numpy.load(context.cache.remember(content_key([key, str(number)]), write))
-        author.upcoming, spent = int(stored.pop("upcoming")), spent + float(stored.pop("seconds"))
-        parts.append(Transcript(**stored))
-        if sum(part.hidden.nbytes for part in parts) + parts[-1].hidden.nbytes > MAX_BYTES:
-            break
-    return Transcript.join(parts), spent
+    building, writing, parts = time.perf_counter() - start, 0.0, list[Transcript]()
+    with closing(_Author(recorder, prompts, context.seed)) as author:
+        key = content_key([key, author.key, repr(length)])
+        for number in context.progress.track(range(int(seconds / length)), "Writing text for the draft head"):
+            if writing + length / 2 < seconds and not _is_full(parts):
+                write = partial(author.write, length)
+                stored = safetensors.numpy.load(context.cache.remember(content_key([key, str(number)]), write))
+                author.upcoming, writing = int(stored.pop("upcoming")), writing + float(stored.pop("seconds"))
+                parts.append(Transcript(**stored))
+    return Transcript.join(parts), building + writing
+
+
+def _is_full(parts: list[Transcript]) -> bool:
+    return (
+        sum(len(part.tokens) for part in parts) >= MAX_TOKENS or sum(part.hidden.nbytes for part in parts) >= MAX_BYTES
+    )
 
 
 class _Author:
@@ -62,17 +71,29 @@ class _Author:
         self._topics: dict[Recording, _Topic] = {}
         self.upcoming = 0
 
+    @property
+    def key(self) -> str:
+        return content_key(
+            [self._recorder.key, json.dumps([self._prompts, self._openings, self._documents, self._seed])]
+        )
+
+    def close(self) -> None:
+        """Unfinished topics refer back to this, and would keep the model in memory."""
+        self._topics.clear()
+
     def write(self, seconds: float) -> bytes:
-        """Goes on past `seconds` only if nothing has been finished by then."""
-        start, runs = time.perf_counter(), list[Transcript]()
-        while time.perf_counter() < start + seconds or not runs:
+        """Goes on past `seconds` only until there is a token."""
+        start, runs, is_done = time.perf_counter(), list[Transcript](), False
+        while not is_done:
             while self._recorder.has_room:
                 self._resume(self._topic(self.upcoming))
                 self.upcoming += 1
             for recording in self._recorder.step():
                 runs += recording.take()
                 self._resume(self._topics.pop(recording))
-        runs += [run for recording in self._recorder.running for run in recording.take()]
+            if time.perf_counter() >= start + seconds:
+                runs += [run for recording in self._recorder.running for run in recording.take()]
+                is_done = bool(runs)
         counters = {"upcoming": np.array(self.upcoming), "seconds": np.array(time.perf_counter() - start)}
         return safetensors.numpy.save(vars(Transcript.join(runs)) | counters)
 
@@ -84,6 +105,7 @@ class _Author:
         generator = random.Random(f"{self._seed} {number}")
         if number < _USES * len(self._prompts):
             prompt = self._prompts[number % len(self._prompts)]
+            prompt = prompt[:_KEPT_START] + prompt[_KEPT_START:][-_KEPT_END:]
         else:
             prompt = yield from self._invent_prompt(generator)
         yield self._recorder.submit(prompt, _ANSWER_TOKENS, _ANSWER_TEMPERATURE, RIVALS, generator.getrandbits(63))
@@ -102,5 +124,8 @@ class _Author:
             return document.tokens
         opening = generator.choice(self._openings)
         turn = tokenizer.render_chat([{"role": "user", "content": opening + _MARK}], reply=False)
-        yield (rest := wander(tokenizer.encode(turn.partition(_MARK)[0], special_tokens=False)))
-        return tokenizer.encode_chat([{"role": "user", "content": opening + tokenizer.decode(rest.result().token_ids)}])
+        start = tokenizer.encode(turn.partition(_MARK)[0], special_tokens=False)
+        yield (rest := wander(start))
+        # Decoded alone, the first new token might lose its space.
+        ending = tokenizer.decode(start + rest.result().token_ids)[len(tokenizer.decode(start)) :]
+        return tokenizer.encode_chat([{"role": "user", "content": opening + ending}])

@@ -1,7 +1,7 @@
 """The model's text as the head sees it: hidden states and embeddings in bases where they are easy to learn from."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ class Basis:
 
     @classmethod
     def fit(cls, rows: Tensor) -> Self:
-        rows = rows[:: 1 + len(rows) // _BASIS_ROWS].float()
+        rows = rows[:: 1 + len(rows) // _BASIS_ROWS].to(statistics_device()).float()
         variances, axes = torch.linalg.eigh(rows.T.cov())
         variances = variances.clamp(min=1e-6 * float(variances.mean()) + 1e-20)
         scales = (variances + 0.05 * variances.median()) ** 0.25
@@ -40,7 +40,10 @@ class Basis:
 
     def of(self, rows: Tensor) -> Tensor:
         """As float16, a few rows at a time."""
-        return torch.cat([((part.float() - self.mean) @ self.into).half() for part in rows.split(4096)])
+        result = torch.empty_like(rows, dtype=torch.float16, device=self.mean.device)
+        for part, place in zip(rows.split(4096), result.split(4096), strict=True):
+            place.copy_((part.to(self.mean) - self.mean) @ self.into)
+        return result
 
 
 class Examples:
@@ -53,7 +56,7 @@ class Examples:
         """The `size` tokens that the model expected most."""
         self.rows = torch.from_numpy(np.flatnonzero(text.places) - 1).to(device)
 
-        hidden = torch.from_numpy(text.hidden).to(device)
+        hidden = torch.from_numpy(text.hidden)
         self.state_basis = Basis.fit(hidden)
         self.states = self.state_basis.of(hidden)
 
@@ -71,7 +74,10 @@ class Examples:
         """As indexes into `vocabulary`. Those outside it have a share of 0."""
 
         weight, bias = (each.to(device) for each in _output_layer(program, self.vocabulary, hidden.shape[1]))
-        weight -= weight.mean(0)  # What all tokens share changes no probability.
+        self.finishing = _finishing(program)
+        """The ops between the model's output layer and its logits, such as a soft cap."""
+        if not self.finishing:
+            weight -= weight.mean(0)  # What all tokens share changes no probability.
         self.output_weight, self.output_bias = weight @ self.state_basis.back.T, bias + weight @ self.state_basis.mean
 
     def inputs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,11 +89,17 @@ def token_lookup(program: Program) -> fx.Node:
 
 
 def _output_layer(program: Program, tokens: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """The matrix and the bias that give these tokens' logits from a hidden state, through any change of basis."""
-    narrowed, (hidden, logits) = Program(program.graphs, dict(program.weights), 0), operands(program.main.output_node())
-    for name in filter(None, attributes(head(program.main)).values()):
+    """Its matrix and bias for these tokens, as they act on a hidden state through any change of basis."""
+    hidden, layer = operands(program.main.output_node())[0], head(program.main)
+    narrowed = Program(program.graphs, dict(program.weights), 0)
+    for name in filter(None, attributes(layer).values()):
         narrowed.weights[name] = FloatWeight(program.weights[name].rows(tokens))
     values = {hidden: torch.cat([torch.eye(width), torch.zeros(1, width)])}
-    for node in sorted(ancestors([logits], stop=[hidden])):
+    for node in sorted(ancestors([layer], stop=[hidden])):
         values[node] = narrowed.evaluate(node, values)
-    return (values[logits][:-1] - values[logits][-1]).T, values[logits][-1]
+    return (values[layer][:-1] - values[layer][-1]).T, values[layer][-1]
+
+
+def _finishing(program: Program) -> list[tuple[Any, dict[str, Any]]]:
+    nodes = ancestors(operands(program.main.output_node())[1:], stop=[head(program.main)])
+    return [(node.target, attributes(node)) for node in sorted(nodes)]

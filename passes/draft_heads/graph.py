@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from infopt.errors import NumericalError
 from infopt.ir import FloatWeight, Program, WeightName, ops
 from infopt.ir.packing import BLOCK
 from infopt.ir.program import graph_input, new_graph
@@ -39,7 +40,10 @@ def head_graph(program: Program, network: Network, examples: Examples, ids: Tens
     x, weight, bias = build.norm(x), network.to_state.weight * network.gain, network.to_state.bias
     back, output = examples.state_basis.back.T, examples.output_weight
     hidden = build.linear(x, back @ weight, back @ bias + examples.state_basis.mean, _STATE_BITS)
-    build.graph.output((hidden, build.linear(x, output @ weight, output @ bias + network.logit_bias)))
+    logits = build.linear(x, output @ weight, output @ bias + network.logit_bias)
+    for op, given in examples.finishing:
+        logits = build.op(op, logits, **given)
+    build.graph.output((hidden, logits))
     return build.graph
 
 
@@ -67,6 +71,8 @@ class _Builder:
         """The bias makes up for the mean error of rounding, so only the inputs' spread matters to it."""
         inputs, weight = self._values[x], weight.cpu()
         rounded = Gptq(inputs.T.cov(), BLOCK).quantize(weight, bits)
+        if not rounded.scales.isfinite().all():
+            raise NumericalError("The draft head's weights are too large. Does the model write nothing but one token?")
         names = {slot: WeightName(f"draft_head.{len(self.graph.nodes)}.{slot}") for slot in ("weight", "bias")}
         self._program.weights[names["weight"]] = rounded
         self._program.weights[names["bias"]] = FloatWeight(bias.cpu() + (weight - rounded.dense()) @ inputs.mean(0))

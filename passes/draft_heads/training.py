@@ -3,7 +3,7 @@
 import io
 import math
 import time
-from functools import lru_cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -49,7 +49,6 @@ class _Trainer:
             for ndim, decay in ((1, 0), (2, 0.1))
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
-        self._epoch = lru_cache(1)(self._shuffle)
         wanted = torch.bincount(examples.rivals[examples.shares > 0], minlength=len(examples.vocabulary))
         self._log_chances = (1 - (1 - _OTHERS) * (-wanted / self._batches).exp()).log()
         """That each token is in a batch's softmax."""
@@ -57,13 +56,15 @@ class _Trainer:
     def run(self, seconds: float, begin: float, end: float) -> bytes:
         """Go from one share of the whole training to another, by the clock unless the epochs run out first."""
         start, most_steps = time.perf_counter(), max(_MOST_EPOCHS * self._batches, _LEAST_STEPS)
+        batches: list[Tensor] = []
         while (done := max(begin + (time.perf_counter() - start) / seconds, self._steps / most_steps)) < end:
             for group in self._optimizer.param_groups:
                 group["lr"] = _RATE * min(done / _WARM_UP, 1 - done)
-            epoch, batch = divmod(self._steps, self._batches)
+            if not batches:
+                batches = self._rest_of_epoch()
             self._optimizer.zero_grad()
             with torch.enable_grad():
-                self._loss(self._epoch(epoch)[batch]).backward()
+                self._loss(batches.pop(0)).backward()
             self._optimizer.step()
             self._steps += 1
         if not all(each.isfinite().all() for each in self.network.parameters()):
@@ -76,9 +77,10 @@ class _Trainer:
         self.network.load_state_dict(network)
         self._optimizer.load_state_dict(optimizer)
 
-    def _shuffle(self, epoch: int) -> tuple[Tensor, ...]:
+    def _rest_of_epoch(self) -> list[Tensor]:
+        epoch, batch = divmod(self._steps, self._batches)
         order = torch.randperm(len(self._rows), generator=torch.Generator().manual_seed(self._seed + epoch))
-        return self._rows[order].tensor_split(self._batches)
+        return list(self._rows[order].tensor_split(self._batches)[batch:])
 
     def _loss(self, rows: Tensor) -> Tensor:
         """The softmax is over a sample of the vocabulary, corrected for each token's chance (Jean et al., 2015)."""
@@ -91,8 +93,10 @@ class _Trainer:
         draws = torch.rand(len(self._log_chances), generator=torch.Generator().manual_seed(self._steps))
         is_sampled = (draws < _OTHERS).to(rows.device)
         is_sampled[0] = is_sampled[rivals[shares > 0]] = True  # With the first, every rival has a column to point to.
-        bias = self.network.logit_bias - self._log_chances
-        logits = functional.linear(states, examples.output_weight[is_sampled], bias[is_sampled])
+        logits = functional.linear(states, examples.output_weight[is_sampled], self.network.logit_bias[is_sampled])
+        for op, given in examples.finishing:
+            logits = op(logits, **given)
+        logits = logits - self._log_chances[is_sampled]
         surprises = -logits.log_softmax(1).gather(1, (is_sampled.cumsum(0) - 1)[rivals])
         error = functional.mse_loss(states, examples.states[rows + 1].float())
         return (shares * surprises).sum(1).mean() + _STATE_WEIGHT * error

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from infopt.passes.draft_heads import corpus, phrases, training
-from infopt.passes.draft_heads.examples import _output_layer
+from infopt.passes.draft_heads.examples import _finishing, _output_layer
 
 import infopt
 from infopt.artifact.folder import DRAFT_TABLES, Artifact
@@ -17,7 +17,15 @@ from infopt.runtime.speculation.costs import StepCosts
 from infopt.runtime.speculation.head import HEAD, Head
 from infopt.runtime.speculation.tables import Phrases
 from tests.conftest import BACKENDS
-from tests.tiny import assert_close, random_ids, relative_error, source_logits, tiny_model, tiny_tokenizer
+from tests.tiny import (
+    assert_close,
+    random_ids,
+    relative_error,
+    source_greedy,
+    source_logits,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -95,15 +103,27 @@ def test_the_tables_are_checked_copied_and_replaced_with_the_artifact(folder, tm
 
 
 @pytest.mark.parametrize(
-    ("family", "passes"), [("phi", "none"), ("opt", "none"), ("gpt2", "quantize:bits=8:method=gptq")]
+    ("family", "passes"),
+    [("phi", "none"), ("opt", "none"), ("gemma2", "none"), ("gpt2", "quantize:bits=8:method=gptq")],
 )
 def test_the_output_layer_is_found_through_biases_and_changes_of_basis(family, passes, tmp_path):
     data = [random_ids(64, seed) for seed in range(4)]
-    infopt.optimize(tiny_model(family, num_hidden_layers=1), passes, backend="ort", calibration=data).save(tmp_path)
+    infopt.optimize(tiny_model(family, num_hidden_layers=2), passes, backend="ort", calibration=data).save(tmp_path)
     program, tokens = read_program(tmp_path), torch.tensor([250, 7, 31])
     hidden, logits = program.run(torch.tensor(random_ids(9)))
     weight, bias = _output_layer(program, tokens, hidden.shape[1])
-    assert_close(hidden @ weight.T + bias, logits[:, tokens])
+    found = hidden @ weight.T + bias
+    for op, given in _finishing(program):
+        found = op(found, **given)
+    assert_close(found, logits[:, tokens])
+
+
+@pytest.mark.parametrize("family", ["gemma2", "opt"])
+def test_a_head_is_added_to_a_model_of_odd_widths_and_a_tiny_context(family):
+    source = tiny_model(family, num_hidden_layers=2, hidden_size=72, vocab_size=14)
+    model = infopt.optimize(source, "draft-heads:minutes=0.03", backend="ort", max_context=12)
+    assert model.generate([5, 6, 7], ignore_eos=True).token_ids == source_greedy(source, [5, 6, 7], 9)
+    assert model._executor.signature.graphs[HEAD].logits == 14
 
 
 def test_a_transcript_has_what_the_source_predicts(model, llama):
@@ -158,7 +178,10 @@ CHAT = [{"role": "user", "content": "Two?"}, {"role": "assistant", "content": "N
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.txt", "\ufeffOne?\r\n\r\nTwo?\r\n"), ("a.jsonl", f'{{"prompt": "One?"}}\n{json.dumps({"messages": CHAT})}')],
+    [
+        ("a.txt", "\ufeffOne?\r\n\r\nTwo?\r\n"),
+        ("a.jsonl", f'{{"prompt": "One?", "response": "It is not."}}\n{json.dumps({"messages": CHAT})}'),
+    ],
 )
 def test_the_users_prompts_are_answered_first_and_then_the_models_own(name, content, artifact, submitted, tmp_path):
     (tmp_path / name).write_bytes(content.encode())
