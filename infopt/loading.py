@@ -12,7 +12,8 @@ from infopt.model import Model
 from infopt.runtime.executor import Executor
 from infopt.runtime.speculation.draft_model import DraftModel
 from infopt.runtime.speculation.drafter import Drafter
-from infopt.runtime.speculation.head import Head
+from infopt.runtime.speculation.echo import Echo
+from infopt.runtime.speculation.head import HEAD, Head
 from infopt.runtime.speculation.lookup import Lookup
 from infopt.runtime.speculation.recycling import Recycling
 from infopt.runtime.speculation.tables import Phrases
@@ -54,8 +55,8 @@ def open_model(
     count = choose_threads(threads)
     chosen = choose_backend(artifact.manifest.backend if backend == "auto" else backend, device)
     executor, build = _open_executor(artifact, chosen, count, rebuild)
-    drafters: list[Drafter] = [Lookup(), Recycling()]
-    if tables := read_draft_tables(artifact.folder):
+    drafters: list[Drafter] = [Lookup(), Recycling(), Echo()]
+    if HEAD in executor.signature.graphs and (tables := read_draft_tables(artifact.folder)):
         drafters += [Phrases(tables), Head(executor, tables)]
     if draft:
         drafters.append(DraftModel(_open_executor(draft, chosen, count, rebuild)[0], executor.signature.vocabulary))

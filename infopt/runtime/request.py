@@ -83,6 +83,11 @@ class Request:
         return self._limit - len(self.tokens)
 
     @property
+    def horizon(self) -> int:
+        """A guess at how many more it will take: the longer an answer has run, the longer it tends to go on."""
+        return min(self.room, 32 + self._choices)
+
+    @property
     def wants_drafts(self) -> bool:
         return self._speculate and self._choices > 0
 

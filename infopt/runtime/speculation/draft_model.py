@@ -1,10 +1,13 @@
 """Guesses what a smaller model with the same vocabulary predicts (Leviathan et al., 2023; Chen et al., 2023)."""
 
+import time
+
 from infopt.errors import NumericalError
 from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Floats, Span
 from infopt.runtime.speculation.drafter import CANDIDATES, Drafter, Guess, Kind, Path, likeliest
 
 _SLOT = 0
+_PROBE_TOKENS = 32
 
 
 class DraftModel(Drafter):
@@ -16,7 +19,15 @@ class DraftModel(Drafter):
     def __init__(self, executor: Executor, vocabulary: int) -> None:
         """`vocabulary` is the main model's. Either's may be padded past the tokenizer's."""
         self._executor, self._vocabulary = executor, vocabulary
+        self._reading_seconds = min(self._time_reading() for _ in range(2))  # The first also pages the weights in.
         self.reset()
+
+    def _time_reading(self) -> float:
+        """For each token."""
+        start, count = time.perf_counter(), min(_PROBE_TOKENS, self._executor.signature.max_context)
+        self._executor.step([Span(_SLOT, [0] * count, wanted=())])
+        self._executor.keep(_SLOT, ())
+        return (time.perf_counter() - start) / count
 
     def reset(self) -> None:
         self._tokens: list[int] = []
@@ -25,6 +36,9 @@ class DraftModel(Drafter):
 
     def begin(self, tokens: list[int], hidden: Floats) -> None:
         self._tokens = tokens
+
+    def backlog_seconds(self) -> float:
+        return self._reading_seconds * (len(self._tokens) - self._executor.shared(_SLOT, self._cached, self._tokens))
 
     def guess(self, path: Path) -> list[Guess]:
         tokens, limits = [*self._tokens, *path], self._executor.signature

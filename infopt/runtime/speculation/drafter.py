@@ -43,6 +43,10 @@ class Drafter(ABC):
     def trust(self, kind: Kind) -> float:
         """Until experience says otherwise, how much a guess of this kind adds to its token's log odds."""
 
+    def backlog_seconds(self) -> float:
+        """What a costly drafter must spend once, on reading the sequence, before it can guess."""
+        return 0
+
     def observe(self, paths: Sequence[Path], predictions: Sequence[Prediction]) -> None:  # noqa: B027
         """What the model predicted at each node of the tree, whether that was accepted or not."""
 

@@ -20,6 +20,8 @@ _BASE_SCORE = -3.5
 _FIRST_CERTAINTY, _MOST_CERTAINTY = 4.0, 30.0
 """A weight's step is its error over the information seen so far, which is capped so that it follows new text."""
 _GREATEST_SCORE = 30
+_GOOD_NODES = 0.25
+"""For each token, how many nodes will gain as much from a costly drafter as the one that it is first asked at."""
 _PATIENCE = 100
 """Steps for which a costly drafter is passed over before one of its timings is forgotten."""
 
@@ -49,6 +51,8 @@ class _Record:
     times: deque[float] = field(default_factory=lambda: deque([0.0, 0.0], maxlen=9))
     """The median is taken, since a first guess also reads the prompt. The zeros make sure that it is tried."""
     idle_steps: int = 0
+    surcharge: float = 0
+    """A guess's share of the drafter's backlog."""
 
 
 class Panel:
@@ -57,10 +61,13 @@ class Panel:
         self._cheap = [drafter for drafter in drafters if not drafter.is_costly]
         self._records = {drafter: _Record() for drafter in drafters if drafter.is_costly}
 
-    def begin(self, tokens: list[int], hidden: Floats) -> None:
+    def begin(self, tokens: list[int], hidden: Floats, horizon: int) -> None:
+        """`horizon` is how many more tokens are expected. Reading the sequence has to be repaid within those."""
         for drafter in self._weights:
             drafter.begin(tokens, hidden)
-        for record in self._records.values():  # A drafter that is passed over slowly earns another trial.
+        for drafter, record in self._records.items():
+            record.surcharge = drafter.backlog_seconds() / (_GOOD_NODES * horizon)
+            # A drafter that is passed over slowly earns another trial.
             record.accuracy, record.idle_steps = min(record.accuracy + 0.0005, 1), record.idle_steps + 1
             if record.idle_steps % _PATIENCE == 0:
                 record.times.append(0)
@@ -71,11 +78,11 @@ class Panel:
         probabilities = self._probabilities(guesses)
         for drafter, record in self._records.items():
             doubt = 1 - max(probabilities.values(), default=0)  # It adds less, the surer the others are.
-            if worth * record.accuracy * doubt**2 > statistics.median(record.times):
+            if worth * record.accuracy * doubt**2 > statistics.median(record.times) + record.surcharge:
                 start = time.perf_counter()
                 guesses[drafter] = drafter.guess(path)
                 record.times.append(time.perf_counter() - start)
-                probabilities, record.idle_steps = self._probabilities(guesses), 0
+                probabilities, record.idle_steps, record.surcharge = self._probabilities(guesses), 0, 0
         return Ballot(guesses, probabilities)
 
     def learn(self, ballot: Ballot, outcome: int) -> None:

@@ -16,7 +16,7 @@ _TOKEN_BITS = 21
 
 def longer_key(key: Any, length: int, earlier: Any) -> Any:
     """The key of a context of `length` tokens with one more put before it. The empty context's key is 0."""
-    return key + (earlier + 1 << _TOKEN_BITS * length)
+    return key + ((earlier + 1) << (_TOKEN_BITS * length))
 
 
 @dataclass(frozen=True)

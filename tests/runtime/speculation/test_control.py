@@ -19,6 +19,7 @@ class Simulation(Drafter):
     """Always guesses RIGHT, which is what the model takes with probability `accuracy`."""
 
     name = "simulated"
+    backlog, horizon = 0, 100
 
     def __init__(self, slope, guess_seconds=0):
         self.slope, self.guess_seconds, self.is_costly = slope, guess_seconds, guess_seconds > 0
@@ -29,8 +30,11 @@ class Simulation(Drafter):
     def reset(self): ...
 
     def guess(self, path):
-        self.clock += self.guess_seconds
+        self.clock, self.backlog = self.clock + self.guess_seconds + self.backlog, 0
         return [(RIGHT, ())]
+
+    def backlog_seconds(self):
+        return self.backlog
 
     def trust(self, kind):
         return 3.5
@@ -42,7 +46,7 @@ class Simulation(Drafter):
         tokens, start = 0, self.clock
         for _ in range(steps):
             began = self.clock
-            self.panel.begin([], None)
+            self.panel.begin([], None, self.horizon)
             nodes = grow(0, self.panel, self.controller, depth=99)
             for taken, node in enumerate(nodes, 1):  # noqa: B007
                 outcome = RIGHT if self.rng.random() < accuracy else WRONG
@@ -81,6 +85,15 @@ def test_a_costly_drafter_is_asked_only_where_it_pays(accuracy, guess_seconds, l
     monkeypatch.setattr(panel_module, "time", SimpleNamespace(perf_counter=lambda: machine.clock))
     machine.speed_up(accuracy, steps=200)
     assert machine.speed_up(accuracy) > least
+
+
+@pytest.mark.parametrize(("horizon", "least"), [(30, 0.99), (1000, 1.5)])
+def test_a_long_prompt_is_read_only_for_an_answer_that_can_repay_it(horizon, least, monkeypatch):
+    machine = Simulation(0.1, guess_seconds=0.1)
+    monkeypatch.setattr(panel_module, "time", SimpleNamespace(perf_counter=lambda: machine.clock))
+    machine.speed_up(0.8, steps=100)
+    machine.backlog, machine.horizon = 50, horizon
+    assert machine.speed_up(0.8, steps=horizon // 3) > least
 
 
 def test_a_costly_drafter_that_started_slowly_is_tried_again(monkeypatch):

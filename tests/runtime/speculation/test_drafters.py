@@ -3,6 +3,7 @@ import random
 import pytest
 
 from infopt.runtime.speculation import recycling
+from infopt.runtime.speculation.echo import Echo
 from infopt.runtime.speculation.lookup import _LENGTHS, Lookup
 from infopt.runtime.speculation.recycling import Recycling
 
@@ -35,3 +36,14 @@ def test_recycling_keeps_a_bounded_number_of_recent_contexts(monkeypatch):
     drafter = Recycling()
     drafter.observe([(n, n, n) for n in range(100)], [[(5, 1.0)]] * 100)
     assert [n for n in range(100) if drafter.guess((n,))] == list(range(90, 100))
+
+
+def test_echo_offers_what_followed_the_rejected_siblings_of_the_chosen_token():
+    drafter, tokens = Echo(), [1]
+    tree = {(): 2, (2,): 3, (2, 7): 70, (2, 7, 70): 71, (2, 8): 80, (9,): 90, (9, 90): 91}
+    for sequence, expected in ((tokens, [[70, 80], [71], []]), ([1, 2, 3, 2, 3], [[], [], []])):
+        drafter.begin(tokens, None)
+        drafter.observe(list(tree), [[(token, 1.0)] for token in tree.values()])
+        tokens += [2, 3]
+        drafter.begin(sequence, None)
+        assert [[token for token, _ in drafter.guess(path)] for path in [(), (70,), (90,)]] == expected
