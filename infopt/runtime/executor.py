@@ -126,6 +126,14 @@ class Executor(ABC):
         if len(kept):
             self._positions[slot] = positions
 
+    def truncate(self, slot: int, length: int) -> None:
+        """Keep at most the first `length` entries."""
+        if length <= 0:
+            self.keep(slot, ())
+        elif length < self.length(slot):
+            self._positions[slot] = self._positions[slot][:length]
+            self._truncate(slot, length)
+
     def shared(self, slot: int, known: Sequence[int], tokens: Sequence[int]) -> int:
         """How many entries of a slot that holds the start of `known` would serve for `tokens`.
 
@@ -136,7 +144,7 @@ class Executor(ABC):
 
     def rewind(self, slot: int, known: Sequence[int], tokens: Sequence[int]) -> int:
         """Cut a slot to the entries that are `shared`, and return how many those are."""
-        self.keep(slot, range(length := self.shared(slot, known, tokens)))
+        self.truncate(slot, length := self.shared(slot, known, tokens))
         return length
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:

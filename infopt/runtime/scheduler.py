@@ -82,8 +82,7 @@ class Scheduler:
 
     def _pick(self, requests: dict[int, Request]) -> list[Span]:
         for slot, request in requests.items():
-            if self._executor.length(slot) >= len(request.tokens):  # Its last step's result was lost to an interrupt.
-                self._executor.keep(slot, range(len(request.tokens) - 1))
+            self._executor.truncate(slot, len(request.tokens) - 1)  # An interrupt may have lost a step's result.
         pending = {slot: request.tokens[self._executor.length(slot) :] for slot, request in requests.items()}
         spans, room = [], MAX_STEP_TOKENS
         for slot, tokens in sorted(pending.items(), key=lambda item: len(item[1])):

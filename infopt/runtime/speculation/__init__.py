@@ -42,10 +42,12 @@ class Speculator:
             verified = time.perf_counter()
             taken = self._follow(nodes, result, request)
             choosing = time.perf_counter() - verified
-            if len(taken) < len(nodes):
+            if taken[-1] == len(taken) - 1:
+                self._executor.truncate(slot, cached + len(taken))
+            else:
                 self._executor.keep(slot, np.concatenate([np.arange(cached), np.add(taken, cached)]))
         except BaseException:  # A later step, or a prompt that shares this prefix, must not see rejected tokens.
-            self._executor.keep(slot, range(min(cached, self._executor.length(slot))))
+            self._executor.truncate(slot, cached)
             raise
         self._controller.record(len(nodes), len(taken), start - began, verified - start)
         request.drafting.count(

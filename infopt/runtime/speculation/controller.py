@@ -11,9 +11,12 @@ from collections.abc import Sequence
 from infopt.runtime.speculation.costs import SIZES, StepCosts
 
 _DOUBTFUL = 0.08
+_DOUBTFUL_AT_PAR = 0.03
+"""The less that drafting gains, the more exactly its cost must be known to tell it from a loss."""
 _LONGEST_RUN = 4
 """Steps of one doubtful size after which a plain step is taken, since only a change of size shows what it costs."""
-_PLAIN_STRIDE = 8
+_BATCH = 12
+"""Timings are filtered this many at a time. A step empties the CPU's caches, so one costs half as much as all."""
 
 
 class Controller:
@@ -22,7 +25,7 @@ class Controller:
         self._tokens, self._cost = 1.2, 1.0
         """Running means for a step. Its cost is relative to a plain step's."""
         self._size = self._run = 0
-        self._unmeasured = 0.0
+        self._timings: list[tuple[int, float]] = []
         self._set_prices()
 
     @property
@@ -32,26 +35,23 @@ class Controller:
 
     def least_probability(self, size: int) -> float:
         """Nodes less likely than this cannot pay for growing a tree past `size`."""
-        start, prices = max(each for each in SIZES if each <= size), self._prices
-        return min(((prices[end] - prices[start]) / (end - start) for end in SIZES if end > size), default=math.inf)
+        return self._least[size]
 
     def best_size(self, probabilities: Sequence[float]) -> int:
         """How many of these nodes to verify, counting from the first."""
-        if self._run >= _LONGEST_RUN and self.costs.doubts[self._size] > _DOUBTFUL:
+        tolerance = min(_DOUBTFUL_AT_PAR + 0.15 * max(self._tokens / self._cost - 1, 0), _DOUBTFUL)
+        if self._run >= _LONGEST_RUN and self.costs.doubts[self._size] > tolerance:
             return 1
         gains = list(itertools.accumulate(probabilities))
         return max((size for size in SIZES if size <= len(gains)), key=lambda n: gains[n - 1] - self._prices[n])
 
     def record(self, size: int, tokens: int, drafting_seconds: float, seconds: float) -> None:
         self._size, self._run = size, 1 + self._run * (size == self._size)
-        # The filter takes 1% of a small model's step. A run of plain steps needs it only now and then, and at its end.
-        if size == 1 and self._run % _PLAIN_STRIDE != 1:
-            self._unmeasured = seconds
-        else:
-            if size > 1 and self._unmeasured:
-                self.costs.measure(1, self._unmeasured)
-            self.costs.measure(size, seconds)
-            self._unmeasured = 0
+        self._timings.append((size, seconds))
+        if len(self._timings) == _BATCH or self.costs.doubts[size] > _DOUBTFUL or not self.costs.measured:
+            for timing in self._timings:
+                self.costs.measure(*timing)
+            self._timings.clear()
             self._set_prices()
         self._tokens += 0.02 * (tokens - self._tokens)
         drafting = min(drafting_seconds / self.costs.plain_seconds, 2)  # More is a draft model reading the prompt.
@@ -61,3 +61,9 @@ class Controller:
         """Each size's cost in tokens. A size gets half the benefit of the doubt, so that it is tried."""
         pace, doubts = max(1, self._tokens / self._cost), self.costs.doubts
         self._prices = {size: pace * cost * math.exp(-doubts[size] / 2) for size, cost in self.costs.relative.items()}
+        self._least = {}
+        for size in range(1, SIZES[-1] + 1):
+            if size in SIZES:
+                slopes = ((self._prices[end] - self._prices[size]) / (end - size) for end in SIZES if end > size)
+                least = min(slopes, default=math.inf)
+            self._least[size] = least

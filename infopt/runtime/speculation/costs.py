@@ -26,6 +26,7 @@ class StepCosts:
     def __init__(self) -> None:
         self._state, self._covariance = _GUESS.copy(), _GUESS_COVARIANCE.copy()
         self._covariance[0, 0] = 1e4
+        self.measured = False
         self._publish()
 
     def measure(self, size: int, seconds: float) -> None:
@@ -43,6 +44,7 @@ class StepCosts:
             links[0], variance = links[0] + 9 * excess, variance + 9 * excess
         state += links * (surprise / variance)
         covariance -= links[:, None] * links / variance
+        self.measured = True
         self._publish()
 
     def _publish(self) -> None:
