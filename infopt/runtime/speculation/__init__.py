@@ -49,12 +49,13 @@ class Speculator:
         except BaseException:  # A later step, or a prompt that shares this prefix, must not see rejected tokens.
             self._executor.truncate(slot, cached)
             raise
-        self._controller.record(len(nodes), len(taken), start - began, verified - start)
+        seconds = time.perf_counter() - start - choosing
+        self._controller.record(len(nodes), len(taken), start - began, seconds)
         request.drafting.count(
             proposed=[name for node in nodes for name in node.drafters],
             accepted=[name for index in taken for name in nodes[index].drafters],
             extra_tokens=len(taken) - 1,
-            plain_seconds=len(taken) * (verified - start) / self._controller.costs.relative[len(nodes)] + choosing,
+            plain_seconds=len(taken) * seconds / self._controller.costs.relative[len(nodes)] + choosing,
         )
 
     def _verify(self, slot: int, nodes: list[Node], top_k: int) -> Result:

@@ -13,6 +13,8 @@ from infopt.runtime.speculation.costs import SIZES, StepCosts
 _DOUBTFUL = 0.08
 _DOUBTFUL_AT_PAR = 0.03
 """The less that drafting gains, the more exactly its cost must be known to tell it from a loss."""
+_MARGIN = 0.03
+"""What drafting must win by. The guesses that look best are more often overrated than underrated."""
 _LONGEST_RUN = 4
 """Steps of one doubtful size after which a plain step is taken, since only a change of size shows what it costs."""
 _BATCH = 12
@@ -61,6 +63,7 @@ class Controller:
         """Each size's cost in tokens. A size gets half the benefit of the doubt, so that it is tried."""
         pace, doubts = max(1, self._tokens / self._cost), self.costs.doubts
         self._prices = {size: pace * cost * math.exp(-doubts[size] / 2) for size, cost in self.costs.relative.items()}
+        self._prices[1] -= _MARGIN
         self._least = {}
         for size in range(1, SIZES[-1] + 1):
             if size in SIZES:
