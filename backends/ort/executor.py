@@ -24,6 +24,8 @@ class _Session:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.enable_mem_pattern = False  # It keeps a plan for each set of shapes, and is no faster here.
+        # Each session has its own threads. Left spinning after a run, they would take the CPUs from a drafter's.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         options.log_severity_level = 3
         self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         self._binding, self._layers = self._session.io_binding(), layers
