@@ -15,6 +15,8 @@ _DOUBTFUL_AT_PAR = 0.03
 """The less that drafting gains, the more exactly its cost must be known to tell it from a loss."""
 _MARGIN = 0.03
 """What drafting must win by. The guesses that look best are more often overrated than underrated."""
+_DISCOUNT = 0.93
+"""For each draft after the first. Lists and sums look like long repeats, and then break at the same place each time."""
 _LONGEST_RUN = 4
 """Steps of one doubtful size after which a plain step is taken, since only a change of size shows what it costs."""
 _BATCH = 12
@@ -44,8 +46,13 @@ class Controller:
         tolerance = min(_DOUBTFUL_AT_PAR + 0.15 * max(self._tokens / self._cost - 1, 0), _DOUBTFUL)
         if self._run >= _LONGEST_RUN and self.costs.doubts[self._size] > tolerance:
             return 1
-        gains = list(itertools.accumulate(probabilities))
-        return max((size for size in SIZES if size <= len(gains)), key=lambda n: gains[n - 1] - self._prices[n])
+        gains = list(
+            itertools.accumulate(each * _DISCOUNT ** max(rank - 1, 0) for rank, each in enumerate(probabilities))
+        )
+        sizes, prices = [size for size in SIZES if size <= len(gains)], self._prices
+        # Where this tree promises more than usual, so does the text after it, and time is worth that much more.
+        markup = max(1, *(gains[size - 1] / prices[size] for size in sizes))
+        return max(sizes, key=lambda size: gains[size - 1] - markup * prices[size])
 
     def record(self, size: int, tokens: int, drafting_seconds: float, seconds: float) -> None:
         self._size, self._run = size, 1 + self._run * (size == self._size)
