@@ -3,9 +3,11 @@
 import hashlib
 import subprocess
 import sys
+import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,8 +30,15 @@ class Setup:
         return self.work / f"{digest}{name}"
 
 
+class Lookup(NamedTuple):
+    """A peer's prompt lookup: after a match of `match` tokens, it drafts up to `drafts`."""
+
+    match: int
+    drafts: int
+
+
 def make_engine(name: str, setup: Setup) -> "Engine":
-    """tvm/SPEC, ort/SPEC, llama.cpp/TYPE, llama.cpp/TYPE:flash or genai/PRECISION."""
+    """tvm/SPEC, ort/SPEC, llama.cpp/TYPE, llama.cpp/TYPE:flash, genai/PRECISION or genai/PRECISION:lookup."""
     family, _, variant = name.partition("/")
     match family:
         case "tvm" | "ort":
@@ -37,7 +46,7 @@ def make_engine(name: str, setup: Setup) -> "Engine":
         case "llama.cpp":
             return LlamaCpp(setup, variant.removesuffix(":flash"), variant.endswith(":flash"))
         case "genai":
-            return GenAi(setup, variant)
+            return GenAi(setup, variant.removesuffix(":lookup"), variant.endswith(":lookup"))
     raise ValueError(f"{name} is not one of {make_engine.__doc__}")
 
 
@@ -123,6 +132,28 @@ class LlamaCpp(Engine):
         self._clear()
         return self._feed(ids, last).copy()
 
+    def answer(self, prompt: list[int], limit: int, lookups: list[Lookup | None]) -> list[tuple[int, float]]:
+        """For each setting, the tokens decoded after the first, and their seconds."""
+        self.start(prompt)
+        return [self._go_on([*prompt, self._next], len(prompt) + limit, lookup) for lookup in lookups]
+
+    def _go_on(self, tokens: list[int], end: int, lookup: Lookup | None) -> tuple[int, float]:
+        start, known, eos = time.perf_counter(), len(tokens), self._llama.token_eos()
+        while len(tokens) < end and tokens[-1] != eos:
+            self._truncate(len(tokens) - 1)
+            drafts = _look_up(tokens, lookup) if lookup else []
+            choices = self._feed([tokens[-1], *drafts], 1 + len(drafts)).argmax(1).tolist()
+            for choice, draft in zip(choices, [*drafts, None], strict=True):
+                tokens.append(choice)
+                if choice != draft or choice == eos:
+                    break
+        return len(tokens) - known, time.perf_counter() - start
+
+    def _truncate(self, length: int) -> None:
+        if length < self._length:
+            self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._llama.ctx), 0, length, -1)
+            self._length = length
+
     def _clear(self) -> None:
         self._api.llama_memory_clear(self._api.llama_get_memory(self._llama.ctx), False)
         self._length = 0
@@ -143,22 +174,44 @@ class LlamaCpp(Engine):
         return np.ctypeslib.as_array(self._api.llama_get_logits(self._llama.ctx), (last, self._llama.n_vocab()))
 
 
-class GenAi(Engine):
-    """The builder's defaults, but with the output head on the last token only, which speeds up its prompts."""
+def _look_up(tokens: list[int], lookup: Lookup) -> list[int]:
+    """llama.cpp's n-gram drafters are not in its C API. This one takes the latest match, in negligible time."""
+    text = "".join(map(chr, tokens))
+    start = text.rfind(text[-lookup.match :], 0, -1)
+    return tokens[start + lookup.match :][: lookup.drafts] if start >= 0 else []
 
-    def __init__(self, setup: Setup, precision: str) -> None:
+
+class GenAi(Engine):
+    """The builder's defaults, but with the output head on the last token only, which speeds up its prompts.
+
+    Its lookup needs the head on every token, which `for_lookup` keeps.
+    """
+
+    def __init__(self, setup: Setup, precision: str, for_lookup: bool) -> None:
         import onnxruntime_genai
         from huggingface_hub.constants import HF_HUB_CACHE
 
-        folder, model_id, threads = setup.work / f"genai-{precision}", setup.model_id, setup.threads
+        folder, model_id, threads = (
+            setup.work / f"genai-{precision}{'-lookup' * for_lookup}",
+            setup.model_id,
+            setup.threads,
+        )
         if not (folder / "genai_config.json").exists():
             builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", model_id, "-c", HF_HUB_CACHE]
-            options = ["-p", precision, "-e", "cpu", "--extra_options", "hf_token=false", "prune_lm_head=true"]
+            options = [
+                "-p",
+                precision,
+                "-e",
+                "cpu",
+                "--extra_options",
+                "hf_token=false",
+                f"prune_lm_head={str(not for_lookup).lower()}",
+            ]
             subprocess.run([*builder, "-o", folder, *options], check=True, capture_output=True)
         self.size = (folder / "model.onnx.data").stat().st_size
         config = onnxruntime_genai.Config(str(folder))
         config.overlay(f'{{"model": {{"decoder": {{"session_options": {{"intra_op_num_threads": {threads}}}}}}}}}')
-        self._model = onnxruntime_genai.Model(config)
+        self._api, self._model = onnxruntime_genai, onnxruntime_genai.Model(config)
         settings = onnxruntime_genai.GeneratorParams(self._model)
         settings.set_search_options(max_length=CONTEXT, min_length=CONTEXT, do_sample=False)
         self._generator = onnxruntime_genai.Generator(self._model, settings)
@@ -179,3 +232,21 @@ class GenAi(Engine):
             self._generator.append_tokens(np.array(tokens, np.int32))
             rows.append(self._generator.get_logits().reshape(-1).copy())
         return np.stack(rows)
+
+    def answer(self, prompt: list[int], limit: int, lookups: list[Lookup | None]) -> list[tuple[int, float]]:
+        """For each setting, the tokens decoded after the first, and their seconds."""
+        results = []
+        for lookup in lookups:
+            settings = self._api.GeneratorParams(self._model)
+            settings.set_search_options(max_length=len(prompt) + limit, do_sample=False)
+            if lookup:  # Its n-grams include the token that they draft.
+                settings.set_speculative_options(ngram_size=lookup.match + 1, max_draft_tokens=lookup.drafts)
+            generator = self._api.Generator(self._model, settings)
+            generator.append_tokens(np.array(prompt, np.int32))
+            generator.generate_next_token()
+            start, count = time.perf_counter(), 0
+            while not generator.is_done():
+                generator.generate_next_token()
+                count += 1
+            results.append((count, time.perf_counter() - start))
+        return results

@@ -1,7 +1,8 @@
 """Decides how large a tree is worth verifying (Sequoia, Chen et al., 2024; SmartSpec, Liu et al., 2024).
 
-A node is worth its probability in tokens. Time is worth the tokens that decoding has lately made in it. The best size
-has the most of the first, less the second, and that is no drafting at all when guesses are poor or large steps dear.
+A node is worth its probability in tokens. Time is worth the tokens that decoding has lately made in it, or that this
+tree promises if those are more. The best size has the most of the first, less the second, and that is no drafting at
+all when guesses are poor or large steps dear.
 """
 
 import itertools
