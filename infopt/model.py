@@ -69,7 +69,10 @@ class Model:
         return self._pieces(self._request(prompt, max_new_tokens=max_new_tokens, **options))
 
     def logits(self, token_ids: Sequence[int], last: int | None = None) -> Floats:
-        """`[tokens, vocabulary]`: after each token, or each of the `last` ones, the logits of the next."""
+        """`[tokens, vocabulary]`: after each token, or each of the `last` ones, the logits of the next.
+
+        After `sparsify`, every token but the first is computed as a generated one is.
+        """
         ids = self._encode(token_ids)
         if last is not None and not 0 < last <= len(ids):
             raise UsageError(f"last must be 1 to {len(ids)}, the number of tokens, not {last}.")
@@ -79,7 +82,8 @@ class Model:
             for start in range(0, len(ids), MAX_STEP_TOKENS):
                 chunk = ids[start : start + MAX_STEP_TOKENS]
                 wanted = range(max(first - start, 0), len(chunk))
-                logits[filled : filled + len(wanted)] = self._executor.step([Span(slot, chunk, wanted)]).logits
+                span = Span(slot, chunk, wanted, prompt=1 - start)
+                logits[filled : filled + len(wanted)] = self._executor.step([span]).logits
                 filled += len(wanted)
         return logits
 

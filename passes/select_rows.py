@@ -16,7 +16,7 @@ class SelectRows(Fusion):
 
     def rewrite(self, graph: fx.Graph, program: Program) -> None:
         by_position = [node for node in graph.nodes if node.target in (ops.attention, ops.rotary, ops.embedding)]
-        every_token = ancestors(by_position) | {graph_input(graph, "states")}
+        every_token = ancestors(by_position) | {graph_input(graph, name) for name in ("states", "generated")}
         late = [node for node in graph.nodes if node not in every_token and node.op != "placeholder"]
         # Whatever needs every token goes first, so that each selection has its source before it.
         for node in late[:-1]:

@@ -84,6 +84,9 @@ class OrtExecutor(Executor):
             spans.append(span)
             ids[span], positions[span] = placement.tokens, placement.positions
             wanted += [start + index for index in placement.wanted]
+            if sizes.is_sparse:
+                generated = session.array("generated", (tokens, 1), np.float32)[span]
+                generated[: placement.prompt], generated[placement.prompt :] = 0, 1
             if placement.states is not None:
                 session.array("states", (tokens, placement.states.shape[1]), np.float32)[span] = placement.states
         session.array("wanted", (some_rows,))[:] = wanted or 0

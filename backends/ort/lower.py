@@ -55,6 +55,8 @@ class _Lowering:
                 self.values[node] = self.node(node, *fx.map_arg(node.args, self.values.__getitem__))
             elif node.target == "states" and node.users:
                 self.values[node] = writer.input("states", FLOAT, "tokens", self.widths[node])
+            elif node.target == "generated" and node.users:
+                self.values[node] = writer.input("generated", FLOAT, "tokens", 1)
             elif node.op == "placeholder" and node.users:
                 self.values[node] = writer.input(node.name, INT64, "rows" if node.target == "wanted" else "tokens")
         hidden, logits = (self.values[node] for node in operands(self.graph.output_node()))
@@ -97,6 +99,9 @@ class _Lowering:
                 return writer.op("Mul", x, self.weights.floats(given["weight"]))
             case ops.hadamard:
                 return self.hadamard(x, width, given["size"])
+            case ops.sparsify:
+                least = writer.op("Mul", self.weights.floats(given["thresholds"]), inputs[1])
+                return writer.op("Where", writer.op("Less", writer.op("Abs", x), least), writer.constant(0.0), x)
             case ops.pick:
                 return x[inputs[1]]
         raise AssertionError(f"the verifier let {node.target} through")

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from onnx_ir import Value
 
-from infopt.ir import FloatWeight, Program, QuantizedWeight
+from infopt.ir import FloatWeight, Program, QuantizedWeight, ops
 
 from .writer import CONTRIB, FLOAT, UINT8, Writer
 
@@ -66,7 +66,7 @@ class Weights:
         """Codes of `[outputs, groups, bytes]` and float32 scales of `[outputs, groups]`."""
         parts = [part for name in names if isinstance(part := self._weights[name], QuantizedWeight)]
         name, first = "+".join(names), parts[0]
-        shape = (sum(part.shape[0] for part in parts), first.scales.shape[1])
+        shape = (sum(part.shape[0] for part in parts), -(-first.shape[1] // first.group_size))
         group_bytes = first.group_size * _stored_bits(first) // 8
         codes = self._writer.weight(f"{name}.codes", UINT8, (*shape, group_bytes), lambda: _codes(parts))
         scales = self._writer.weight(
@@ -75,7 +75,10 @@ class Weights:
         return codes, scales
 
 
-def mention_missing_widths(program: Program) -> None:
+def mention_missing_kernels(program: Program) -> None:
+    if any(program.nodes(ops.sparsify)):
+        # Gathering the active rows first is slower still, since the runtime copies them before it multiplies.
+        _log.warning("ONNX Runtime has no sparse kernels, so 'sparsify' loses quality there and is no faster. Use TVM.")
     quantized = [weight for weight in program.weights.values() if isinstance(weight, QuantizedWeight)]
     for bits, stored in sorted({(weight.bits, _stored_bits(weight)) for weight in quantized}):
         if bits != stored:

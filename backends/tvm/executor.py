@@ -50,6 +50,9 @@ class TvmExecutor(Executor):
             arrays[io.wanted][rows : rows + len(placement.wanted), 0] = [tokens + index for index in placement.wanted]
             if placement.states is not None:
                 arrays[io.states][span, : placement.states.shape[1]] = placement.states
+            if sizes.is_sparse:
+                arrays[io.generated][span] = 1
+                arrays[io.generated][tokens : tokens + placement.prompt] = 0
             if sizes.uses_cache:
                 pages += self._describe_cache(placement, span, pages)
             tokens, rows = span.stop, rows + len(placement.wanted)

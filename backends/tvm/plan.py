@@ -55,6 +55,7 @@ class Io:
     positions: int
     wanted: int
     states: int
+    generated: int
     pages: int
     """The page numbers of the step's slots, one list after another."""
     places: int

@@ -8,16 +8,18 @@ from typing import Any, Literal, Protocol
 from torch import fx
 
 from infopt.ir import MAIN, FloatWeight, Program, Weight, ops, widths
-from infopt.ir.packing import BLOCK, round_up
+from infopt.ir.input_major import InputMajor, InputMajorFloat, InputMajorQuantized
+from infopt.ir.packing import BLOCK, STRIP, round_up
 from infopt.ir.program import INPUTS, attributes, operands
 from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
 
 from .kernels import rowwise
 from .kernels.attention import Attention, Columns
 from .kernels.dsl import Array
-from .kernels.formats import Floats, Packed, rounded_width
+from .kernels.formats import Floats, FloatSheet, Packed, PackedSheet, rounded_width
 from .kernels.isa import Isa
 from .kernels.matmul import FloatMatmul, PackedMatmul, output_starts
+from .kernels.sparse import PARTIAL_ROWS, SparseMatmul
 from .kernels.top_k import TopK
 from .plan import PAGE, Place, Pool
 
@@ -109,6 +111,7 @@ class Interface:
         hidden = widths(program, program.main)[operands(program.main.output_node())[0]]
         inputs = {name: _per_token(1) for name in INPUTS}
         inputs["states"] = _per_token(round_up(hidden, BLOCK), dtype="float32")
+        inputs["generated"] = _per_token(1, dtype="float32")
         most_pages = round_up(program.max_context + MAX_STEP_TOKENS, PAGE) // PAGE
         interface = cls(inputs, Tensor((MAX_STEP_TOKENS * most_pages,), "int32", pinned=True))
         heads: dict[tuple[int, str], int] = {}
@@ -178,7 +181,11 @@ class _Selector:
                 return self.with_vector(x, given["weight"], operator.mul)
             case ops.hadamard:
                 return self.row(rowwise.Hadamard(width, given["size"]), width, x)
+            case ops.sparsify:
+                masking = rowwise.Sparsify(self.format(given["thresholds"]))
+                return self.row(masking, width, *inputs, *self.stored(given["thresholds"]))
             case ops.rows:
+                width = max(width, 1)  # A flag has no width of its own.
                 return self.row(rowwise.Gather(width, x.start), width, inputs[1], x.tensor)
             case ops.pick:
                 return x[inputs[1]]
@@ -193,25 +200,33 @@ class _Selector:
         return self.row(rowwise.Pointwise(width, "scale"), width, x) if x.start else x
 
     def linears(self, x: Value, names: list[str], biases: list[str | None]) -> tuple[Value, ...]:
-        forms = tuple(self.format(name) for name in names)
-        first, starts = forms[0], output_starts(forms)
-        kernel: Kernel
-        if isinstance(first, Packed):
-            rounding = rowwise.Round(first.shape[1], self.isa.zero_point(first.bits))
-            x = self.row(rounding, rounded_width(first.shape[1]), x)
-            kernel = PackedMatmul(forms, x.columns.stride)
+        form = self.format(names[0])
+        if isinstance(form, Packed):
+            x = self.row(rowwise.Round(form.shape[1], self.isa.zero_point(form.bits)), rounded_width(form.shape[1]), x)
         else:
-            x = self.from_start(x, first.shape[1])
-            kernel = FloatMatmul(forms, x.columns.stride)
-        y = Tensor((MAX_STEP_TOKENS, starts[-1]))
-        self.calls.append(
-            Call(kernel, ("threads", x.count, x.tensor, y, *(part for name in names for part in self.stored(name))))
-        )
-        results = [Value(y, x.count, start) for start in starts[:-1]]
+            x = self.from_start(x, form.shape[1])
+        results = (self.sparse_matmul if isinstance(form, FloatSheet | PackedSheet) else self.matmul)(x, names)
         return tuple(
             self.with_vector(result, bias, operator.add) if bias else result
             for result, bias in zip(results, biases, strict=True)
         )
+
+    def matmul(self, x: Value, names: list[str]) -> list[Value]:
+        forms = tuple(self.format(name) for name in names)
+        kernel = (PackedMatmul if isinstance(forms[0], Packed) else FloatMatmul)(forms, x.columns.stride)
+        *starts, width = output_starts(forms)
+        y, stored = Tensor((MAX_STEP_TOKENS, width)), [part for name in names for part in self.stored(name)]
+        self.calls.append(Call(kernel, ("threads", x.count, x.tensor, y, *stored)))
+        return [Value(y, x.count, start) for start in starts]
+
+    def sparse_matmul(self, x: Value, names: list[str]) -> list[Value]:
+        weights = [weight for name in names if isinstance(weight := self.program.weights[name], InputMajor)]
+        first = min(weight.place.start for weight in weights)
+        stop = round_up(max(weight.place.start + weight.shape[0] for weight in weights), STRIP)
+        kernel = SparseMatmul(self.format(names[0]), range(first // STRIP, stop // STRIP), x.columns.stride)
+        y, partials = (Tensor((rows, stop - first)) for rows in (MAX_STEP_TOKENS, PARTIAL_ROWS))
+        self.calls.append(Call(kernel, ("threads", x.count, x.tensor, y, partials, *self.stored(names[0]))))
+        return [Value(y, x.count, weight.place.start - first) for weight in weights]
 
     def with_vector(self, x: Value, name: str, combine: Callable[[Any, Any], Any]) -> Value:
         form = self.format(name)
@@ -256,6 +271,11 @@ class _Selector:
 
 
 def _format(weight: Weight) -> Floats | Packed:
-    if isinstance(weight, FloatWeight):
-        return Floats(weight.shape, weight.format)
+    match weight:
+        case InputMajorFloat():
+            return FloatSheet((weight.columns, weight.shape[1]), weight.dtype)
+        case InputMajorQuantized():
+            return PackedSheet((weight.columns, weight.shape[1]), weight.bits, weight.group_size)
+        case FloatWeight():
+            return Floats(weight.shape, weight.dtype)
     return Packed(weight.shape, weight.bits, weight.group_size)

@@ -15,6 +15,7 @@ from infopt.artifact.folder import DRAFT_TABLES, GRAPHS, WEIGHTS, read_draft_tab
 from infopt.artifact.tensors import map_tensors, write_tensors
 from infopt.errors import InvalidProgramError
 from infopt.ir import FloatWeight, Program, QuantizedWeight, Weight, WeightName, ops, verify
+from infopt.ir.input_major import InputMajor, InputMajorFloat, InputMajorQuantized, Place
 from infopt.ir.program import new_graph, operands
 
 _OPS = {op.__name__: op for op in ops.CANONICAL}
@@ -27,8 +28,7 @@ def write_program(program: Program, folder: Path) -> None:
         "weights": {name: _describe_weight(weight) for name, weight in program.weights.items()},
     }
     (folder / GRAPHS).write_text(json.dumps(description), encoding="utf-8")
-    tensors = {key: tensor for name, weight in program.weights.items() for key, tensor in weight.tensors(name).items()}
-    write_tensors(folder / WEIGHTS, tensors)
+    write_tensors(folder / WEIGHTS, program.tensors())
     if program.draft_tables:
         (folder / DRAFT_TABLES).write_bytes(safetensors.numpy.save(vars(program.draft_tables)))
 
@@ -66,12 +66,16 @@ def _make_graph(description: dict[str, Any]) -> fx.Graph:
 
 
 def _describe_weight(weight: Weight) -> dict[str, Any]:
-    return {"kind": "float" if isinstance(weight, FloatWeight) else "quantized", "shape": weight.shape}
+    place = vars(weight.place) if isinstance(weight, InputMajor) else {}
+    return {"kind": "float" if isinstance(weight, FloatWeight) else "quantized", "shape": weight.shape, **place}
 
 
 def _make_weight(name: str, description: dict[str, Any], arrays: Mapping[str, NDArray[Any]]) -> Weight:
+    shape, name = tuple(description["shape"]), description.get("sheet", name)
+    place = Place(name, description["start"]) if "sheet" in description else None
     if description["kind"] == "float":
         tensor = torch.from_numpy(arrays[name])
-        return FloatWeight(tensor.view(torch.bfloat16) if arrays[name].dtype == np.uint16 else tensor)
+        tensor = tensor.view(torch.bfloat16) if arrays[name].dtype == np.uint16 else tensor
+        return InputMajorFloat.within(tensor, place, shape[0]) if place else FloatWeight(tensor)
     codes, scales = (torch.from_numpy(arrays[f"{name}.{part}"]) for part in ("codes", "scales"))
-    return QuantizedWeight(tuple(description["shape"]), codes, scales)
+    return InputMajorQuantized(shape, codes, scales, place) if place else QuantizedWeight(shape, codes, scales)

@@ -13,9 +13,8 @@ from infopt.artifact.manifest import MANIFEST, Checksum, Manifest, PassReport, R
 from infopt.artifact.programs import write_program
 from infopt.artifact.staging import require_space
 from infopt.backend import Backend
-from infopt.ir import Program, ops
-from infopt.ir.analysis import signature
-from infopt.ir.program import weight_names
+from infopt.ir import Program
+from infopt.ir.analysis import bytes_per_step, signature
 from infopt.pipeline.run import Dump, fuse
 from infopt.progress import Progress
 from infopt.runtime.text import TextFiles
@@ -62,12 +61,9 @@ def _report(program: Program, passes: list[PassReport]) -> Report:
     by_format: Counter[str] = Counter()
     for weight in program.weights.values():
         by_format[weight.format] += weight.nbytes
-    read_whole = {
-        name for node in program.main.nodes if node.target is not ops.embedding for name in weight_names(node)
-    }
     return Report(
         passes=passes,
         parameters=sum(prod(weight.shape) for weight in program.weights.values()),
         bytes_by_format=dict(by_format.most_common()),
-        bytes_per_step=sum(program.weights[name].nbytes for name in read_whole),
+        bytes_per_step=bytes_per_step(program, program.main),
     )

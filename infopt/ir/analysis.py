@@ -7,7 +7,7 @@ from typing import Literal
 from torch import fx
 
 from infopt.ir import ops
-from infopt.ir.program import Program, graph_input, operands
+from infopt.ir.program import Program, graph_input, operands, weight_names
 from infopt.ir.verify import widths
 from infopt.runtime.signature import GraphSignature, Signature
 
@@ -33,6 +33,15 @@ class Sublayer:
     def linears(self) -> tuple[fx.Node, ...]:
         """The projections that read the stream, then the one that writes it."""
         return tuple(node for node in self.nodes if node.target is ops.linear)
+
+    @property
+    def own_nodes(self) -> list[fx.Node]:
+        """Those that nothing needs once the sublayer is gone."""
+        own = {self.nodes[-1]}
+        for node in reversed(self.nodes):
+            if own.issuperset(node.users):
+                own.add(node)
+        return sorted(own)
 
 
 def ancestors(nodes: Iterable[fx.Node], stop: Iterable[fx.Node] = ()) -> set[fx.Node]:
@@ -60,9 +69,16 @@ def signature(program: Program) -> Signature:
     for name, graph in program.graphs.items():
         hidden, logits = map(widths(program, graph).__getitem__, operands(graph.output_node()))
         attends = any(node.target is ops.attention for node in graph.nodes)
-        graphs[name] = GraphSignature(hidden, logits, bool(graph_input(graph, "states").users), attends)
+        takes_states, is_sparse = (bool(graph_input(graph, each).users) for each in ("states", "generated"))
+        graphs[name] = GraphSignature(hidden, logits, takes_states, attends, is_sparse)
     tables = [program.resolve(lookup)["table"] for lookup in graph_input(program.main, "ids").users]
     return Signature(graphs, min(table.shape[0] for table in tables), program.max_context)
+
+
+def bytes_per_step(program: Program, graph: fx.Graph) -> int:
+    """Of the weights that one token reads whole, were it dense."""
+    names = {name for node in graph.nodes if node.target is not ops.embedding for name in weight_names(node)}
+    return sum(program.weights[name].nbytes for name in names)
 
 
 def linear_groups(graph: fx.Graph) -> list[list[fx.Node]]:

@@ -1,6 +1,6 @@
 """The closed op set. Each op's PyTorch definition is its specification, and the oracle for every backend.
 
-Values are token-major: float32 `[tokens, width]`, or int64 `[tokens]` for ids and positions. A node's positional
+Values are token-major: float32 `[tokens, width]`, or `[tokens]` for ids, positions and flags. A node's positional
 arguments are values, and its keyword arguments are attributes.
 """
 
@@ -117,6 +117,11 @@ def hadamard(x: Tensor, *, size: int) -> Tensor:
     return (x.reshape(-1, size) @ (matrix / size**0.5).to(x.device)).view(x.shape)
 
 
+def sparsify(x: Tensor, generated: Tensor, *, thresholds: Weight) -> Tensor:
+    """Zero the values of generated tokens that are smaller than their column's threshold. A prompt's are all kept."""
+    return x.masked_fill((x.abs() < thresholds.dense()) & generated[:, None], 0)
+
+
 def rows(x: Tensor, wanted: Tensor) -> Tensor:
     return x[wanted]
 
@@ -135,7 +140,7 @@ def add_norm(x: Tensor, y: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
 pick = operator.getitem
 """One result of an op that has several."""
 
-CANONICAL = (embedding, linear, norm, rotary, attention, activation, add, mul, scale, gain, hadamard)
+CANONICAL = (embedding, linear, norm, rotary, attention, activation, add, mul, scale, gain, hadamard, sparsify)
 """What capture produces, passes rewrite and artifacts store."""
 
 FUSED = (rows, linears, add_norm, pick)

@@ -14,9 +14,10 @@ from infopt.ir.weights import Weight, WeightName, raw_bytes
 from infopt.runtime.signature import MAIN
 from infopt.runtime.speculation.tables import DraftTables
 
-INPUTS = ("ids", "positions", "wanted", "states")
+INPUTS = ("ids", "positions", "wanted", "states", "generated")
 """Every graph's inputs. `wanted` lists the tokens whose results are needed, and only `ops.rows` reads it.
-`states` is for draft graphs: a row for each token, as wide as the main graph's last hidden states."""
+`states` is for draft graphs: a row for each token, as wide as the main graph's last hidden states.
+`generated` says of each token whether it comes after the prompt, and only `ops.sparsify` reads it."""
 
 
 def new_graph() -> fx.Graph:
@@ -65,12 +66,15 @@ class Program:
         graphs = {name: copy.deepcopy(graph) for name, graph in self.graphs.items()}
         return Program(graphs, dict(self.weights), self.max_context, self.draft_tables)
 
+    def tensors(self) -> dict[str, Tensor]:
+        """What an artifact stores of the weights."""
+        return {key: tensor for name, weight in self.weights.items() for key, tensor in weight.tensors(name).items()}
+
     def digest(self) -> str:
         """A hash of the graphs and of every weight's contents, for cache keys."""
-        tensors = (tensor for name, weight in self.weights.items() for tensor in weight.tensors(name).values())
         structure = [f"{self.max_context} {name} {graph}" for name, graph in self.graphs.items()]
         shapes = [f"{name} {weight.shape} {weight.format}" for name, weight in self.weights.items()]
-        return content_key(itertools.chain(structure, shapes, map(raw_bytes, tensors)))
+        return content_key(itertools.chain(structure, shapes, map(raw_bytes, self.tensors().values())))
 
     def nodes(self, *targets: Callable[..., Any]) -> Iterator[fx.Node]:
         """The nodes of every graph that call one of `targets`, in order."""
@@ -100,11 +104,17 @@ class Program:
         return node.target(*fx.map_arg(node.args, values.__getitem__), **self.resolve(node))
 
     def run(
-        self, ids: Tensor, positions: Tensor | None = None, *, graph: str = MAIN, states: Tensor | None = None
+        self,
+        ids: Tensor,
+        positions: Tensor | None = None,
+        *,
+        graph: str = MAIN,
+        states: Tensor | None = None,
+        prompt: int = 1,
     ) -> tuple[Tensor, Tensor]:
-        """The last hidden states and logits of every token, by the ops' definitions."""
+        """The last hidden states and logits of every token, by the ops' definitions. `prompt` is as in a `Span`."""
         everything = torch.arange(len(ids))
-        inputs = (ids, everything if positions is None else positions, everything, states)
+        inputs = (ids, everything if positions is None else positions, everything, states, everything >= prompt)
         nodes = list(self.graphs[graph].nodes)
         values: dict[fx.Node, Any] = dict(zip(nodes, inputs, strict=False))
         last_reader = {operand: node for node in nodes for operand in node.all_input_nodes}

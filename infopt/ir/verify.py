@@ -9,6 +9,7 @@ from torch import fx
 
 from infopt.errors import InvalidProgramError, first_line
 from infopt.ir import ops
+from infopt.ir.input_major import InputMajor
 from infopt.ir.program import INPUTS, Program, graph_input, operands, weight_names
 from infopt.ir.weights import FloatWeight, Weight
 from infopt.runtime.signature import MAIN
@@ -69,11 +70,14 @@ def _check_call(program: Program, node: fx.Node, earlier: dict[fx.Node, Any]) ->
 def _width(op: Any, inputs: Any, given: dict[str, Any]) -> Any:
     match op, inputs:
         case ops.embedding, [0]:
+            _require(not isinstance(given["table"], InputMajor), "its table is stored input-major")
             return _matrix(given["table"])[1]
         case ops.linear, [width]:
             return _linear_width(width, given["weight"], given["bias"])
         case ops.linears, [width]:
             _require(len({weight.format for weight in given["weights"]}) == 1, "its weights differ in format")
+            sheets = {weight.place.sheet for weight in given["weights"] if isinstance(weight, InputMajor)}
+            _require(len(sheets) <= 1, "its weights lie in different sheets")
             return tuple(_linear_width(width, *pair) for pair in zip(given["weights"], given["biases"], strict=True))
         case ops.norm, [width]:
             return _norm_width(width, **given)
@@ -94,6 +98,9 @@ def _width(op: Any, inputs: Any, given: dict[str, Any]) -> Any:
             return width
         case ops.gain, [width]:
             _check_vector(given["weight"], width)
+            return width
+        case ops.sparsify, [width, 0]:
+            _check_vector(given["thresholds"], width)
             return width
         case ops.hadamard, [width]:
             size = given["size"]

@@ -27,8 +27,12 @@ class FloatWeight:
         return tuple(self.tensor.shape)
 
     @property
-    def format(self) -> str:
+    def dtype(self) -> str:
         return str(self.tensor.dtype).removeprefix("torch.")
+
+    @property
+    def format(self) -> str:
+        return self.dtype
 
     @property
     def nbytes(self) -> int:

@@ -35,6 +35,8 @@ class Span:
     """These must rise along every path. The default is one past the parent's, or past the last cached entry's."""
     states: Floats | None = None
     """A row of hidden states for each token, for a graph that takes them."""
+    prompt: int = 0
+    """How many of the first tokens belong to a prompt. A sparse graph computes those densely."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Placement:
     paths: list[list[int]] | None
     """For each token of a tree, the new entries from its root to itself. None for a chain."""
     states: Floats | None
+    prompt: int
 
     def out_of_window(self, window: int) -> Integers:
         """For each token, how many of the entries on its path, cached ones first, are too old for `window`."""
@@ -176,7 +179,10 @@ class Executor(ABC):
         entry_positions = np.empty(len(before) + count, np.int64)
         entry_positions[: len(before)], entry_positions[len(before) :] = before, positions
         wanted = [index % count for index in span.wanted]
-        return Placement(span.slot, len(before), span.tokens, positions, wanted, entry_positions, paths, span.states)
+        prompt = min(max(span.prompt, 0), count)
+        return Placement(
+            span.slot, len(before), span.tokens, positions, wanted, entry_positions, paths, span.states, prompt
+        )
 
     @abstractmethod
     def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:

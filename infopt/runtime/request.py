@@ -69,7 +69,7 @@ class Request:
         self.sampler = Sampler(options)
         self.drafting = Drafting()
         self._speculate = options.speculate
-        self._prompt_length = len(prompt)
+        self.prompt_length = len(prompt)
         self._limit = min(len(prompt) + options.max_new_tokens, context)
         self._eos = set() if options.ignore_eos else set(options.eos_token_id)
         self._text = TextStream(tokenizer, options.stop) if tokenizer else None
@@ -119,5 +119,5 @@ class Request:
         prefill, decode = self._first_choice - self._started, self._last_choice - self._first_choice
         tokens = max(self._choices - 1, 0)
         steps = tokens - self.drafting.extra_tokens
-        stats = Stats(self._prompt_length, self._cached, prefill, decode, steps, tokens, self.drafting)
-        return Generation("".join(self.pieces), self.tokens[self._prompt_length :], self.finish_reason, stats)
+        stats = Stats(self.prompt_length, self._cached, prefill, decode, steps, tokens, self.drafting)
+        return Generation("".join(self.pieces), self.tokens[self.prompt_length :], self.finish_reason, stats)

@@ -7,6 +7,7 @@ from collections import deque
 
 from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Span
 from infopt.runtime.request import Request
+from infopt.runtime.signature import MAIN
 from infopt.runtime.speculation import Speculator
 
 MAX_RUNNING = 16
@@ -36,7 +37,7 @@ class Scheduler:
         for slot in [slot for slot, running in self._running.items() if running is request]:
             del self._running[slot]
             self.forget()
-            self._idle[slot] = request.tokens
+            self._idle[slot] = self._reusable(request)
 
     def forget(self) -> None:
         """Free the cache of every idle slot."""
@@ -76,9 +77,15 @@ class Scheduler:
         else:
             slot = self.unused_slot()
             for source, latest in list(self._running.items())[-1:]:
-                self._executor.copy_prefix(source, slot, self._executor.shared(source, latest.tokens, request.tokens))
+                shared = self._executor.shared(source, self._reusable(latest), request.tokens)
+                self._executor.copy_prefix(source, slot, shared)
         self._running[slot] = request
         request.start(self._executor.length(slot))
+
+    def _reusable(self, request: Request) -> list[int]:
+        """The tokens whose entries are what a prompt would have made of them."""
+        is_sparse = self._executor.signature.graphs[MAIN].is_sparse
+        return request.tokens[: request.prompt_length] if is_sparse else request.tokens
 
     def _pick(self, requests: dict[int, Request]) -> list[Span]:
         for slot, request in requests.items():
@@ -87,6 +94,7 @@ class Scheduler:
         spans, room = [], MAX_STEP_TOKENS
         for slot, tokens in sorted(pending.items(), key=lambda item: len(item[1])):
             if room:
-                spans.append(Span(slot, tokens[:room], wanted=(-1,) if len(tokens) <= room else ()))
+                prompt = requests[slot].prompt_length - self._executor.length(slot)
+                spans.append(Span(slot, tokens[:room], wanted=(-1,) if len(tokens) <= room else (), prompt=prompt))
                 room -= len(spans[-1].tokens)
         return spans

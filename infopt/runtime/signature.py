@@ -12,6 +12,8 @@ class GraphSignature:
     logits: int
     takes_states: bool
     uses_cache: bool
+    is_sparse: bool = False
+    """Whether generated tokens are computed otherwise than a prompt's."""
 
 
 @dataclass(frozen=True)

@@ -139,6 +139,11 @@ def store(buffer: Buffer, *at: Expr | int, value: Expr) -> None:
     T.buffer_store(buffer, value, _indices(at, lanes(value)))
 
 
+def assign(buffer: Buffer, *at: Expr | int, value: Expr) -> None:
+    """Store one element, in a buffer whose elements may be vectors."""
+    T.buffer_store(buffer, value, _indices(at, 1))
+
+
 def address(buffer: Buffer, *at: Expr | int) -> Expr:
     """An element's address as an integer, so that it can be chosen and moved by arithmetic."""
     return tirx.reinterpret("int64", tirx.address_of(load(buffer, *at)))
@@ -174,7 +179,7 @@ class Register:
 
     @value.setter
     def value(self, value: Expr) -> None:
-        T.buffer_store(self._buffer, value, [index(0)])
+        assign(self._buffer, 0, value=value)
 
 
 # Control

@@ -1,12 +1,13 @@
 """How the kernels read stored weights and rounded activations."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
 
-from infopt.ir.packing import BLOCK, LINE, PLANES, QUADS, TILE, round_up
+from infopt.ir.packing import BLOCK, LINE, OCTET, PLANES, QUADS, STRIP, TILE, fields, round_up, runs
 
-from .dsl import Array, Buffer, Expr, bitcast, cast, like, load, splat
+from .dsl import Array, Buffer, Expr, bitcast, cast, index, lanes, let, like, load, part, splat
 
 SCALE, OFFSET, BLOCK_WORDS = QUADS, QUADS + 1, QUADS + 2
 """A block of rounded activations is ten 32-bit words: 32 int8, their scale, and an offset that undoes the zero
@@ -68,9 +69,71 @@ class Packed:
             if size == 8:
                 return load(buffer, *block, 2 * pair + half, 4 * output, count=4 * outputs)
             line, slot = tirx.truncdiv(pair, 4 // size), tirx.truncmod(pair, 4 // size) * 2 + half
-            # Few targets shift bytes. Shifting pairs of them does as well, since the mask drops what crosses over.
-            words = bitcast(load(buffer, *block, place + line, 4 * output, count=4 * outputs), "uint16")
-            low = tirx.shift_right(words, splat(cast(slot * size, "uint16"), 2 * outputs))
-            field = tirx.shift_left(tirx.bitwise_and(low, like(0x101 * (2**size - 1), low)), like(place, low))
+            line_bytes = load(buffer, *block, place + line, 4 * output, count=4 * outputs)
+            field = _field(line_bytes, slot * size, size, place)
             total, place = field if total is None else tirx.bitwise_or(total, field), place + size
-        return bitcast(total, "uint8")
+        return total
+
+
+@dataclass(frozen=True)
+class FloatSheet(Floats):
+    """Float weights side by side, as `infopt.ir.input_major` lays them out. The shape is `(columns, inputs)`."""
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return (Array(self.shape[::-1], self.element),)
+
+
+@dataclass(frozen=True)
+class PackedSheet(Packed):
+    """The same for integer weights."""
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        columns, inputs = self.shape[0], round_up(self.shape[1], self.group_size)
+        codes = Array((inputs, columns // STRIP, OCTET * self.bits), "uint8")
+        return codes, Array((inputs // self.group_size, columns), "float16")
+
+    def quad(self, buffer: Buffer, rows: Sequence[Expr], strip: Expr, width: int) -> list[Expr]:
+        """A strip's codes for four inputs, a byte each, as registers of `width` outputs."""
+        lines, octets = [], []
+        for run in runs(self.bits):
+            start, count = OCTET * run.start, OCTET * len(run)
+            lines += _interleave([let(load(buffer, row, strip, start, count=count)) for row in rows])
+        for octet in range(STRIP // OCTET):
+            parts = [_field(lines[line], *rest) for line, *rest in fields(self.bits, octet)]
+            octets.append(parts[0] if len(parts) == 1 else tirx.bitwise_or(*parts))
+        if width < OCTET:
+            return [part(octet, start, 4 * width) for octet in octets for start in range(0, 4 * OCTET, 4 * width)]
+        return octets if width == OCTET else [tirx.Shuffle(octets[at : at + 2], [*range(64)]) for at in range(0, 8, 2)]
+
+
+def _field(line: Expr, shift: Expr | int, size: int, place: int) -> Expr:
+    """`size` bits of each byte, moved from `shift` to `place`."""
+    if size == 8:
+        return line
+    # Few targets shift bytes. Shifting pairs of them does as well, since the mask drops what crosses over.
+    words = bitcast(line, "uint16")
+    low = tirx.shift_right(words, splat(cast(index(shift), "uint16"), lanes(words)))
+    return bitcast(tirx.shift_left(tirx.bitwise_and(low, like(0x101 * (2**size - 1), low)), like(place, low)), "uint8")
+
+
+def _interleave(rows: Sequence[Expr]) -> list[Expr]:
+    """From a run of each of four rows, the run's lines with those rows' bytes side by side.
+
+    Bytes are zipped and then pairs of bytes, and no shuffle crosses the middle of a register.
+    """
+    size = lanes(rows[0])
+    quarter = size // 4
+    order = [(2 * half + high) * quarter + at for high in (0, 1) for half in (0, 1) for at in range(quarter)]
+
+    def zipped(pair: Sequence[Expr], places: Sequence[int]) -> Expr:
+        return let(tirx.Shuffle(list(pair), [place + side for place in places for side in (0, size)]))
+
+    pairs = [bitcast(zipped(rows[first : first + 2], order), "uint16") for first in (0, 2)]
+    lines = [[start + half + at for half in (0, size // 2) for at in range(4)] for start in range(0, size // 2, 4)]
+    return [bitcast(zipped(pairs, [order.index(byte) for byte in line]), "uint8") for line in lines]

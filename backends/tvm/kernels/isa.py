@@ -4,6 +4,8 @@ A vector of weight codes holds four consecutive inputs in each 32-bit lane, one 
 four int8 activations, repeated in every lane.
 """
 
+import functools
+import operator
 from collections.abc import Collection, Sequence
 
 from tvm import tirx
@@ -30,9 +32,12 @@ class Isa:
         """What is still to be subtracted from each code after `operand`."""
         return 2 ** (bits - 1) if bits < 8 else 0
 
-    def multiply_add(self, total: Expr | None, terms: Sequence[tuple[Expr, Expr]], bits: int) -> Expr:
-        """Add two `(operand, quad)` products to a block's running sum, or start one."""
-        total = splat(0, self.lanes, "int32") if total is None else total
+    def zero(self, bits: int) -> Expr:
+        """A block's running sum, before its first term."""
+        return splat(0, self.lanes, "int32")
+
+    def multiply_add(self, total: Expr, terms: Sequence[tuple[Expr, Expr]], bits: int) -> Expr:
+        """Add one or two `(operand, quad)` products to a running sum."""
         for operand, quad in terms:
             total = self.dot(total, operand, quad)
         return total
@@ -70,13 +75,16 @@ class Avx2(Isa):
 
     lanes, rows, registers = 8, 4, "v"
 
-    def multiply_add(self, total: Expr | None, terms: Sequence[tuple[Expr, Expr]], bits: int) -> Expr:
+    def zero(self, bits: int) -> Expr:
+        return splat(0, 16, "int16") if bits <= 4 else super().zero(bits)
+
+    def multiply_add(self, total: Expr, terms: Sequence[tuple[Expr, Expr]], bits: int) -> Expr:
         sums = [self._pairs(operand, quad, bits) for operand, quad in terms]
         # A pair of products is at most 2 * 127 * (2 ** bits - 1). int16 holds eight such at 4 bits, and two at 6.
         if bits > 6:
             sums = [self.widen(pairs) for pairs in sums]
-        both = sums[0] + sums[1] if bits <= 4 else self.widen(sums[0] + sums[1])
-        return both if total is None else total + both
+        both = functools.reduce(operator.add, sums)
+        return total + (both if bits <= 4 else self.widen(both))
 
     @staticmethod
     def _pairs(operand: Expr, quad: Expr, bits: int) -> Expr:

@@ -9,23 +9,22 @@ import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tvm import tirx
 
 from infopt.ir.packing import BLOCK, LINE, PLANES, QUADS, TILE, round_up
 
 from . import dsl
-from .dsl import Array, Buffer, Expr, Register, bitcast, cast, fma, let, load, loop, splat, store
-from .formats import BLOCK_WORDS, OFFSET, SCALE, Floats, Packed
+from .dots import Block, Key
+from .dsl import Array, Buffer, Expr, Register, cast, fma, let, load, loop, splat, store
+from .formats import Floats, Packed
 from .isa import Isa
 from .sharing import shared_loop
 
 _PREFETCH_BYTES = 2048
-_CHUNK_TOKENS = 64
+CHUNK_TOKENS = 64
 """Tokens that meet a tile before the next is read: few enough for their activations to stay in the L2 cache."""
-
-Key = tuple[int, int]
-"""A token among those multiplied together, and an output of the tile."""
 
 
 def output_starts(weights: tuple[Floats | Packed, ...]) -> list[int]:
@@ -37,9 +36,9 @@ def output_starts(weights: tuple[Floats | Packed, ...]) -> list[int]:
 def _tiles(columns: int, tokens: Expr, threads: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
     """For each chunk of tokens and each tile: the tile's first column, and the chunk's bounds."""
     tiles = columns // TILE
-    with shared_loop(tirx.truncdiv(tokens + (_CHUNK_TOKENS - 1), _CHUNK_TOKENS) * tiles, threads) as task:
-        first = let(tirx.truncdiv(task, tiles) * _CHUNK_TOKENS)
-        yield let(tirx.truncmod(task, tiles) * TILE), first, let(tirx.min(first + _CHUNK_TOKENS, tokens))
+    with shared_loop(tirx.truncdiv(tokens + (CHUNK_TOKENS - 1), CHUNK_TOKENS) * tiles, threads) as task:
+        first = let(tirx.truncdiv(task, tiles) * CHUNK_TOKENS)
+        yield let(tirx.truncmod(task, tiles) * TILE), first, let(tirx.min(first + CHUNK_TOKENS, tokens))
 
 
 def _choose(column: Expr, starts: list[int], addresses: list[Expr], array: Array) -> Buffer:
@@ -133,32 +132,12 @@ class _Tile:
             for line in range(form.bits):
                 dsl.prefetch(dsl.address(self.codes, block, line, 0) + ahead)
             dsl.prefetch(dsl.address(self.scales, group, 0) + _PREFETCH_BYTES // 4)
-            dots = self._dots(block, token, count)
+            inputs = Block(self.isa, form.bits, self.x, block)
+            dots = inputs.dots(partial(self._quad, block), token, count)
             steps = {o: let(cast(load(self.scales, group, o, count=lanes), "float32")) for o in self._outputs}
             for (row, output), dot in dots.items():
-                # sum((code - zero_point) * x) * x_scale = dot * x_scale + offset
-                x_scale, offset = (splat(self._word(token + row, block, word), lanes) for word in (SCALE, OFFSET))
-                whole = cast(dot, "float32")
-                scaled = fma(whole, x_scale, offset) if self.isa.zero_point(form.bits) else whole * x_scale
-                at = (token + row, column + output)
-                store(y, *at, value=fma(scaled, steps[output], load(y, *at, count=lanes)))
-
-    def _dots(self, block: Expr, token: Expr, count: int) -> dict[Key, Expr]:
-        """The int32 sums of code times activation over one block."""
-        isa, bits = self.isa, self.form.bits
-        running: dict[Key, Expr] = {}
-        for pair in map(dsl.index, range(QUADS // 2)):
-            operands = {o: [isa.operand(self._quad(block, pair, h, o), bits) for h in (0, 1)] for o in self._outputs}
-            for row in range(count):
-                words = (bitcast(self._word(token + row, block, 2 * pair + half), "int32") for half in (0, 1))
-                inputs = [let(bitcast(splat(word, isa.lanes), "int8")) for word in words]
-                for output, quads in operands.items():
-                    total = isa.multiply_add(running.get((row, output)), list(zip(quads, inputs, strict=True)), bits)
-                    running[row, output] = isa.settle(total)
-        return {key: isa.widen(total) for key, total in running.items()}
-
-    def _word(self, token: Expr, block: Expr, word: Expr | int) -> Expr:
-        return load(self.x, token, block * BLOCK_WORDS + word)
+                at = (y, token + row, column + output)
+                store(*at, value=inputs.add(load(*at, count=lanes), dot, token + row, steps[output]))
 
 
 _FLOAT_OUTPUTS, _FLOAT_TOKENS = 2, 4

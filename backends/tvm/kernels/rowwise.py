@@ -134,6 +134,19 @@ class WithVector:
 
 
 @dataclass(frozen=True)
+class Sparsify:
+    thresholds: Floats
+
+    def emit(self, result: Row, *operands: Any) -> None:
+        x, generated, stored = operands
+        is_on = let(generated.read(0))  # 1, or 0 in a prompt.
+        for column, count in sweep(self.thresholds.shape[0], _LANES):
+            values, least = let(x.read(column, count)), self.thresholds.read(stored, column, count=count)
+            is_small = functions.absolute(values) < least * splat(is_on, count)
+            result.write(column, tirx.Select(is_small, splat(0, count), values))
+
+
+@dataclass(frozen=True)
 class Hadamard:
     """By butterflies: at each stride, a lane's partner plus or minus itself."""
 

@@ -12,6 +12,8 @@ typedef struct { void *sync; int32_t tasks; } Group;
 typedef int (*Task)(int, Group *, void *);
 
 extern int (*__TVMBackendParallelLaunch)(Task, void *, int);
+extern void *(*__TVMBackendAllocWorkspace)(int, int, uint64_t, int, int) __attribute__((weak));
+extern int (*__TVMBackendFreeWorkspace)(int, int, void *) __attribute__((weak));
 extern int __tvm_ffi_main(void *, TVMFFIAny *, int32_t, TVMFFIAny *);
 
 void TVMFFIErrorSetRaisedFromCStrParts(const char *kind, const char **parts, int32_t count) {
@@ -19,6 +21,10 @@ void TVMFFIErrorSetRaisedFromCStrParts(const char *kind, const char **parts, int
 }
 
 static int launch(Task task, void *closure, int tasks) { return task(0, &(Group){NULL, 1}, closure); }
+
+static void *allocate(int device, int id, uint64_t bytes, int code, int bits) { return aligned_alloc(64, bytes); }
+
+static int release(int device, int id, void *memory) { return free(memory), 0; }
 
 static DLTensor *map_tensor(char *description) {
     int file = open(strtok(description, ":"), O_RDWR);
@@ -42,5 +48,6 @@ int main(int count, char **words) {
         else arguments[i - 1].v_int64 = atoi(words[i]);
     }
     __TVMBackendParallelLaunch = launch;
+    if (&__TVMBackendAllocWorkspace) __TVMBackendAllocWorkspace = allocate, __TVMBackendFreeWorkspace = release;
     return __tvm_ffi_main(NULL, arguments, count - 1, &result) != 0;
 }

@@ -13,15 +13,18 @@ import tvm_ffi
 from infopt.backends.tvm.codegen import Cpu, compile_kernel, compile_module
 from infopt.backends.tvm.kernels import isa
 from infopt.backends.tvm.kernels.dsl import Array, bitcast, cast, dtype, like
-from infopt.backends.tvm.kernels.formats import Packed, rounded_width
+from infopt.backends.tvm.kernels.formats import rounded_width
 from infopt.backends.tvm.kernels.matmul import PackedMatmul, output_starts
 from infopt.backends.tvm.kernels.rowwise import Operand, Pointwise, Round, RowKernel
+from infopt.backends.tvm.kernels.sparse import PARTIAL_ROWS, SparseMatmul
 from infopt.backends.tvm.lower import lower
+from infopt.backends.tvm.selection import _format
 from infopt.backends.tvm.threads import use_threads
 
 import infopt
 from infopt.artifact.programs import read_program
-from infopt.ir import QuantizedWeight, ops
+from infopt.ir import FloatWeight, QuantizedWeight, ops
+from infopt.ir.input_major import InputMajor, input_major
 from infopt.ir.packing import PLANES
 from infopt.pipeline.run import fuse
 from tests.tiny import tiny_model
@@ -77,45 +80,75 @@ def row_kernel(op, inputs, outputs):
     return RowKernel((Array((None, outputs)), Array((None, inputs))), (), ((op, (Operand(0, 0), Operand(1, 0))),))
 
 
-def check_packed_matmul(run, instructions, bits, tokens=(1, 2, 3, 5, 7, 19, 70)):
+def check_products(run, instructions, weights, x, inputs, tokens):
+    """`x` is what the kernel reads, and `inputs` what that stands for. A token's bits are the same in any step."""
+    forms, partials, firsts = tuple(map(_format, weights)), [], set()
+    stored = {key: x.numpy() for n, weight in enumerate(weights) for key, x in weight.tensors(str(n)).items()}.values()
+    if isinstance(weights[0], InputMajor):
+        starts = [*(weight.place.start for weight in weights), weights[0].columns]
+        kernel = SparseMatmul(forms[0], range(starts[-1] // 64), x.shape[1]).build(instructions)
+        partials = [np.zeros((PARTIAL_ROWS, starts[-1]), "f4")]
+    else:
+        starts, kernel = output_starts(forms), PackedMatmul(forms, x.shape[1]).build(instructions)
+    for count in tokens:
+        y = run(kernel, 1, count, x, np.zeros((72, starts[-1]), "f4"), *partials, *stored)[3]
+        firsts.add(y[0].tobytes())
+        for start, weight in zip(starts, weights, strict=False):
+            expected = inputs[:count].astype("f8") @ weight.dense().numpy().T
+            error = np.abs(y[:count, start : start + weight.shape[0]] - expected)
+            assert (error.max(1) <= 2e-5 * np.abs(expected).max(1)).all()
+    assert len(firsts) == 1
+
+
+def some_zeros(rng, x):
+    """Row 0 stays full, and row 2 gets an empty block."""
+    x[1:] *= rng.random(x[1:].shape) < 0.5
+    x[2, 32:64] = 0
+
+
+def check_packed_matmul(run, instructions, bits, sparse, tokens=(1, 2, 3, 5, 7, 19, 70)):
     """Rounds activations and multiplies them by two weights. The first rows hold the extremes that could overflow."""
     rng, inputs, group, half = np.random.default_rng(bits), 104, 64, 2 ** (bits - 1)
     x = rng.standard_normal((72, 128)).astype("f4")
+    some_zeros(rng, x)
     x[0], x[1, 5] = 3.0, 1000.0
     weights = []
-    for outputs in (40, 19):
+    for outputs in (140, 19):
         levels = rng.integers(-half, half, (outputs, inputs)).astype("i1")
         levels[0], levels[1] = half - 1, -half
         scales = torch.tensor(rng.standard_normal((outputs, 2)))
         weights.append(QuantizedWeight.from_levels(torch.tensor(levels), scales, bits, group))
     blocks = np.pad(x[:, :inputs], ((0, 0), (0, 24))).reshape(72, -1, 32)
-    largest = np.abs(blocks).max(-1, keepdims=True)
+    largest = np.abs(blocks).max(-1, keepdims=True).clip(1e-20)
     rounded = (np.rint(blocks * (np.float32(127) / largest)) * largest / 127).reshape(72, -1)[:, :inputs]
 
     words = rounded_width(inputs)
     rounding = row_kernel(Round(inputs, instructions.zero_point(bits)), 128, words)
     activations = run(rounding.build(instructions), 1, 72, np.zeros((72, words), "f4"), x)[2]
-    forms = tuple(Packed(weight.shape, bits, group) for weight in weights)
-    starts, kernel = output_starts(forms), PackedMatmul(forms, words).build(instructions)
-    stored = [tensor.numpy() for weight in weights for tensor in (weight.codes, weight.scales)]
-    for count in tokens:
-        y = run(kernel, 1, count, activations, np.zeros((72, starts[-1]), "f4"), *stored)[3]
-        for start, weight in zip(starts, weights, strict=False):
-            expected = rounded[:count].astype("f8") @ weight.dense().numpy().T
-            error = np.abs(y[:count, start : start + weight.shape[0]] - expected)
-            assert (error.max(1) < 2e-5 * np.abs(expected).max(1)).all()
+    check_products(run, instructions, in_one_sheet(weights) if sparse else weights, activations, rounded, tokens)
+
+
+def in_one_sheet(weights):
+    moved = list(input_major({str(number): weight for number, weight in enumerate(weights)}).values())
+    assert all(torch.equal(old.dense(), new.dense()) for old, new in zip(weights, moved, strict=True))
+    return moved
+
+
+LAYOUTS = pytest.mark.parametrize("sparse", [False, True], ids=["tiles", "input-major"])
 
 
 @pytest.mark.parametrize("bits", PLANES)
 @pytest.mark.parametrize("feature", [feature for feature in NATIVE if feature in HOST.enabled])
-def test_packed_matmul_on_this_cpu(feature, bits):
-    check_packed_matmul(run_here, NATIVE[feature], bits)
+@LAYOUTS
+def test_packed_matmul_on_this_cpu(feature, bits, sparse):
+    check_packed_matmul(run_here, NATIVE[feature], bits, sparse)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("instructions", [isa.Isa(), EmulatedVnni()], ids=["portable", "vnni"])
-def test_packed_matmul_without_special_instructions(instructions, bits):
-    check_packed_matmul(run_here, instructions, bits, tokens=[11])
+@LAYOUTS
+def test_packed_matmul_without_special_instructions(instructions, bits, sparse):
+    check_packed_matmul(run_here, instructions, bits, sparse, tokens=[2, 11])
 
 
 @pytest.mark.skipif(
@@ -123,8 +156,17 @@ def test_packed_matmul_without_special_instructions(instructions, bits):
     reason="needs qemu-user and gcc-aarch64-linux-gnu",
 )
 @pytest.mark.parametrize("bits", [4, 5, 8])
-def test_packed_matmul_on_emulated_arm(bits, tmp_path):
-    check_packed_matmul(emulator(tmp_path), isa.NeonDot(), bits, tokens=[1, 6, 9])
+@LAYOUTS
+def test_packed_matmul_on_emulated_arm(bits, sparse, tmp_path):
+    check_packed_matmul(emulator(tmp_path), isa.NeonDot(), bits, sparse, tokens=[1, 6, 9])
+
+
+@pytest.mark.parametrize("inputs", [7, 300])
+def test_sparse_float_matmul(inputs):
+    rng = np.random.default_rng(inputs)
+    some_zeros(rng, x := rng.standard_normal((72, 320)).astype("f4"))
+    weights = [FloatWeight(torch.tensor(rng.standard_normal((outputs, inputs))).half()) for outputs in (330, 19)]
+    check_products(run_here, isa.best_isa(HOST.enabled), in_one_sheet(weights), x, x[:, :inputs], (1, 3, 5, 16, 19, 70))
 
 
 @pytest.mark.parametrize(
