@@ -95,3 +95,13 @@ def tiny_tokenizer():
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT_TEMPLATE, **special)
+
+
+def divergence(found, expected):
+    """The mean KL divergence between two sets of logits."""
+    found, expected = (torch.as_tensor(each).log_softmax(-1) for each in (found, expected))
+    return float((expected.exp() * (expected - found)).sum(-1).mean())
+
+
+DATA = [random_ids(120, seed) for seed in range(1, 21)]
+"""Calibration data."""

@@ -11,6 +11,7 @@ from infopt.cache import content_key
 from infopt.errors import UsageError
 from infopt.ir import Program, QuantizedWeight
 from infopt.ir.analysis import signature
+from infopt.model import Model
 from infopt.pipeline.base import Context
 from infopt.runtime.scheduler import MAX_RUNNING
 from infopt.runtime.signature import Signature
@@ -104,11 +105,7 @@ def _written_by_model(tokenizer: Tokenizer | None, context: Context, backend: st
     starts = bundled_starts(tokenizer, signature(context.original), context.seed)
 
     def write() -> bytes:
-        program = context.original.copy()
-        if not any(isinstance(weight, QuantizedWeight) for weight in program.weights.values()):
-            plugins.load("pass", "quantize")(bits=8, method="rtn").run(program, context)
-        with context.progress.working("Building an 8-bit model to write calibration text"):
-            model = context.compile(program)
+        model = quick_model(context)
         sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
         written = []
         for first in context.progress.track(range(0, len(starts), MAX_RUNNING), "Writing calibration text"):
@@ -121,6 +118,15 @@ def _written_by_model(tokenizer: Tokenizer | None, context: Context, backend: st
 
     key = content_key(["calibration", context.original.digest(), json.dumps([starts, context.seed, backend])])
     return json.loads(context.cache.remember(key, write))
+
+
+def quick_model(context: Context) -> Model:
+    """The original, at 8 bits unless it is quantized already."""
+    program = context.original.copy()
+    if not any(isinstance(weight, QuantizedWeight) for weight in program.weights.values()):
+        plugins.load("pass", "quantize")(bits=8, method="rtn").run(program, context)
+    with context.progress.working("Building an 8-bit model to write text"):
+        return context.compile(program)
 
 
 def bundled_starts(tokenizer: Tokenizer | None, sizes: Signature, seed: int) -> list[list[int]]:

@@ -1,13 +1,20 @@
 """Takes calibration data through a program a node at a time, so that memory holds about one sublayer's activations."""
 
+import copy
 import itertools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, fx
 
-from infopt.ir import FloatWeight, Program, QuantizedWeight, ops
+from infopt.ir import FloatWeight, Program, Sublayer, Weight, ops
 from infopt.ir.program import graph_input, operands
+
+Sequences = list[list[int]]
+
+Tap = Callable[[fx.Node, list[Tensor], Tensor], Tensor]
+"""Given a node, its operands and its result for one batch, it returns the result to go on with."""
 
 _BATCH_TOKENS = 1024
 """Enough for efficient matrix products, and few enough for the CPU's caches."""
@@ -21,29 +28,42 @@ def device_attributes(program: Program, node: fx.Node) -> dict[str, Any]:
     """A node's attributes with its weights on the device, and widened unless only a few rows will be read."""
 
     def moved(value: Any) -> Any:
-        if isinstance(value, FloatWeight) and node.target is ops.embedding:
-            return FloatWeight(value.tensor.to(statistics_device()))
-        if isinstance(value, FloatWeight | QuantizedWeight):
-            return FloatWeight(value.dense().to(statistics_device()))
-        return value
+        if isinstance(value, FloatWeight):
+            tensor = value.tensor.to(statistics_device())
+            return FloatWeight(tensor if node.target is ops.embedding else tensor.float())
+        return FloatWeight(value.dense().to(statistics_device())) if isinstance(value, Weight) else value
 
     return {name: moved(value) for name, value in program.resolve(node).items()}
 
 
-class Stream:
-    """It only goes forward, and only as far as it is asked. A pass may rewrite what it has not yet reached."""
+def batched(sequences: Sequences, tokens: int = _BATCH_TOKENS) -> list[Sequences]:
+    """Runs of sequences with about that many tokens each."""
+    starts = itertools.accumulate(map(len, sequences), initial=0)
+    placed = itertools.groupby(zip(starts, sequences, strict=False), lambda item: item[0] // tokens)
+    return [[sequence for _, sequence in items] for _, items in placed]
 
-    def __init__(self, program: Program, sequences: list[list[int]]) -> None:
-        starts = itertools.accumulate(map(len, sequences), initial=0)
-        placed = itertools.groupby(zip(starts, sequences, strict=False), lambda item: item[0] // _BATCH_TOKENS)
-        batches = [[sequence for _, sequence in items] for _, items in placed]
-        self._program, self._last = program, program.main.find_nodes(op="placeholder")[-1]
+
+def first_tokens(sequences: Sequences, count: int, length: int = 256) -> Sequences:
+    """About `count` tokens, from as many of the first sequences as that takes when each is cut to `length`."""
+    return batched([sequence[:length] for sequence in sequences], count)[0]
+
+
+class Stream:
+    """It only goes forward, and only as far as it is asked. A pass may rewrite what it has not yet reached.
+
+    Where gradients are on, every result takes one.
+    """
+
+    def __init__(self, program: Program, sequences: Sequences, tap: Tap | None = None) -> None:
+        graph, batches = program.main, batched(sequences)
+        self._program, self._tap, self._last = program, tap, graph.find_nodes(op="placeholder")[-1]
+        self._stand_ins: dict[fx.Node, Tensor] = {}
         with statistics_device():
+            self.positions = [torch.cat([torch.arange(len(sequence)) for sequence in batch]) for batch in batches]
             self._values = {
-                graph_input(program.main, "ids"): [torch.tensor([*itertools.chain(*batch)]) for batch in batches],
-                graph_input(program.main, "positions"): [
-                    torch.cat([torch.arange(len(sequence)) for sequence in batch]) for batch in batches
-                ],
+                graph_input(graph, "ids"): [torch.tensor([*itertools.chain(*batch)]) for batch in batches],
+                graph_input(graph, "positions"): self.positions,
+                graph_input(graph, "generated"): [positions > 0 for positions in self.positions],
             }
 
     def values(self, node: fx.Node) -> list[Tensor]:
@@ -53,12 +73,49 @@ class Stream:
             self._run(self._last)
         return self._values[node]
 
+    def logits(self) -> list[Tensor]:
+        return self.values(operands(self._program.main.output_node())[1])
+
+    def fork(self) -> Self:
+        """A stream that goes on from here by itself."""
+        twin = copy.copy(self)
+        twin._values = {node: list(batches) for node, batches in self._values.items()}
+        twin._stand_ins = dict(self._stand_ins)
+        return twin
+
+    def bypass(self, sublayer: Sublayer, stand_in: Tensor) -> None:
+        """Do not compute a sublayer that lies ahead. Have it add the vector `stand_in` to every token instead."""
+        self._stand_ins |= dict.fromkeys(sublayer.own_nodes, stand_in)
+
     def _run(self, node: fx.Node) -> None:
-        assert callable(node.target)
-        given, inputs = device_attributes(self._program, node), [self._values[x] for x in operands(node)]
-        spent = [self._values.pop(x) for x in node.all_input_nodes if max(x.users) is node]
-        results = self._values[node] = []
-        for number in range(len(inputs[0])):
-            results.append(node.target(*(batches[number] for batches in inputs), **given))
+        inputs = [self._values[x] for x in operands(node)]
+        spent = [self._values.pop(x) for x in node.all_input_nodes if callable(x.target) and max(x.users) is node]
+        if node in self._stand_ins:
+            self._values[node] = [self._stand_ins[node].expand(len(each), -1) for each in self.positions]
+            return
+        compute, results = self._function(node), self._values.setdefault(node, [])
+        for number in range(len(self.positions)):
+            given = [batches[number] for batches in inputs]
+            results.append(self._tap(node, given, compute(*given)) if self._tap else compute(*given))
             for batches in spent:
                 batches[number] = torch.empty(0)
+
+    def _function(self, node: fx.Node) -> Callable[..., Tensor]:
+        if node.target is ops.linear and torch.is_grad_enabled():
+            return lambda x: _FrugalLinear.apply(x, self._program, node)
+        op, given = node.target, device_attributes(self._program, node)
+        assert callable(op)
+        return lambda *inputs: op(*inputs, **given).requires_grad_(torch.is_grad_enabled())
+
+
+class _FrugalLinear(torch.autograd.Function):
+    """Widens its weight again on the way back, rather than keep the whole model in float32."""
+
+    @staticmethod
+    def forward(state: Any, x: Tensor, program: Program, node: fx.Node) -> Tensor:
+        state.program, state.node = program, node
+        return ops.linear(x, **device_attributes(program, node))
+
+    @staticmethod
+    def backward(state: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return gradients[0] @ device_attributes(state.program, state.node)["weight"].dense(), None, None

@@ -70,7 +70,8 @@ def inspect(folder: Annotated[Path, Argument(metavar="DIR", help="An artifact.")
 
 def passes(as_json: JsonFlag = False) -> None:
     """List the installed passes and their options, in the order that they run."""
-    kinds = sorted((plugins.load("pass", name) for name in plugins.installed("pass")), key=lambda kind: kind.stage)
+    kinds = [plugins.load("pass", name) for name in plugins.installed("pass")]
+    kinds.sort(key=lambda kind: (kind.stage, kind.rank))
     if as_json:
         print_json([{"name": k.name, "stage": k.stage.name.lower(), "schema": k.model_json_schema()} for k in kinds])
         return

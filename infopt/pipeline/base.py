@@ -63,6 +63,8 @@ class Pass(Options, ABC):
 
     name: ClassVar[str]
     stage: ClassVar[Stage]
+    rank: ClassVar[int] = 0
+    """Within a stage, lower ranks run first, and equal ones in the order given."""
 
     @classmethod
     def subject(cls) -> str:
@@ -70,6 +72,9 @@ class Pass(Options, ABC):
 
     def check(self, program: "Program") -> None:
         """Raise `UsageError` if the options cannot be met. Every pass is checked before the first is run."""
+
+    def preview(self, program: "Program") -> None:
+        """Make what changes of shape are known without data, on a copy that later passes are checked against."""
 
     @abstractmethod
     def run(self, program: "Program", context: Context) -> Record:

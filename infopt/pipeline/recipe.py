@@ -33,7 +33,7 @@ def resolve(passes: Passes) -> list[Pass]:
     for name in names:
         if names.count(name) > 1:
             raise UsageError(f"The pass '{name}' is given twice. Give it once, with all of its options.")
-    return sorted(found, key=lambda each: each.stage)
+    return sorted(found, key=lambda each: (each.stage, each.rank))
 
 
 def read_recipe(path: PathLike) -> list[Pass]:

@@ -34,8 +34,10 @@ class Dump:
 
 
 def run_passes(passes: Sequence[Pass], context: Context, dump: Dump) -> tuple[Program, list[PassReport]]:
+    expected = context.original.copy()
     for each in passes:
-        each.check(context.original)
+        each.check(expected)
+        each.preview(expected)
     program, reports = context.original.copy(), []
     for each in passes:
         start = time.perf_counter()

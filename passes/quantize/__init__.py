@@ -13,13 +13,14 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from infopt.errors import NumericalError, UsageError, unknown
 from infopt.ir import FloatWeight, Program, QuantizedWeight, head, linear_groups, ops
+from infopt.ir.input_major import InputMajorFloat, input_major
 from infopt.ir.packing import PLANES
 from infopt.ir.program import attributes, graph_input
 from infopt.options import Many
 from infopt.pipeline.base import Context, Pass, Record, Stage
 
 from .budget import spend
-from .calibrated import own_groups, quantize_calibrated
+from .calibrated import own_groups, quantize_calibrated, weights_of
 from .rounding import round_to_nearest
 
 
@@ -62,12 +63,16 @@ class Quantize(Pass):
         chosen, excluded = self._chosen(program)
         before = sum(weight.nbytes for weight in program.weights.values())
         bits = self._widths(program, chosen, context)
+        sheets = [weights_of(group) for group in linear_groups(program.main)]
+        sheets = [x for x in sheets if x[0] in chosen and isinstance(program.weights[x[0]], InputMajorFloat)]
         if self.method == "gptq":
             quantize_calibrated(program, bits, self.group_size, context)
         # After gptq, that leaves an embedding of its own: a lookup has no inputs to calibrate on.
         left = {name: weight for name in chosen if isinstance(weight := program.weights[name], FloatWeight)}
         for name in context.progress.track(left, "Rounding") if left else ():
             program.weights[name] = round_to_nearest(left[name], bits[name], self.group_size)
+        for names in sheets:
+            program.weights |= input_major({name: program.weights[name] for name in names})
         for name, weight in program.weights.items():
             if isinstance(weight, QuantizedWeight) and not weight.scales.isfinite().all():
                 raise NumericalError(f"The weight {name} is NaN or too large for float16 scales. Exclude it.")

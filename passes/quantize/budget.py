@@ -12,15 +12,15 @@ from math import prod
 import torch
 
 from infopt.cache import content_key
-from infopt.calibration.gradients import output_sensitivities
-from infopt.calibration.stream import Stream
+from infopt.calibration.gradients import gradient_batches, sensitivities
+from infopt.calibration.stream import Stream, first_tokens
 from infopt.ir import Program
 from infopt.ir.packing import PLANES
 from infopt.pipeline.base import Context
 
 from .calibrated import Group, matrix_parts, prepare, weights_of, work_key
 
-_SEQUENCES, _SEQUENCE_TOKENS = 16, 256
+_TOKENS = 4096
 
 
 def spend(program: Program, groups: list[Group], mean: float, group_size: int, context: Context) -> dict[str, int]:
@@ -35,16 +35,14 @@ def spend(program: Program, groups: list[Group], mean: float, group_size: int, c
 
 def harms(program: Program, groups: list[Group], group_size: int, context: Context) -> list[float]:
     """The KL divergence that rounding each group alone would cause, up to a factor that depends only on the width."""
-    sequences = [sequence[:_SEQUENCE_TOKENS] for sequence in context.calibration]
-    enough = _SEQUENCES * _SEQUENCE_TOKENS
-    sequences = sequences[: 1 + sum(total < enough for total in itertools.accumulate(map(len, sequences)))]
-    tracked = context.progress.track(sequences, "Measuring sensitivity")
-    sensitivities, stream, found = output_sensitivities(program, tracked, context.seed), Stream(program, sequences), []
+    sequences, linears = first_tokens(context.calibration, _TOKENS), [linear for group in groups for linear in group]
+    batches = context.progress.track(gradient_batches(sequences), "Measuring sensitivity")
+    fisher, stream, found = sensitivities(program, batches, linears, context.seed), Stream(program, sequences), []
     for group in context.progress.track(groups, "Estimating rounding errors"):
         transform, gptq = prepare(program, group, stream, group_size, context.seed)
         parts = (part for name in weights_of(group) for part in matrix_parts(program, name))
         variances = torch.cat([gptq.error_variances(transform.of_weights(part)) for part in parts])
-        found.append(float(variances @ torch.cat([sensitivities[linear] for linear in group])))
+        found.append(float(variances @ torch.cat([fisher[linear] for linear in group])))
     return found
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from infopt.cache import code_digest, content_key
+from infopt.calibration.moments import add_outer_products, mirrored
 from infopt.calibration.stream import Stream, statistics_device
 from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, linear_groups, ops
 from infopt.ir.packing import TILE
@@ -27,7 +28,6 @@ Group = list[fx.Node]
 
 _PART_ELEMENTS = 2**23
 """A large matrix is widened and rounded this much at a time."""
-_STRIP = 256
 
 
 def quantize_calibrated(program: Program, bits: Mapping[str, int], group_size: int, context: Context) -> None:
@@ -39,7 +39,7 @@ def quantize_calibrated(program: Program, bits: Mapping[str, int], group_size: i
         key = content_key([key, *names, str(width)])
         work = partial(_quantize_group, program, group, stream, width, group_size, context.seed)
         stored = safetensors.torch.load(context.cache.remember(key, work))
-        transform = Transform(stored["gain"])
+        transform = Transform(stored["gain"], _is_sparse(group))
         transform.insert_before(group, gain := WeightName(f"{names[0]}.gain"))
         program.weights[gain] = FloatWeight(transform.gain)
         for name in names:
@@ -72,7 +72,8 @@ def work_key(program: Program, group_size: int, context: Context) -> str:
 def prepare(program: Program, group: Group, stream: Stream, group_size: int, seed: int) -> tuple[Transform, Gptq]:
     hessian = _second_moments(stream.values(operands(group[0])[0]))
     parts = (part for name in weights_of(group) for part in matrix_parts(program, name))
-    transform = Transform.fit(hessian, torch.stack([part.square().sum(0) for part in parts]).sum(0), seed)
+    energy = torch.stack([part.square().sum(0) for part in parts]).sum(0)
+    transform = Transform.fit(hessian, energy, _is_sparse(group), seed)
     return transform, Gptq(transform.of_hessian(hessian), group_size)
 
 
@@ -80,7 +81,11 @@ def matrix_parts(program: Program, name: str) -> Iterator[Tensor]:
     weight = program.weights[name]
     assert isinstance(weight, FloatWeight)
     rows = max(1, _PART_ELEMENTS // weight.shape[1] // TILE) * TILE
-    return (part.to(statistics_device()).float() for part in weight.tensor.split(rows))
+    return (part.to(statistics_device()).contiguous().float() for part in weight.tensor.split(rows))
+
+
+def _is_sparse(group: Group) -> bool:
+    return operands(group[0])[0].target is ops.sparsify
 
 
 def _quantize_group(program: Program, group: Group, stream: Stream, bits: int, group_size: int, seed: int) -> bytes:
@@ -104,9 +109,6 @@ def _second_moments(batches: list[Tensor]) -> Tensor:
     total, weight = spread.new_zeros(len(spread), len(spread)), spread.new_zeros(())
     for x, norm in zip(batches, norms, strict=True):
         shares = 1 / norm.clamp(min=floor)
-        x = x * shares.sqrt()[:, None]
-        # The result is symmetric, so only the blocks on and above the diagonal are computed.
-        for start in range(0, len(spread), _STRIP):
-            total[start : start + _STRIP, start:].addmm_(x[:, start : start + _STRIP].T, x[:, start:])
+        add_outer_products(total, x * shares.sqrt()[:, None])
         weight += shares.sum()
-    return total.triu_().add_(total.triu(1).T).div_(weight)
+    return mirrored(total).div_(weight)

@@ -17,7 +17,7 @@ def round_to_nearest(weight: FloatWeight, bits: int, group_size: int) -> Quantiz
 
 
 def _round_rows(rows: Tensor, bits: int, group_size: int) -> QuantizedWeight:
-    groups = functional.pad(rows.float(), (0, -rows.shape[1] % group_size)).unflatten(1, (-1, group_size))
+    groups = functional.pad(rows.contiguous().float(), (0, -rows.shape[1] % group_size)).unflatten(1, (-1, group_size))
     scales = extreme_scales(groups, bits).half().float()
     levels = to_levels(groups, scales, bits).to(torch.int8).flatten(1)[:, : rows.shape[1]]
     return QuantizedWeight.from_levels(levels, scales[..., 0], bits, group_size)

@@ -24,19 +24,21 @@ _GAIN_LIMIT = 16.0
 @dataclass(frozen=True)
 class Transform:
     gain: Tensor
+    is_sparse: bool
+    """Mixing would fill in an input's zeros, so a sparse one gets the gain alone."""
 
     @classmethod
-    def fit(cls, hessian: Tensor, weight_energy: Tensor, seed: int) -> "Transform":
+    def fit(cls, hessian: Tensor, weight_energy: Tensor, is_sparse: bool, seed: int) -> "Transform":
         """The fourth root balances the two energies. Random signs keep a block's common offset from piling up."""
         weights, inputs = (x + 1e-4 * x.median() + 1e-30 for x in (weight_energy, _unexplained_energy(hessian)))
         gain = (weights.log() - inputs.log()) / 4
         gain = (gain - gain.median()).exp().clamp(1 / _GAIN_LIMIT**2, _GAIN_LIMIT)
         signs = torch.randint(2, gain.shape, generator=torch.Generator().manual_seed(seed)) * 2 - 1
-        return cls(gain * signs.to(gain.device))
+        return cls(gain * signs.to(gain.device), is_sparse)
 
     @property
     def size(self) -> int:
-        return math.gcd(len(self.gain), _BLOCK)
+        return 1 if self.is_sparse else math.gcd(len(self.gain), _BLOCK)
 
     def of_weights(self, matrix: Tensor) -> Tensor:
         return ops.hadamard(matrix / self.gain, size=self.size)
@@ -51,10 +53,11 @@ class Transform:
         """Make a group read its transformed input."""
         (source,), graph = operands(linears[0]), linears[0].graph
         with graph.inserting_before(linears[0]):
-            scaled = graph.call_function(ops.gain, (source,), {"weight": gain})
-            turned = graph.call_function(ops.hadamard, (scaled,), {"size": self.size})
+            moved = graph.call_function(ops.gain, (source,), {"weight": gain})
+            if self.size > 1:
+                moved = graph.call_function(ops.hadamard, (moved,), {"size": self.size})
         for linear in linears:
-            linear.replace_input_with(source, turned)
+            linear.replace_input_with(source, moved)
 
     def undo_after(self, lookup: fx.Node, gain: WeightName) -> None:
         """Bring the rows of a transformed table back to the model's own basis."""

@@ -7,14 +7,13 @@ from infopt.passes.quantize.budget import allocate
 
 import infopt
 from infopt.artifact.programs import read_program
-from infopt.calibration.gradients import output_sensitivities
+from infopt.calibration.gradients import gradient_batches, sensitivities
 from infopt.errors import UsageError
+from infopt.ir import ops
 from infopt.ir.packing import PLANES
 from infopt.ir.program import attributes
 from tests.conftest import BACKENDS
-from tests.tiny import random_ids, relative_error, source_logits, tiny_model
-
-DATA = [random_ids(120, seed) for seed in range(1, 21)]
+from tests.tiny import DATA, random_ids, relative_error, source_logits, tiny_model
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -29,7 +28,8 @@ def test_no_allocation_of_as_few_bits_is_much_better(seed):
 def test_sensitivity_predicts_the_divergence_that_noise_causes(artifact):
     source, ids, noise = tiny_model(), torch.tensor(DATA), 0.02
     spread = noise * (torch.arange(120) > 0)[:, None]
-    found = output_sensitivities(read_program(artifact), DATA, seed=0)
+    program = read_program(artifact)
+    found = sensitivities(program, gradient_batches(DATA), list(program.nodes(ops.linear)), seed=0)
     by_name = {attributes(node)["weight"]: figures for node, figures in found.items()}
     clean = source(ids).logits.log_softmax(-1)
     for name in ("model.layers.0.self_attn.v_proj", "model.layers.3.mlp.down_proj"):

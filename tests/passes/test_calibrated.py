@@ -8,9 +8,7 @@ import infopt
 from infopt.artifact.programs import read_program
 from infopt.ir import FloatWeight, ops, sublayers
 from tests.conftest import BACKENDS
-from tests.tiny import random_ids, relative_error, source_logits, tiny_model
-
-DATA = [random_ids(120, seed) for seed in range(1, 21)]
+from tests.tiny import DATA, random_ids, relative_error, source_logits, tiny_model
 
 
 def correlated_problem():

@@ -1,0 +1,28 @@
+"""How far one program's predictions are from another's, on calibration text."""
+
+import torch
+from torch.nn import functional
+
+from infopt.calibration.stream import Sequences, Stream, first_tokens
+from infopt.ir import Program
+
+_HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.08, 1024
+
+
+class Reference:
+    """A program's predictions after each token. Memory holds all of their logits."""
+
+    def __init__(self, program: Program, sequences: Sequences) -> None:
+        self._expected = [logits.log_softmax(-1) for logits in Stream(program, sequences).logits()]
+
+    def divergence(self, stream: Stream) -> float:
+        """The mean KL divergence, in nats, of a stream of the same sequences."""
+        pairs = zip(stream.logits(), self._expected, strict=True)
+        sums = [functional.kl_div(x.log_softmax(-1), y, reduction="sum", log_target=True) for x, y in pairs]
+        return max(float(torch.stack(sums).sum()) / sum(map(len, self._expected)), 0)
+
+
+def split(sequences: Sequences) -> tuple[Sequences, Sequences]:
+    """Text to learn from, and text to check on. A single sequence has to serve as both."""
+    cut = len(sequences) - max(1, round(_HELD_OUT_SHARE * len(sequences)))
+    return sequences[: cut or 1], first_tokens(sequences[cut:], _HELD_OUT_TOKENS)
