@@ -18,6 +18,7 @@ import torch
 from engines import Engine, Infopt, Setup, make_engine
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from infopt import Model
 from infopt.bench import BandwidthProbe, step_seconds
 
 WINDOWS, WINDOW, SCORED = 6, 512, 256
@@ -37,7 +38,7 @@ def reference_predictions(setup: Setup, windows: list[list[int]]) -> list[torch.
     return [model(torch.tensor([window]), logits_to_keep=SCORED).logits[0].log_softmax(-1) for window in windows]
 
 
-def divergence(engine: Engine, windows: list[list[int]], reference: list[torch.Tensor]) -> float:
+def divergence(engine: Engine | Model, windows: list[list[int]], reference: list[torch.Tensor]) -> float:
     """Mean KL divergence of the engine's predictions from the reference's, in nats."""
     found = [torch.from_numpy(engine.logits(window, SCORED)).log_softmax(-1) for window in windows]
     return statistics.fmean(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in zip(reference, found, strict=True))

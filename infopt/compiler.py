@@ -156,7 +156,8 @@ def _reopen(artifact: Artifact, passes: list[Pass], max_context: int | None) -> 
     manifest, program = artifact.manifest, read_program(artifact.folder)
     for done in manifest.report.passes:
         for new in passes:
-            if new.stage <= Stage[done.stage] < Stage.FUSION:
+            is_another_drafter = new.stage == Stage[done.stage] == Stage.DRAFTING and new.name != done.name
+            if new.stage <= Stage[done.stage] < Stage.FUSION and not is_another_drafter:
                 raise UsageError(
                     f"{artifact.folder} has been through '{done.name}', and '{new.name}' is not of a later stage. "
                     "Compile the source model with both, or pass 'none' to add nothing."

@@ -14,6 +14,7 @@ from infopt.runtime.speculation.draft_model import DraftModel
 from infopt.runtime.speculation.drafter import Drafter
 from infopt.runtime.speculation.echo import Echo
 from infopt.runtime.speculation.head import HEAD, Head
+from infopt.runtime.speculation.layers import LAYERS, Layers
 from infopt.runtime.speculation.lookup import Lookup
 from infopt.runtime.speculation.recycling import Recycling
 from infopt.runtime.speculation.tables import Phrases
@@ -58,6 +59,8 @@ def open_model(
     drafters: list[Drafter] = [Lookup(), Recycling(), Echo()]
     if HEAD in executor.signature.graphs and (tables := read_draft_tables(artifact.folder)):
         drafters += [Phrases(tables), Head(executor, tables)]
+    if LAYERS in executor.signature.graphs:
+        drafters.append(Layers(executor))
     if draft:
         drafters.append(DraftModel(_open_executor(draft, chosen, count, rebuild)[0], executor.signature.vocabulary))
     return Model(artifact, executor, build, chosen.name, count, drafters)

@@ -1,8 +1,13 @@
+import itertools
 import os
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
 import infopt
+from infopt.calibration import Calibration
+from infopt.runtime.speculation.costs import StepCosts
 from tests.tiny import tiny_model, tiny_tokenizer
 
 BACKENDS = ["tvm", "ort"]
@@ -38,3 +43,31 @@ def artifact(source_folder, tmp_path_factory):
 @pytest.fixture
 def model(artifact):
     return infopt.load(artifact)
+
+
+@pytest.fixture
+def no_calibration(monkeypatch):
+    """For what must be refused before any calibration starts."""
+    monkeypatch.setattr(Calibration, "sequences", lambda *_: pytest.fail("calibration started"))
+
+
+@pytest.fixture
+def cheap_steps(monkeypatch):
+    """Whatever the clock says, trees are cheap and every drafter is worth asking."""
+    measure = StepCosts.measure
+    monkeypatch.setattr(StepCosts, "measure", lambda self, size, _: measure(self, size, 1000 + 20 * size))
+
+
+def record(model, number=0):
+    """What one of a model's passes reported."""
+    return model._artifact.manifest.report.passes[number].record
+
+
+@contextmanager
+def counted_clock(*modules):
+    """Their clock moves 10 ms each time it is read, so the work done does not depend on this machine's speed."""
+    ticks = itertools.count(1)
+    with pytest.MonkeyPatch.context() as patch:
+        for module in modules:
+            patch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 100))
+        yield

@@ -1,6 +1,5 @@
 import json
 from collections import defaultdict
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ from infopt.errors import ArtifactError, UsageError
 from infopt.runtime.speculation.costs import StepCosts
 from infopt.runtime.speculation.head import HEAD, Head
 from infopt.runtime.speculation.tables import Phrases
-from tests.conftest import BACKENDS
+from tests.conftest import BACKENDS, counted_clock
 from tests.tiny import (
     assert_close,
     random_ids,
@@ -30,16 +29,7 @@ from tests.tiny import (
 
 @pytest.fixture(scope="module", autouse=True)
 def counted_time():
-    """The pass's clock moves 10 ms each time it is read, so the work done does not depend on this machine's speed."""
-    clock = SimpleNamespace(now=0.0)
-
-    def read():
-        clock.now += 0.01
-        return clock.now
-
-    with pytest.MonkeyPatch.context() as patch:
-        for module in (corpus, training, infopt.passes.draft_heads):
-            patch.setattr(module, "time", SimpleNamespace(perf_counter=read))
+    with counted_clock(corpus, training, infopt.passes.draft_heads):
         yield
 
 
@@ -74,7 +64,7 @@ def test_the_compiled_head_is_its_graph_applied_repeatedly(backend, folder):
     program, executor, ids = read_program(folder), infopt.load(folder, backend=backend)._executor, random_ids(6)
     state = program.run(torch.tensor(ids[:3]))[0][-1:]
     drafter = Head(executor, program.draft_tables)
-    drafter.begin(ids[:4], state[0].numpy())
+    drafter.begin(ids[:4], state[0].numpy(), 0)
     guesses = drafter.guess(tuple(ids[4:]))  # Its ancestors were never asked for.
     for token in ids[3:]:
         state, logits = program.run(torch.tensor([token]), graph=HEAD, states=state)
@@ -156,7 +146,7 @@ def test_phrases_are_the_mean_predictions_after_the_longest_known_context(seed, 
     drafter = Phrases(phrases.count_phrases(text, None, 1))
     for _ in range(50):
         context = rng.choice([0, 1, 2, 9, 262_143], 4).tolist()
-        drafter.begin(context[:3], None)
+        drafter.begin(context[:3], None, 0)
         guesses = [token for token, _ in drafter.guess((context[3],))]
         match = next((end for length in (3, 2, 1) if (end := tuple(context[-length:])) in known), None)
         means = np.mean(seen[match], 0) if match else np.zeros(5)

@@ -31,9 +31,10 @@ class Speculator:
     def step(self, slot: int, request: Request) -> None:
         """Decode one or more tokens. The slot must hold all of the request's tokens but the last."""
         cached, began = self._executor.length(slot), time.perf_counter()
-        self._panel.begin(request.tokens, request.hidden, request.horizon)
-        nodes = grow(request.tokens[-1], self._panel, self._controller, depth=request.room - 1)
+        self._panel.begin(request.tokens, request.hidden, slot, request.horizon)
         try:
+            nodes = grow(request.tokens[-1], self._panel, self._controller, depth=request.room - 1)
+            self._executor.truncate(slot, cached)  # A drafter may have used the model's cache.
             start = time.perf_counter()
             result = self._verify(slot, nodes, request.sampler.top_k)
             predictions = likeliest(result)

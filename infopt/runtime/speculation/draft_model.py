@@ -34,7 +34,7 @@ class DraftModel(Drafter):
         self._cached: list[int] = []
         self._executor.keep(_SLOT, ())
 
-    def begin(self, tokens: list[int], hidden: Floats) -> None:
+    def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         self._tokens = tokens
 
     def backlog_seconds(self) -> float:

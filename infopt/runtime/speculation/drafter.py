@@ -29,10 +29,10 @@ class Drafter(ABC):
     """A costly drafter is asked only where its guess is likely to repay its time."""
 
     @abstractmethod
-    def begin(self, tokens: list[int], hidden: Floats) -> None:
+    def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         """The sequence that the next tree continues, and the hidden state from which its last token was chosen.
 
-        A request gives the same list each time, and only appends.
+        A request gives the same list each time, and only appends. The model's cache `slot` holds all but its last.
         """
 
     @abstractmethod

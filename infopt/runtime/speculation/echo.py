@@ -21,7 +21,7 @@ class Echo(Drafter):
         self._predictions: dict[Path, Prediction] = {}
         self._guesses: dict[Path, list[Guess]] = {}
 
-    def begin(self, tokens: list[int], hidden: Floats) -> None:
+    def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         taken = tuple(tokens[self._length :]) if tokens is self._tokens else ()
         self._tokens, self._length, self._guesses = tokens, len(tokens), {}
         if taken and taken[:-1] in self._predictions:

@@ -29,7 +29,7 @@ class Head(Drafter):
         self._states: dict[Path | None, Floats] = {}
         """The hidden state after each path. None stands for the place before the root."""
 
-    def begin(self, tokens: list[int], hidden: Floats) -> None:
+    def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         self._root, self._states = tokens[-1], {None: hidden[None]}
 
     def guess(self, path: Path) -> list[Guess]:

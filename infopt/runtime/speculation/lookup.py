@@ -23,7 +23,7 @@ class Lookup(Drafter):
         self._tokens: list[int] = []
         self._text = ""
 
-    def begin(self, tokens: list[int], hidden: Floats) -> None:
+    def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         known = self._text if tokens is self._tokens else ""
         self._tokens, self._text = tokens, known + "".join(map(chr, tokens[len(known) :]))
 

@@ -61,10 +61,10 @@ class Panel:
         self._cheap = [drafter for drafter in drafters if not drafter.is_costly]
         self._records = {drafter: _Record() for drafter in drafters if drafter.is_costly}
 
-    def begin(self, tokens: list[int], hidden: Floats, horizon: int) -> None:
+    def begin(self, tokens: list[int], hidden: Floats, slot: int, horizon: int) -> None:
         """`horizon` is how many more tokens are expected. Reading the sequence has to be repaid within those."""
         for drafter in self._weights:
-            drafter.begin(tokens, hidden)
+            drafter.begin(tokens, hidden, slot)
         for drafter, record in self._records.items():
             record.surcharge = drafter.backlog_seconds() / (_GOOD_NODES * horizon)
             # A drafter that is passed over slowly earns another trial.

@@ -29,7 +29,7 @@ class Recycling(Drafter):
         self._table: OrderedDict[Path, tuple[int, Prediction]] = OrderedDict()
         self._end: Path = ()
 
-    def begin(self, tokens: list[int], hidden: Floats) -> None:
+    def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         self._end = tuple(tokens[-_LENGTHS[0] :])
 
     def guess(self, path: Path) -> list[Guess]:

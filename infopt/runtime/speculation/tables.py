@@ -48,7 +48,7 @@ class Phrases(Drafter):
     def reset(self) -> None:
         self._end: Path = ()
 
-    def begin(self, tokens: list[int], hidden: Floats) -> None:
+    def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         self._end = tuple(tokens[-LONGEST_CONTEXT:])
 
     def guess(self, path: Path) -> list[Guess]:

@@ -25,7 +25,7 @@ class Simulation(Drafter):
         self.slope, self.guess_seconds, self.is_costly = slope, guess_seconds, guess_seconds > 0
         self.rng, self.controller, self.panel, self.clock = random.Random(0), Controller(), Panel([self]), 0
 
-    def begin(self, tokens, hidden): ...
+    def begin(self, tokens, hidden, slot): ...
 
     def reset(self): ...
 
@@ -46,7 +46,7 @@ class Simulation(Drafter):
         tokens, start = 0, self.clock
         for _ in range(steps):
             began = self.clock
-            self.panel.begin([], None, self.horizon)
+            self.panel.begin([], None, 0, self.horizon)
             nodes = grow(0, self.panel, self.controller, depth=99)
             for taken, node in enumerate(nodes, 1):  # noqa: B007
                 outcome = RIGHT if self.rng.random() < accuracy else WRONG

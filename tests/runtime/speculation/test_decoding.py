@@ -10,18 +10,12 @@ from scipy import stats
 import infopt
 from infopt.errors import UsageError
 from infopt.runtime.request import Request
-from infopt.runtime.speculation.costs import StepCosts
 from tests.conftest import BACKENDS
 from tests.tiny import random_ids, source_greedy, source_logits, tiny_model, tiny_tokenizer
 
 PROMPT = random_ids(7, seed=1)
 
-
-@pytest.fixture(autouse=True)
-def cheap_steps(monkeypatch):
-    """Whatever the clock says, trees are cheap and every drafter is worth asking."""
-    measure = StepCosts.measure
-    monkeypatch.setattr(StepCosts, "measure", lambda self, size, _: measure(self, size, 1000 + 20 * size))
+pytestmark = pytest.mark.usefixtures("cheap_steps")
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ def test_lookup_offers_what_followed_the_latest_longest_matches(seed):
     alphabet = [0, 0xD800, 262_143][: rng.randint(1, 3)]
     for _ in range(40):
         tokens += rng.choices(alphabet, k=rng.randint(1, 3))
-        lookup.begin(tokens, None)
+        lookup.begin(tokens, None, 0)
         path = tuple(rng.choices(alphabet, k=rng.randint(0, 2)))
         text = [*tokens, *path]
         following = [[text[end] for end in range(n, len(text)) if text[end - n : end] == text[-n:]] for n in _LENGTHS]
@@ -25,9 +25,9 @@ def test_lookup_offers_what_followed_the_latest_longest_matches(seed):
 def test_recycling_prefers_the_longest_context_and_averages():
     drafter = Recycling()
     for tokens, prediction in (([1, 2, 3], [(7, 1.0)]), ([9, 9, 3], [(8, 0.9), (7, 0.1)]), ([8, 8, 3], [(8, 1.0)])):
-        drafter.begin(tokens, None)
+        drafter.begin(tokens, None, 0)
         drafter.observe([()], [prediction])
-    drafter.begin([1], None)
+    drafter.begin([1], None, 0)
     assert [token for token, _ in drafter.guess((2, 3))] == [7, 7, 8, 7]
 
 
@@ -42,8 +42,8 @@ def test_echo_offers_what_followed_the_rejected_siblings_of_the_chosen_token():
     drafter, tokens = Echo(), [1]
     tree = {(): 2, (2,): 3, (2, 7): 70, (2, 7, 70): 71, (2, 8): 80, (9,): 90, (9, 90): 91}
     for sequence, expected in ((tokens, [[70, 80], [71], []]), ([1, 2, 3, 2, 3], [[], [], []])):
-        drafter.begin(tokens, None)
+        drafter.begin(tokens, None, 0)
         drafter.observe(list(tree), [[(token, 1.0)] for token in tree.values()])
         tokens += [2, 3]
-        drafter.begin(sequence, None)
+        drafter.begin(sequence, None, 0)
         assert [[token for token, _ in drafter.guess(path)] for path in [(), (70,), (90,)]] == expected

@@ -1,0 +1,114 @@
+"""The course that `prune-heads` and `prune-mlp` share: rank the parts, share out the removals, cut and repair."""
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, fx
+
+from infopt.errors import NumericalError, UsageError
+from infopt.ir import Program, Sublayer, ops, sublayers
+from infopt.pipeline.base import Context, Pass, Record, Stage
+from infopt.pipeline.learning import Study
+
+from .importance import estimate
+from .quota import cheapest, nearest_count
+from .repair import repair, twins
+from .surgery import inner_value, keep_inputs, sources, stored
+
+
+class Narrowing(Pass):
+    """A part is a head or a neuron: a run of the columns that a sublayer's last linear reads."""
+
+    stage = Stage.STRUCTURE
+    kind: ClassVar[str]
+    parts: ClassVar[str]
+
+    ratio: float = Field(0.1, gt=0, lt=1)
+    """The share to remove, by count, over all layers."""
+    select: Literal["effect", "magnitude"] = "effect"
+    """effect removes what changes the predictions least. magnitude removes the smallest weights."""
+    repair: bool = True
+    """Fit the last linear of each sublayer to make up for what is gone."""
+
+    @abstractmethod
+    def count(self, program: Program, sublayer: Sublayer) -> int:
+        """Of its parts."""
+
+    @abstractmethod
+    def ways(self, sublayer: Sublayer, harms: Tensor) -> list[Tensor]:
+        """For each shape that the sublayer may take, its own included, the parts that are best kept, in order."""
+
+    @abstractmethod
+    def made_by(self, sublayer: Sublayer) -> list[fx.Node]:
+        """The values that lose columns: first the one that has a run for each part."""
+
+    @abstractmethod
+    def cut(self, program: Program, sublayer: Sublayer, kept: Tensor) -> None:
+        """Compute only these parts."""
+
+    @abstractmethod
+    def shapes(self, program: Program, targets: list[Sublayer]) -> Record:
+        """What is left, for the record."""
+
+    def check(self, program: Program) -> None:
+        self._removals(program)
+
+    def run(self, program: Program, context: Context) -> Record:
+        removals, targets = self._removals(program), self._targets(program)
+        study, before = Study(program, context, Path(__file__).parent), program.copy()
+        harms = self._effects(program, study) if self.select == "effect" else self._magnitudes(program)
+        if not torch.cat(harms).isfinite().all():
+            raise NumericalError(f"The importance of some {self.parts} is not finite.")
+        ways = [self.ways(*pair) for pair in zip(targets, harms, strict=True)]
+        options = [
+            [(len(own) - len(kept), float(own.index_fill(0, kept, 0).sum())) for kept in each]
+            for own, each in zip(harms, ways, strict=True)
+        ]
+        chosen = [each[way] for each, way in zip(ways, cheapest(options, removals), strict=True)]
+        for sublayer, own, kept in zip(targets, harms, chosen, strict=True):
+            if len(kept) < len(own):
+                size = self._size(program, sublayer)
+                self.cut(program, sublayer, kept)
+                keep_inputs(program, sublayer.linears[-1], kept, size)
+        if self.repair:
+            repair(program, before, twins(program, before), study, [kept.tolist() for kept in chosen])
+        counts: Record = {"removed": removals, "of": sum(map(len, harms))}
+        return counts | self.shapes(program, targets) | study.costs(before, program)
+
+    def _targets(self, program: Program) -> list[Sublayer]:
+        if not (found := [each for each in sublayers(program.main) if each.kind == self.kind]):
+            raise UsageError(f"The pass '{self.name}' has nothing to do: the model has no {self.parts} left.")
+        return found
+
+    def _removals(self, program: Program) -> int:
+        allowed, total = [], 0
+        for sublayer in self._targets(program):
+            for value in self.made_by(sublayer):
+                sources(value)  # It refuses what cannot be cut.
+            total += (count := self.count(program, sublayer))
+            allowed.append({count - len(kept) for kept in self.ways(sublayer, torch.zeros(count))})
+        return nearest_count(self.ratio, total, allowed, self.name, self.parts)
+
+    def _size(self, program: Program, sublayer: Sublayer) -> int:
+        return stored(program, sublayer.linears[-1], "weight").shape[1] // self.count(program, sublayer)
+
+    def _effects(self, program: Program, study: Study) -> list[Tensor]:
+        def compute() -> list[list[float]]:
+            sizes = {inner_value(each): self._size(program, each) for each in self._targets(program)}
+            return [each.harms.tolist() for each in estimate(program, sizes, self.repair, study).values()]
+
+        return list(map(torch.tensor, study.remember_json((self.name, self.repair), compute)))
+
+    def _magnitudes(self, program: Program) -> list[Tensor]:
+        """The energy of each part's own weights, going in and coming out."""
+        found = []
+        for sublayer in self._targets(program):
+            readers = [node for node in sources(self.made_by(sublayer)[0]) if node.target is ops.linear]
+            rows = [stored(program, node, "weight") for node in readers]
+            columns = stored(program, sublayer.linears[-1], "weight").T
+            energies = torch.stack([each.float().square().sum(1) for each in (*rows, columns)]).sum(0)
+            found.append(energies.view(self.count(program, sublayer), -1).sum(1))
+        return found

@@ -1,0 +1,65 @@
+"""Tiny models of every family through random sets of passes. The oracle is the saved program, run by PyTorch."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+from infopt.passes import distill, draft_heads
+
+import infopt
+from infopt.artifact.programs import read_program
+from infopt.runtime.executor import Span
+from tests.conftest import BACKENDS, counted_clock
+from tests.tiny import DATA, FAMILIES, random_ids, tiny_model
+
+
+def draw_passes(rng):
+    def repair():
+        return f"repair={rng.random() < 0.7}"
+
+    choices = [
+        f"skip-layers:{rng.choice(['ratio=0.2', 'layers=0', 'layers=1.mlp+3.attn'])}:{repair()}",
+        f"prune-heads:ratio={rng.choice([0.25, 0.5])}:{repair()}",
+        f"prune-mlp:ratio={rng.choice([0.2, 0.4])}:{repair()}",
+        f"sparsify:ratio={rng.choice([0.2, 0.5])}:select={rng.choice(['magnitude', 'weighted'])}",
+        f"quantize:{rng.choice(['bits=8', 'bits=4:method=rtn', 'bits=3', 'bits=5.5', 'bits=6:exclude=head'])}",
+        "draft-layers",
+        "draft-heads:minutes=0.05",
+    ]
+    passes = [each for each, chance in zip(choices, (0.6,) * 6 + (0.15,), strict=True) if rng.random() < chance]
+    if set(passes) & set(choices[:3]) and rng.random() < 0.3:
+        passes.append("distill:minutes=0.001")
+    return rng.sample(passes, len(passes))
+
+
+def typical_error(found, expected):
+    """Of the median token, since rounding may take an activation across its threshold in a few."""
+    return np.median(np.sqrt(np.mean((found - expected.numpy()) ** 2, 1))) / float(expected.std())
+
+
+@pytest.mark.usefixtures("cheap_steps")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("INFOPT_TEST_RECIPES", len(FAMILIES)))))
+def test_both_backends_match_the_rewritten_program(seed, tmp_path):
+    rng, family = random.Random(seed), list(FAMILIES)[seed % len(FAMILIES)]
+    small = {"initializer_range": 0.05, "init_std": 0.05, "max_position_embeddings": 64}
+    source = tiny_model(family, seed, tie_word_embeddings=rng.random() < 0.5, **small)
+    passes, ids = draw_passes(rng), random_ids(30, seed)
+    with counted_clock(distill, draft_heads, draft_heads.corpus, draft_heads.training):
+        source = source.to(rng.choice([torch.float32, torch.bfloat16]))
+        infopt.optimize(source, passes, backend="ort", calibration=DATA).save(tmp_path)
+
+    program, names = read_program(tmp_path), {each.split(":")[0] for each in passes}
+    tolerance = 1e-4 if "quantize" not in names else 0.15 if "sparsify" in names else 0.03
+    for backend in BACKENDS:
+        model = infopt.load(tmp_path, backend=backend)
+        assert typical_error(model.logits(ids), program.run(torch.tensor(ids))[1]) < tolerance, (backend, passes)
+        for graph in program.graphs.keys() - {"head"}:
+            found = model._executor.step([Span(0, ids, range(30), prompt=30)], graph=graph).logits
+            model._executor.keep(0, ())
+            assert typical_error(found, program.run(torch.tensor(ids), graph=graph, prompt=30)[1]) < min(
+                tolerance, 0.03
+            )
+        plain, fast = (model.generate(ids, 20, ignore_eos=True, speculate=each).token_ids for each in (False, True))
+        assert plain == fast or backend == "ort"
