@@ -4,6 +4,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +57,7 @@ def bench(model: Model, prompt_tokens: int, new_tokens: int, rounds: int, progre
         prompt_tokens=len(prompt),
         prompt_tokens_per_second=statistics.median(prefills),
         decode_tokens_per_second=statistics.median(decodes),
-        decode_gigabytes_per_second=statistics.median(decodes) * model._artifact.manifest.report.bytes_per_step / 1e9,
+        decode_gigabytes_per_second=statistics.median(decodes) * _bytes_read(model) / 1e9,
         memory_gigabytes_per_second=statistics.median(bandwidths),
         step_milliseconds={size: 1e3 * statistics.median(each[size] for each in steps) for size in steps[0]},
     )
@@ -75,6 +76,14 @@ def step_seconds(model: Model, sizes: tuple[int, ...] = STEP_SIZES) -> dict[int,
                 samples.append(time.perf_counter() - start)
                 executor.keep(slot, range(context))
     return {size: statistics.median(samples) for size, samples in times.items()}
+
+
+def _bytes_read(model: Model) -> float:
+    """For a token. What `sparsify` skips is taken at the share that it found in calibration."""
+    report = model._artifact.manifest.report
+    skipped: Any = next((each.record["weights_skipped"] for each in report.passes if each.name == "sparsify"), 0)
+    sparse = sum(size for name, size in report.bytes_by_format.items() if name.endswith("input-major"))
+    return report.bytes_per_step - (skipped * sparse if model.backend == "tvm" else 0)
 
 
 def _short_context(model: Model) -> int:

@@ -9,17 +9,15 @@ from pathlib import Path
 
 import torch
 from pydantic import Field
-from torch import Tensor, fx
+from torch import Tensor
 
 from infopt.ir import FloatWeight, Program, Sublayer, WeightName, ops, sublayers
 from infopt.ir.analysis import bytes_per_step
-from infopt.ir.program import attributes, operands
 from infopt.pipeline.base import Context, Pass, Record, Stage
 from infopt.pipeline.learning import Study
 from infopt.runtime.speculation.layers import LAYERS
 
-from .pruning.search import count_for, search
-from .pruning.surgery import remove_sublayers
+from .pruning.search import check_ratio, count_for, search
 
 
 class DraftLayers(Pass):
@@ -32,7 +30,7 @@ class DraftLayers(Pass):
     """The share of the sublayers that a draft skips."""
 
     def check(self, program: Program) -> None:
-        count_for(self.ratio, program, self.name)
+        check_ratio(self.ratio, program, self.name)
 
     def run(self, program: Program, context: Context) -> Record:
         def size(sublayer: Sublayer) -> int:
@@ -41,23 +39,22 @@ class DraftLayers(Pass):
         def choose() -> dict[str, list[float]]:
             return {each.name: mean.tolist() for each, mean in search(program, count, size, True, study).items()}
 
-        count = count_for(self.ratio, program, self.name)
-        study = Study(program, context, Path(__file__).parent / "pruning")
+        count, study = count_for(self.ratio, program), Study(program, context, Path(__file__).parent)
         means = study.remember_json((self.name, count), choose)
         graph = program.graphs[LAYERS] = copy.deepcopy(program.main)
         skipped = [each for each in sublayers(graph) if each.name in means]
         for sublayer in skipped:
-            for survivor in remove_sublayers(graph, [sublayer]):
-                _add_to(program, survivor, torch.tensor(means[sublayer.name]))
+            _stand_in(program, sublayer, torch.tensor(means[sublayer.name]))
         program.prune()
+        names = {each.linears[-1].name: each.name for each in sublayers(context.original.main)}
         share = bytes_per_step(program, graph) / bytes_per_step(program, program.main)
-        return {"skipped": [each.name for each in skipped], "bytes_read": round(share, 3)}
+        return {"skipped": [names[each.linears[-1].name] for each in skipped], "bytes_read": round(share, 3)}
 
 
-def _add_to(program: Program, stream: fx.Node, mean: Tensor) -> None:
-    """Through the bias of the sublayer that last wrote to the stream. Where there is none, the draft does without."""
-    writer = max(operands(stream)) if stream.target is ops.add else stream
-    if writer.target in (ops.linear, ops.norm) and len(writer.users) == 1:
-        old, name = attributes(writer)["bias"], WeightName(f"draft_layers.{writer.name}.bias")
-        program.weights[name] = FloatWeight(mean + program.weights[old].dense() if old else mean)
-        writer.update_kwarg("bias", name)
+def _stand_in(program: Program, sublayer: Sublayer, mean: Tensor) -> None:
+    """Have the sublayer give its mean for every token. A norm with a gain of zero gives just its bias."""
+    end, names = sublayer.nodes[-1], (WeightName("draft_layers.zeros"), WeightName(f"draft_layers.{sublayer.name}"))
+    program.weights |= {str(names[0]): FloatWeight(torch.zeros_like(mean)), str(names[1]): FloatWeight(mean)}
+    given = {"kind": "rms", "size": len(mean), "eps": 1.0, "weight": names[0], "bias": names[1]}
+    with end.graph.inserting_before(end):
+        end.replace_all_uses_with(end.graph.call_function(ops.norm, (sublayer.source,), given))

@@ -16,7 +16,7 @@ from infopt.pipeline.base import Context, Pass, Record, Stage
 from infopt.pipeline.learning import Study
 
 from .pruning.repair import repair, twins
-from .pruning.search import count_for, search
+from .pruning.search import check_ratio, count_for, search
 from .pruning.surgery import remove_sublayers
 
 _DEFAULT_RATIO = 0.1
@@ -52,14 +52,14 @@ class SkipLayers(Pass):
         if self.layers:
             self._named(program)
         else:
-            self._count(program)
+            check_ratio(self.ratio or _DEFAULT_RATIO, program, self.name)
 
     def preview(self, program: Program) -> None:
         remove_sublayers(program.main, self._named(program))
         program.prune()
 
     def run(self, program: Program, context: Context) -> Record:
-        study, before = Study(program, context, Path(__file__).parent / "pruning"), program.copy()
+        study, before = Study(program, context, Path(__file__).parent), program.copy()
         everything, goals = sublayers(program.main), twins(program, before)
         removed = self._named(program) if self.layers else self._searched(program, study)
         for survivor, total in remove_sublayers(program.main, removed).items():
@@ -71,14 +71,11 @@ class SkipLayers(Pass):
             repair(program, before, goals, study, names)
         return {"removed": [*names], "of": len(everything), **study.costs(before, program)}
 
-    def _count(self, program: Program) -> int:
-        return count_for(self.ratio or _DEFAULT_RATIO, program, self.name)
-
     def _searched(self, program: Program, study: Study) -> list[Sublayer]:
         def choose() -> list[str]:
             return [each.name for each in search(program, count, lambda _: 1, self.repair, study)]
 
-        count = self._count(program)
+        count = count_for(self.ratio or _DEFAULT_RATIO, program)
         names = study.remember_json((self.name, count, self.repair), choose)
         return [each for each in sublayers(program.main) if each.name in names]
 

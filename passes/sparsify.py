@@ -5,6 +5,8 @@ Chen et al., 2025), and the weights are stored an input at a time. Only generate
 share each read of the weights, so they would gain nothing.
 """
 
+import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +21,7 @@ from infopt.calibration.stream import Stream, first_tokens, statistics_device
 from infopt.errors import UsageError
 from infopt.ir import FloatWeight, Program, WeightName, head, linear_groups, ops
 from infopt.ir.input_major import input_major
-from infopt.ir.program import attributes, graph_input, operands
+from infopt.ir.program import attributes, graph_input, operands, weight_names
 from infopt.pipeline.base import Context, Pass, Record, Stage
 from infopt.pipeline.learning import Study
 
@@ -64,6 +66,8 @@ class Sparsify(Pass):
     """Give the less sensitive linears more of the ratio. Otherwise each gets the same."""
 
     def check(self, program: Program) -> None:
+        if not _candidates(program):
+            raise UsageError(f"The pass '{self.name}' has nothing to do: every linear shares its weight.")
         if not self.ratio and not any(_gives_zeros(operands(group[0])[0]) for group in _candidates(program)):
             raise UsageError(f"The pass '{self.name}' has nothing to do: the model has no ReLU, so give it a ratio.")
 
@@ -84,12 +88,11 @@ class Sparsify(Pass):
             if is_sparse := bool(share) or _gives_zeros(group.source):
                 _insert(program, group, threshold / group.weighing)
             zeros.append(is_sparse * float(((scores < threshold) | (scores == 0)).float().mean()))
-        skipped = {
-            f"{what}_skipped": round(sum(z * n for z, n in zip(zeros, counts, strict=True)) / sum(counts), 3)
-            for what in ("activations", "weights")
-            for counts in [[getattr(group, what) for group in groups]]
+        return {
+            "activations_skipped": round(statistics.fmean(zeros, [group.activations for group in groups]), 3),
+            "weights_skipped": round(statistics.fmean(zeros, [group.weights for group in groups]), 3),
+            "kl": study.divergence(program),
         }
-        return skipped | {"kl": study.divergence(program)}
 
     def _group(self, program: Program, linears: list[fx.Node]) -> _Group:
         weights = [program.resolve(node)["weight"] for node in linears]
@@ -116,9 +119,10 @@ def allocate(harms: Tensor, groups: Sequence[_Group], ratio: float) -> list[floa
 
 
 def _candidates(program: Program) -> list[list[fx.Node]]:
-    """The output head stays dense, since its errors reach the predictions whole and a tied table is read by rows."""
-    output = head(program.main)
-    return [group for group in linear_groups(program.main) if output not in group]
+    """The head stays dense, since its errors reach the predictions whole. So does a weight with other readers."""
+    output, readers = head(program.main), Counter(name for node in program.main.nodes for name in weight_names(node))
+    groups = [group for group in linear_groups(program.main) if output not in group]
+    return [group for group in groups if all(readers[attributes(node)["weight"]] == 1 for node in group)]
 
 
 def _gives_zeros(node: fx.Node) -> bool:
@@ -156,7 +160,7 @@ def _sample(scores: Tensor) -> Tensor:
 
 def _insert(program: Program, group: _Group, thresholds: Tensor) -> None:
     graph, first = program.main, group.linears[0]
-    name = WeightName(f"{attributes(first)['weight']}.{first.name}.thresholds")
+    name = WeightName(f"{attributes(first)['weight']}.thresholds")
     program.weights[name] = FloatWeight(thresholds.cpu())
     with graph.inserting_before(first):
         sparse = graph.call_function(

@@ -41,9 +41,9 @@ class OrtBackend(Backend):
 
     def build(self, program: "Program", folder: Path, progress: Progress) -> None:
         from .lower import lower
-        from .weights import mention_missing_kernels
+        from .weights import mention_shortcomings
 
-        mention_missing_kernels(program)
+        mention_shortcomings(program)
         with progress.working("Writing the ONNX graph"):
             (folder / _PLAN).write_text(lower(program, folder).model_dump_json(), encoding="utf-8")
 

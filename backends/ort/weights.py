@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from onnx_ir import Value
 
 from infopt.ir import FloatWeight, Program, QuantizedWeight, ops
+from infopt.runtime.speculation.layers import LAYERS
 
 from .writer import CONTRIB, FLOAT, UINT8, Writer
 
@@ -75,10 +76,12 @@ class Weights:
         return codes, scales
 
 
-def mention_missing_kernels(program: Program) -> None:
+def mention_shortcomings(program: Program) -> None:
     if any(program.nodes(ops.sparsify)):
         # Gathering the active rows first is slower still, since the runtime copies them before it multiplies.
-        _log.warning("ONNX Runtime has no sparse kernels, so 'sparsify' loses quality there and is no faster. Use TVM.")
+        _log.warning("ONNX Runtime has no sparse kernels, so 'sparsify' is no faster there. Use the backend 'tvm'.")
+    if LAYERS in program.graphs:
+        _log.warning("ONNX Runtime keeps a second copy of the weights that 'draft-layers' reads. TVM shares them.")
     quantized = [weight for weight in program.weights.values() if isinstance(weight, QuantizedWeight)]
     for bits, stored in sorted({(weight.bits, _stored_bits(weight)) for weight in quantized}):
         if bits != stored:

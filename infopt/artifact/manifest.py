@@ -53,7 +53,7 @@ class Report(BaseModel, frozen=True):
     parameters: int
     bytes_by_format: dict[str, int]
     bytes_per_step: int
-    """The weights that decoding one token reads."""
+    """The weights that decoding one token reads, or would without `sparsify`."""
 
 
 class Manifest(BaseModel, frozen=True):

@@ -7,6 +7,8 @@ from infopt.calibration.stream import Sequences, Stream, first_tokens
 from infopt.ir import Program
 
 _HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.08, 1024
+_ROWS = 64
+"""Logits are compared this many rows at a time, since a row may take a megabyte."""
 
 
 class Reference:
@@ -18,11 +20,14 @@ class Reference:
     def divergence(self, stream: Stream) -> float:
         """The mean KL divergence, in nats, of a stream of the same sequences."""
         pairs = zip(stream.logits(), self._expected, strict=True)
-        sums = [functional.kl_div(x.log_softmax(-1), y, reduction="sum", log_target=True) for x, y in pairs]
+        pieces = (piece for x, y in pairs for piece in zip(x.split(_ROWS), y.split(_ROWS), strict=True))
+        sums = [functional.kl_div(x.log_softmax(-1), y, reduction="sum", log_target=True) for x, y in pieces]
         return max(float(torch.stack(sums).sum()) / sum(map(len, self._expected)), 0)
 
 
 def split(sequences: Sequences) -> tuple[Sequences, Sequences]:
-    """Text to learn from, and text to check on. A single sequence has to serve as both."""
+    """Text to learn from, and text to check on. Only a single token has to serve as both."""
+    if len(sequences) == 1 and (half := len(sequences[0]) // 2):
+        return [sequences[0][:-half]], [sequences[0][-half:]]
     cut = len(sequences) - max(1, round(_HELD_OUT_SHARE * len(sequences)))
     return sequences[: cut or 1], first_tokens(sequences[cut:], _HELD_OUT_TOKENS)

@@ -49,16 +49,17 @@ class Distill(Pass):
                 f"The pass '{self.name}' has nothing to recover. Give it with skip-layers, prune-heads or prune-mlp, "
                 "in one compile of the source model."
             )
-        study, seconds = Study(program, context, Path(__file__).parent), 60 * self.minutes
+        study, seconds = Study(program, context, Path(__file__).parents[1]), 60 * self.minutes
         trainer, stages = _Trainer(program, study, seconds), max(round(seconds / _STAGE_SECONDS), 1)
+        topic = (self, context.original.digest())
         for stage in context.progress.track(range(1, stages + 1), "Distilling"):
-            trainer.restore(study.remember((self, stage), partial(trainer.run, stage / stages)))
+            trainer.restore(study.remember((topic, stage), partial(trainer.run, stage / stages)))
 
-        before, weights = study.divergence(program), dict(program.weights)
+        before, untrained = study.divergence(program), program.copy()
         trainer.updates.merge()
         if (after := study.divergence(program)) >= before:
             _log.warning("Distilling for minutes=%g did not help, so its updates were left out.", self.minutes)
-            program.weights, after = weights, before
+            program.graphs, program.weights, after = untrained.graphs, untrained.weights, before
         return {"tokens": trainer.tokens, "kl_before": before, "kl": after, "trained_on": statistics_device().type}
 
 

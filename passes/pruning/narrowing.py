@@ -14,7 +14,7 @@ from infopt.pipeline.base import Context, Pass, Record, Stage
 from infopt.pipeline.learning import Study
 
 from .importance import estimate
-from .quota import cheapest, nearest_count
+from .quota import cheapest, reachable
 from .repair import repair, twins
 from .surgery import inner_value, keep_inputs, sources, stored
 
@@ -54,11 +54,19 @@ class Narrowing(Pass):
         """What is left, for the record."""
 
     def check(self, program: Program) -> None:
-        self._removals(program)
+        total, possible = self._removals(program)
+        wanted = round(self.ratio * total)
+        if not possible or not possible[0] / 2 < wanted <= possible[-1]:
+            remedy = f"It can remove {possible[0]:,} to {possible[-1]:,}." if possible else "No layer has any to spare."
+            raise UsageError(
+                f"The pass '{self.name}' cannot meet ratio={self.ratio:g}, which is {wanted:,} of the model's "
+                f"{total:,} {self.parts}. {remedy}"
+            )
 
     def run(self, program: Program, context: Context) -> Record:
-        removals, targets = self._removals(program), self._targets(program)
-        study, before = Study(program, context, Path(__file__).parent), program.copy()
+        (total, possible), targets = self._removals(program), self._targets(program)
+        removals = min(possible, key=lambda count: abs(count - self.ratio * total), default=0)
+        study, before = Study(program, context, Path(__file__).parents[1]), program.copy()
         harms = self._effects(program, study) if self.select == "effect" else self._magnitudes(program)
         if not torch.cat(harms).isfinite().all():
             raise NumericalError(f"The importance of some {self.parts} is not finite.")
@@ -75,7 +83,7 @@ class Narrowing(Pass):
                 keep_inputs(program, sublayer.linears[-1], kept, size)
         if self.repair:
             repair(program, before, twins(program, before), study, [kept.tolist() for kept in chosen])
-        counts: Record = {"removed": removals, "of": sum(map(len, harms))}
+        counts: Record = {"removed": removals, "of": total}
         return counts | self.shapes(program, targets) | study.costs(before, program)
 
     def _targets(self, program: Program) -> list[Sublayer]:
@@ -83,14 +91,15 @@ class Narrowing(Pass):
             raise UsageError(f"The pass '{self.name}' has nothing to do: the model has no {self.parts} left.")
         return found
 
-    def _removals(self, program: Program) -> int:
+    def _removals(self, program: Program) -> tuple[int, list[int]]:
+        """How many parts there are, and the numbers of them that can be removed."""
         allowed, total = [], 0
         for sublayer in self._targets(program):
             for value in self.made_by(sublayer):
                 sources(value)  # It refuses what cannot be cut.
             total += (count := self.count(program, sublayer))
             allowed.append({count - len(kept) for kept in self.ways(sublayer, torch.zeros(count))})
-        return nearest_count(self.ratio, total, allowed, self.name, self.parts)
+        return total, reachable(allowed)[1:]
 
     def _size(self, program: Program, sublayer: Sublayer) -> int:
         return stored(program, sublayer.linears[-1], "weight").shape[1] // self.count(program, sublayer)

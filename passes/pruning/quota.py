@@ -6,23 +6,13 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from infopt.errors import UsageError
 
-
-def nearest_count(ratio: float, total: int, allowed: Sequence[Collection[int]], name: str, parts: str) -> int:
-    """The number nearest to that share of `total` which the layers, each with its `allowed` numbers, can make up."""
-    reachable = 1  # Bit n is set if they can make up n.
+def reachable(allowed: Sequence[Collection[int]]) -> list[int]:
+    """The numbers that the layers can make up, each from its `allowed` ones, in rising order."""
+    bits = 1  # Bit n is set if they can make up n.
     for counts in allowed:
-        reachable = functools.reduce(operator.or_, (reachable << count for count in counts))
-    totals = [count for count, bit in enumerate(reversed(f"{reachable:b}")) if bit == "1"]
-    count = min(totals, key=lambda each: abs(each - ratio * total))
-    if count == 0 or round(ratio * total) > totals[-1]:
-        remedy = f"It can remove {totals[1]:,} to {totals[-1]:,}." if totals[1:] else "No layer has any to spare."
-        raise UsageError(
-            f"The pass '{name}' cannot meet ratio={ratio:g}, which is {round(ratio * total):,} of the model's "
-            f"{total:,} {parts}. {remedy}"
-        )
-    return count
+        bits = functools.reduce(operator.or_, (bits << count for count in counts))
+    return [count for count, bit in enumerate(reversed(f"{bits:b}")) if bit == "1"]
 
 
 def cheapest(options: Sequence[Sequence[tuple[int, float]]], count: int) -> list[int]:

@@ -23,15 +23,20 @@ _MOST_ROUNDS, _RIVALS = 6, 3
 _TOKENS, _SEQUENCE_TOKENS = 1536, 192
 
 
-def count_for(ratio: float, program: Program, name: str) -> int:
-    """How many sublayers that is. One attention sublayer must stay, or no token would see another."""
+def check_ratio(ratio: float, program: Program, name: str) -> None:
+    """One attention sublayer must stay, or no token would see another."""
     total = len(sublayers(program.main))
     if not 0 < (count := round(ratio * total)) < total:
         raise UsageError(
             f"The pass '{name}' cannot meet ratio={ratio:g}, which is {count} of the model's {total} sublayers. "
             f"It can skip 1 to {total - 1}."
         )
-    return count
+
+
+def count_for(ratio: float, program: Program) -> int:
+    """How many sublayers that is, or the nearest number possible if an earlier pass has left too few."""
+    total = len(sublayers(program.main))
+    return min(max(round(ratio * total), 1), total - 1)
 
 
 def search(
@@ -59,7 +64,7 @@ def search(
 
     for rounds in study.context.progress.track(range(min(count, _MOST_ROUNDS), 0, -1), "Choosing sublayers"):
         share = (count - len(chosen)) // rounds
-        correction = statistics.median([measured[each] / guessed[each] for each in measured] or [1])
+        correction = max(statistics.median([measured[each] / guessed[each] for each in measured] or [1]), 0.1)
         ranked = sorted(left, key=lambda each: measured.get(each, correction * guessed[each]) / saving(each))
         last_attention = next(each for each in reversed(ranked) if each.kind == "attn")
         fresh = measure([each for each in ranked if each is not last_attention][: share + _RIVALS])

@@ -1,15 +1,15 @@
-"""Tiny models of every family through random sets of passes. The oracle is the saved program, run by PyTorch."""
+"""Tiny models of every family through random sets of passes. The oracle is the rewritten program, run by PyTorch."""
 
 import os
 import random
+from typing import ClassVar
 
 import numpy as np
 import pytest
 import torch
-from infopt.passes import distill, draft_heads
+from infopt.passes import Pass, Stage, distill, draft_heads
 
 import infopt
-from infopt.artifact.programs import read_program
 from infopt.runtime.executor import Span
 from tests.conftest import BACKENDS, counted_clock
 from tests.tiny import DATA, FAMILIES, random_ids, tiny_model
@@ -34,9 +34,19 @@ def draw_passes(rng):
     return rng.sample(passes, len(passes))
 
 
-def typical_error(found, expected):
-    """Of the median token, since rounding may take an activation across its threshold in a few."""
-    return np.median(np.sqrt(np.mean((found - expected.numpy()) ** 2, 1))) / float(expected.std())
+class Keep(Pass):
+    """Takes the program as the other passes left it, before it is saved."""
+
+    name, stage, rank = "keep", Stage.DRAFTING, 1
+    programs: ClassVar[list] = []
+
+    def run(self, program, context):
+        self.programs.append(program.copy())
+        return {}
+
+
+def token_errors(found, expected):
+    return np.sqrt(np.mean((found - expected.numpy()) ** 2, 1)) / float(expected.std())
 
 
 @pytest.mark.usefixtures("cheap_steps")
@@ -46,20 +56,20 @@ def test_both_backends_match_the_rewritten_program(seed, tmp_path):
     small = {"initializer_range": 0.05, "init_std": 0.05, "max_position_embeddings": 64}
     source = tiny_model(family, seed, tie_word_embeddings=rng.random() < 0.5, **small)
     passes, ids = draw_passes(rng), random_ids(30, seed)
+    print(passes)
     with counted_clock(distill, draft_heads, draft_heads.corpus, draft_heads.training):
         source = source.to(rng.choice([torch.float32, torch.bfloat16]))
-        infopt.optimize(source, passes, backend="ort", calibration=DATA).save(tmp_path)
+        infopt.optimize(source, [*passes, Keep()], backend="ort", calibration=DATA).save(tmp_path)
 
-    program, names = read_program(tmp_path), {each.split(":")[0] for each in passes}
-    tolerance = 1e-4 if "quantize" not in names else 0.15 if "sparsify" in names else 0.03
+    program, names = Keep.programs.pop(), {each.split(":")[0] for each in passes}
+    tolerance = 0.05 if "quantize" in names else 1e-4
     for backend in BACKENDS:
         model = infopt.load(tmp_path, backend=backend)
-        assert typical_error(model.logits(ids), program.run(torch.tensor(ids))[1]) < tolerance, (backend, passes)
         for graph in program.graphs.keys() - {"head"}:
             found = model._executor.step([Span(0, ids, range(30), prompt=30)], graph=graph).logits
             model._executor.keep(0, ())
-            assert typical_error(found, program.run(torch.tensor(ids), graph=graph, prompt=30)[1]) < min(
-                tolerance, 0.03
-            )
+            assert token_errors(found, program.run(torch.tensor(ids), graph=graph, prompt=30)[1]).max() < tolerance
+        if "sparsify" in names:  # Rounding takes an activation across its threshold now and then.
+            assert np.median(token_errors(model.logits(ids), program.run(torch.tensor(ids))[1])) < 3 * tolerance
         plain, fast = (model.generate(ids, 20, ignore_eos=True, speculate=each).token_ids for each in (False, True))
         assert plain == fast or backend == "ort"

@@ -1,11 +1,13 @@
 import pytest
+import torch
 
 import infopt
+from infopt.artifact.programs import read_program
 from infopt.errors import UsageError
 from infopt.runtime.executor import Span
-from infopt.runtime.speculation.layers import Layers
+from infopt.runtime.speculation.layers import LAYERS, Layers
 from tests.conftest import BACKENDS, record
-from tests.tiny import DATA, random_ids, source_greedy, source_logits, tiny_model
+from tests.tiny import DATA, assert_close, random_ids, source_greedy, source_logits, tiny_model
 
 IDS = random_ids(12)
 
@@ -24,7 +26,7 @@ def source():
 def folder(source, tmp_path_factory):
     model = infopt.optimize(source, "draft-layers:ratio=0.25", calibration=DATA)
     assert record(model)["skipped"] == ["1.attn", "2.mlp"]
-    assert model._artifact.manifest.report.parameters < source.num_parameters() + 200
+    assert model._artifact.manifest.report.parameters < source.num_parameters() + 300
     model.save(folder := tmp_path_factory.mktemp("layers"))
     return folder
 
@@ -45,6 +47,15 @@ def test_output_is_the_sources_in_fewer_steps(backend, source, folder):
     out = infopt.load(folder, backend=backend).generate(IDS, 40, ignore_eos=True)
     assert out.token_ids == source_greedy(source, IDS, 40)
     assert out.stats.steps < 20 and out.stats.drafting.accepted["layers"] > 15
+
+
+def test_means_stand_in_for_parallel_branches_of_the_first_layer(tmp_path):
+    source = tiny_model("gpt_neox")
+    for linear in (source.gpt_neox.layers[0].attention.dense, source.gpt_neox.layers[0].mlp.dense_4h_to_h):
+        linear.weight.zero_()
+        linear.bias.normal_()
+    infopt.optimize(source, "draft-layers:ratio=0.25", backend="ort", calibration=DATA).save(tmp_path)
+    assert_close(read_program(tmp_path).run(torch.tensor(IDS), graph=LAYERS)[1], source_logits(source, IDS))
 
 
 @pytest.mark.usefixtures("cheap_steps")

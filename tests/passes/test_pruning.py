@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from infopt.passes.pruning.quota import cheapest, nearest_count
+from infopt.passes.pruning.quota import cheapest, reachable
 
 import infopt
 from infopt.artifact.programs import read_program
@@ -80,8 +80,9 @@ def test_the_quota_is_spread_as_trying_everything_would(seed):
     rng = np.random.default_rng(seed)
     options = [[(0, 0.0), *((int(n), rng.random()) for n in rng.integers(1, 12, 3))] for _ in range(4)]
     every = [np.sum(choice, 0) for choice in itertools.product(*options)]
-    count = nearest_count(0.3, 40, [[n for n, _ in own] for own in options], "test", "parts")
-    assert abs(count - 12) == min(abs(total - 12) for total, _ in every)
+    possible = reachable([[n for n, _ in own] for own in options])
+    assert possible == sorted({total for total, _ in every})
+    count = rng.choice(possible)
     found = np.sum([own[way] for own, way in zip(options, cheapest(options, count), strict=True)], 0)
     assert found == pytest.approx([count, min(harm for total, harm in every if total == count)])
 

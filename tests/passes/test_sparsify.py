@@ -13,7 +13,7 @@ from infopt.ir import linear_groups, ops
 from infopt.ir.program import attributes, operands
 from infopt.runtime.executor import Span
 from tests.conftest import BACKENDS, record
-from tests.tiny import DATA, assert_close, divergence, random_ids, source_logits, tiny_model
+from tests.tiny import DATA, assert_close, divergence, random_ids, relative_error, source_logits, tiny_model
 
 IDS = random_ids(24)
 
@@ -84,6 +84,8 @@ def test_quantized_inputs_stay_unrotated_and_speculation_exact(bits, folder, tmp
         is_sparse = "input-major" in program.resolve(group[0])["weight"].format
         assert (operands(group[0])[0].target is ops.hadamard) != is_sparse
     assert sum("input-major" in weight.format for weight in program.weights.values()) > 7
+    dense = infopt.load(tmp_path)._executor.step([Span(0, IDS, range(24), prompt=24)]).logits
+    assert relative_error(dense, read_program(folder).run(torch.tensor(IDS), prompt=24)[1]) < 12 * 2.0**-bits
     model, prompts = infopt.load(tmp_path, draft=tmp_path), [IDS, IDS[:3]]
     fast = model.generate(IDS, 40, ignore_eos=True)
     batch = infopt.load(tmp_path, threads=1).generate_batch(prompts, 40, ignore_eos=True, speculate=False)
@@ -95,6 +97,14 @@ def test_a_relus_zeros_are_skipped_exactly():
     model = infopt.optimize(source, "sparsify:ratio=0", calibration=DATA)
     assert_close(model.logits(IDS), source_logits(source, IDS))
     assert record(model)["weights_skipped"] == pytest.approx(0.5 * 96 / (4 * 64 + 2 * 96), abs=0.02)
+
+
+def test_a_weight_with_two_readers_stays_dense():
+    source = tiny_model(num_hidden_layers=2)
+    source.model.layers[1].mlp.up_proj.weight = source.model.layers[0].mlp.up_proj.weight
+    model = infopt.optimize(source, "sparsify:allocate=false", backend="ort", calibration=DATA)
+    names = [name for name, weight in read_program(model._artifact.folder).weights.items() if "input" in weight.format]
+    assert {name.split(".")[-2] for name in names} == {"q_proj", "k_proj", "v_proj", "o_proj", "down_proj"}
 
 
 def test_the_ratio_goes_where_it_does_least_harm():
