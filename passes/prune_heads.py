@@ -21,7 +21,7 @@ class PruneHeads(Narrowing):
     """Remove the attention heads that matter least. Every layer keeps one or more."""
 
     name = "prune-heads"
-    rank = 2
+    rank = -2
     kind, parts = "attn", "query heads"
 
     def count(self, program: Program, sublayer: Sublayer) -> int:

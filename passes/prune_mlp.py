@@ -20,7 +20,7 @@ class PruneMlp(Narrowing):
     """Remove the MLP neurons that matter least, leaving widths that are whole blocks of the kernels."""
 
     name = "prune-mlp"
-    rank = 3
+    rank = -1
     kind, parts = "mlp", "neurons"
 
     def count(self, program: Program, sublayer: Sublayer) -> int:

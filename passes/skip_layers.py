@@ -33,7 +33,7 @@ class SkipLayers(Pass):
 
     name = "skip-layers"
     stage = Stage.STRUCTURE
-    rank = 1
+    rank = -3  # First of all, so that layers have the numbers that the source gives them.
 
     ratio: float | None = Field(None, gt=0, lt=1)
     """The share of the sublayers to remove. It is 0.1 unless layers are named."""
