@@ -87,7 +87,8 @@ def test_bench_compares_speculation_with_plain_decoding(cli, artifact, tmp_path)
 
 def test_passes_lists_options_with_defaults(cli):
     assert "bits=8" in cli("passes").out
-    assert json.loads(cli("passes", "--json").out)[0]["name"] == "quantize"
+    names = [each["name"] for each in json.loads(cli("passes", "--json").out)]
+    assert names[:6] == ["skip-layers", "prune-heads", "prune-mlp", "distill", "sparsify", "quantize"]
 
 
 @pytest.mark.parametrize(
