@@ -6,6 +6,7 @@ and it attends to the main graph's cache, so it never has a prompt to read.
 
 import copy
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -55,6 +56,6 @@ def _stand_in(program: Program, sublayer: Sublayer, mean: Tensor) -> None:
     """Have the sublayer give its mean for every token. A norm with a gain of zero gives just its bias."""
     end, names = sublayer.nodes[-1], (WeightName("draft_layers.zeros"), WeightName(f"draft_layers.{sublayer.name}"))
     program.weights |= {str(names[0]): FloatWeight(torch.zeros_like(mean)), str(names[1]): FloatWeight(mean)}
-    given = {"kind": "rms", "size": len(mean), "eps": 1.0, "weight": names[0], "bias": names[1]}
+    given: dict[str, Any] = {"kind": "rms", "size": len(mean), "eps": 1.0, "weight": names[0], "bias": names[1]}
     with end.graph.inserting_before(end):
         end.replace_all_uses_with(end.graph.call_function(ops.norm, (sublayer.source,), given))
