@@ -8,7 +8,7 @@ from infopt.artifact.manifest import PassReport
 from infopt.bench import BandwidthProbe, bytes_read
 from infopt.ir import FloatWeight, Program, sublayers
 from infopt.ir.input_major import InputMajor
-from infopt.ir.outline import Format, Outline
+from infopt.ir.outline import Format, Outline, Role
 from infopt.judge import Judge, Verdict
 from infopt.model import Model
 from infopt.pipeline.recipe import resolved_spec
@@ -88,26 +88,33 @@ def _layers(before: Program, after: Program) -> Iterator[SublayerState]:
 
 
 def _roof(decoders: Mapping[str, tuple[Program, Verdict]], level: float) -> Roof:
-    loads = []
-    for name, (program, verdict) in decoders.items():
-        counts = Outline.of(program).weights
-        operations = sum(count for (role, _), count in counts.items() if role != "lookup")
-        intensity = operations / bytes_read(verdict.model)
-        loads.append(
-            Load(name=name, operations_per_byte=intensity, operations_per_second=operations * level * verdict.speed)
-        )
+    """With a load for each decoder, and one for the last of them as it reads a prompt."""
+    loads = [_decoding(name, program, verdict, level) for name, (program, verdict) in decoders.items()]
+    *_, (program, verdict) = decoders.values()
+    loads.append(_prompting(program, verdict.model, loads[-1].operations_per_byte))
+    bandwidth = 1e9 * BandwidthProbe(verdict.model.threads).gigabytes_per_second()
+    return Roof(
+        bytes_per_second=bandwidth, operations_per_second=max(x.operations_per_second for x in loads), loads=loads
+    )
 
-    model, body = verdict.model, sum(count for (role, _), count in counts.items() if role not in ("lookup", "head"))
+
+def _decoding(name: str, program: Program, verdict: Verdict, level: float) -> Load:
+    operations = _weights(program, but=("lookup",))
+    intensity, rate = operations / bytes_read(verdict.model), operations * level * verdict.speed
+    return Load(name=name, operations_per_byte=intensity, operations_per_second=rate)
+
+
+def _prompting(program: Program, model: Model, token_intensity: float) -> Load:
     prompt, times = [0] * min(MAX_STEP_TOKENS, model.max_context - 1), []
     for _ in range(3):
         model.reset()
         times.append(model.generate(prompt, 1).stats.prefill_seconds)
-    rate = body * len(prompt) / min(times)
-    loads.append(Load(name="Prompt", operations_per_byte=intensity * len(prompt), operations_per_second=rate))
-    bandwidth = 1e9 * BandwidthProbe(model.threads).gigabytes_per_second()
-    return Roof(
-        bytes_per_second=bandwidth, operations_per_second=max(x.operations_per_second for x in loads), loads=loads
-    )
+    rate = _weights(program, but=("lookup", "head")) * len(prompt) / min(times)
+    return Load(name="Prompt", operations_per_byte=token_intensity * len(prompt), operations_per_second=rate)
+
+
+def _weights(program: Program, but: tuple[Role, ...]) -> float:
+    return sum(count for (role, _), count in Outline.of(program).weights.items() if role not in but)
 
 
 def _samples(before: Model, after: Model) -> list[Sample]:

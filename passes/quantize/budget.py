@@ -6,7 +6,7 @@ To second order, a group's harm is the variance of its outputs' errors times the
 
 import itertools
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from math import prod
 
 import torch
@@ -30,9 +30,17 @@ Harms = dict[tuple[str, ...], float]
 
 def spend(program: Program, harms: Harms, mean: float, allowed: Sequence[int]) -> dict[str, int]:
     """A width for each weight."""
-    sizes = [sum(prod(program.weights[name].shape) for name in names) for names in harms]
-    widths = allocate(list(harms.values()), sizes, mean, allowed)
-    return {name: width for names, width in zip(harms, widths, strict=True) for name in names}
+    widths = allocate(list(harms.values()), [count(program, *names) for names in harms], mean, allowed)
+    return by_name(harms, widths)
+
+
+def count(program: Program, *names: str) -> int:
+    """The values in these weights."""
+    return sum(prod(program.weights[name].shape) for name in names)
+
+
+def by_name(groups: Iterable[tuple[str, ...]], widths: Sequence[int]) -> dict[str, int]:
+    return {name: width for names, width in zip(groups, widths, strict=True) for name in names}
 
 
 def measure_harms(program: Program, chosen: Collection[str], context: Context) -> Harms:

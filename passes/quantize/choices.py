@@ -10,7 +10,7 @@ from infopt.ir import Program
 from infopt.ir.outline import Change, Format, Role
 from infopt.ir.packing import PLANES
 
-from .budget import Harms, allocate
+from .budget import Harms, allocate, by_name, count
 
 _WIDTH_SETS = (tuple(PLANES), (4, 5, 6, 8), (4, 8))
 """A width between the powers of two is slow on some machines, and no faster than the next one up on ONNX Runtime."""
@@ -23,7 +23,7 @@ def options(
 ) -> Iterator[tuple[dict[str, Any], float, dict[str, int]]]:
     """The options of each, its predicted KL divergence, and its weights' widths."""
     groups = [names for names in harms if names[0] not in tables]
-    own, sizes = [harms[names] for names in groups], [sum(_count(program, name) for name in names) for names in groups]
+    own, sizes = [harms[names] for names in groups], [count(program, *names) for names in groups]
     table_harm = sum(harm for names, harm in harms.items() if names[0] in tables)
     fitting = [size for size in _GROUP_SIZES if all(program.weights[names[0]].shape[1] % size == 0 for names in harms)]
 
@@ -34,12 +34,12 @@ def options(
         bodies += [({"bits": x, **named}, allocate(own, sizes, x, allowed)) for x in means if x not in PLANES]
     for body, widths in bodies:
         harm = sum(each * 4.0**-width for each, width in zip(own, widths, strict=True))
-        by_name = {name: width for names, width in zip(groups, widths, strict=True) for name in names}
+        own_widths = by_name(groups, widths)
         for size, table_bits in itertools.product(fitting or _GROUP_SIZES[:1], PLANES):
             if table_bits >= min(widths):
                 kl = _error_factor(size) * (harm + table_harm * 4.0**-table_bits) / 2
                 given = body | {"method": "gptq", "group_size": size, "table_bits": table_bits}
-                yield given, kl, by_name | dict.fromkeys(tables, table_bits)
+                yield given, kl, own_widths | dict.fromkeys(tables, table_bits)
 
 
 def _error_factor(group_size: int) -> float:
@@ -57,8 +57,8 @@ class Shares:
     def __init__(self, program: Program, roles: Mapping[str, Role]) -> None:
         totals = Counter[Role]()
         for name, role in roles.items():
-            totals[role] += _count(program, name)
-        self._shares = {name: (role, _count(program, name) / totals[role]) for name, role in roles.items()}
+            totals[role] += count(program, name)
+        self._shares = {name: (role, count(program, name) / totals[role]) for name, role in roles.items()}
 
     def change(self, widths: Mapping[str, int], group_size: int, calibrates: bool) -> Change:
         formats: dict[Role, dict[Format, float]] = defaultdict(lambda: defaultdict(float))
@@ -66,7 +66,3 @@ class Shares:
             role, share = self._shares[name]
             formats[role][Format(widths[name], group_size)] += share
         return Change(formats=dict(formats), cache_bits=16, calibrates=calibrates)
-
-
-def _count(program: Program, name: str) -> int:
-    return math.prod(program.weights[name].shape)
