@@ -68,6 +68,7 @@ def _plain(form: Format) -> Format:
 
 def _time_graphs(model: Model) -> dict[str, float]:
     executor, cached = model._executor, CONTEXT // 2
+    executor.keep(0, ())
     executor.step([Span(0, range(cached), prompt=cached)])
     times: dict[str, list[float]] = {graph: [] for graph in executor.signature.graphs}
     for _ in range(_ROUNDS):
@@ -76,4 +77,7 @@ def _time_graphs(model: Model) -> dict[str, float]:
             executor.step([Span(0, [1])], 1, graph)
             samples.append(time.perf_counter() - start)
             executor.truncate(0, cached)
-    return {graph: statistics.median(samples) for graph, samples in times.items()}
+    # Medians compare the graphs steadily, but an answer also waits for the slow steps.
+    medians = {graph: statistics.median(samples) for graph, samples in times.items()}
+    slowness = sum(map(statistics.fmean, times.values())) / sum(medians.values())
+    return {graph: slowness * median for graph, median in medians.items()}
