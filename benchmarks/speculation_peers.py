@@ -10,16 +10,36 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from engines import GenAi, LlamaCpp, Lookup, Setup, make_engine
+from engines import Engine, GenAi, LlamaCpp, Lookup, Setup, make_engine
 from speculation import choose_prompts
 from transformers import AutoTokenizer
 
 import infopt
 from infopt.artifact.folder import Artifact
+from infopt.samples import Sample
 
 NEW_TOKENS = 128
 LOOKUPS = [None, Lookup(2, 1), Lookup(3, 3)]
 SETTLE_SECONDS = 0.3
+
+
+def answer_rates(
+    source: str, models: dict[str, infopt.Model], peers: dict[str, Engine], prompts: list[Sample]
+) -> dict[str, float]:
+    """Decoded tokens a second: of each model, and of each peer under each of `LOOKUPS`."""
+    answers, tokenizer = defaultdict(list), AutoTokenizer.from_pretrained(source)
+    for prompt in prompts:
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True).input_ids
+        for name, model in models.items():
+            time.sleep(SETTLE_SECONDS)
+            stats = model.generate(ids, NEW_TOKENS, temperature=0).stats
+            answers[name].append((stats.decode_tokens, stats.decode_seconds))
+        for name, peer in peers.items():
+            assert isinstance(peer, LlamaCpp | GenAi)
+            time.sleep(SETTLE_SECONDS)
+            for lookup, answer in zip(LOOKUPS, peer.answer(ids, NEW_TOKENS, LOOKUPS), strict=True):
+                answers[f"{name}, {lookup or 'plain'}"].append(answer)
+    return {name: sum(count for count, _ in own) / sum(seconds for _, seconds in own) for name, own in answers.items()}
 
 
 def main() -> None:
@@ -37,23 +57,8 @@ def main() -> None:
     (work := arguments.work / Path(source).name).mkdir(parents=True, exist_ok=True)
     setup = Setup(source, work, arguments.threads, arguments.calibration)
     peers = {name: make_engine(name, setup) for name in arguments.engines}
-    model, tokenizer = infopt.load(arguments.artifact, threads=arguments.threads), AutoTokenizer.from_pretrained(source)
-
-    answers = defaultdict(list)
-    for prompt in choose_prompts(arguments.prompts, arguments.each):
-        ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True).input_ids
-        time.sleep(SETTLE_SECONDS)
-        stats = model.generate(ids, NEW_TOKENS, temperature=0).stats
-        answers["infopt"].append((stats.decode_tokens, stats.decode_seconds))
-        for name, peer in peers.items():
-            assert isinstance(peer, LlamaCpp | GenAi)
-            time.sleep(SETTLE_SECONDS)
-            for lookup, answer in zip(LOOKUPS, peer.answer(ids, NEW_TOKENS, LOOKUPS), strict=True):
-                answers[f"{name}, {lookup or 'plain'}"].append(answer)
-
-    rates = {
-        name: sum(tokens for tokens, _ in own) / sum(seconds for _, seconds in own) for name, own in answers.items()
-    }
+    model = infopt.load(arguments.artifact, threads=arguments.threads)
+    rates = answer_rates(source, {"infopt": model}, peers, choose_prompts(arguments.prompts, arguments.each))
     print("| Engine | Decode tok/s | infopt over it |\n|---|---|---|")
     for name, rate in rates.items():
         print(f"| {name} | {rate:.0f} | {rates['infopt'] / rate:.2f} |")
