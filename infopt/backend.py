@@ -31,13 +31,15 @@ class Backend(ABC):
 
     name: ClassVar[str]
     device: ClassVar[str] = "cpu"
-    cache_bits: ClassVar[int | None] = None
-    """Of a cached value, if that does not follow the program."""
 
     @property
     def label(self) -> str:
         """Also the name of its build's folder."""
         return self.name if self.device == "cpu" else f"{self.name}-{self.device}"
+
+    def cache_bits(self, asked: int) -> int:
+        """Of a cached value, where the program allows so few."""
+        return asked
 
     def on_cuda(self, arch: str) -> "Backend":
         """Its counterpart for a GPU of this architecture, which need not be present to `build`."""

@@ -12,6 +12,10 @@ class UsageError(InfoptError, ValueError):
     """An argument, option or input file is wrong."""
 
 
+class ContextError(UsageError):
+    """A prompt is longer than the model's context."""
+
+
 class UnsupportedModelError(InfoptError):
     """The source model has an op or a trait that infopt cannot reproduce."""
 

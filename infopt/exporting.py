@@ -99,6 +99,8 @@ def _left_out(program: Program, text: TextFiles) -> Iterator[str]:
         yield "The draft head is exported as a second graph, which no stock runtime uses. Its phrase table is left out."
     for name in sorted(program.graphs.keys() - {MAIN, HEAD}):
         yield f"The draft graph '{name}' is left out, since it needs infopt's runtime. The output is the same."
+    if program.token_budget:
+        yield "The cache's token budget is left out, since it needs infopt's runtime. The export keeps every token."
     if not text.tokenizer:
         yield "The artifact has no tokenizer, so the export takes token ids only."
 

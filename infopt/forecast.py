@@ -83,7 +83,7 @@ def forecast(
                 passes=spec(passes),
                 predicted_size=outline.size,
                 predicted_cache_bytes_per_token=round(
-                    outline.cache_values * (backend.cache_bits or outline.cache_bits) / 8
+                    outline.cache_values * backend.cache_bits(outline.cache_bits) / 8
                 ),
                 max_context=program.max_context,
                 predicted_peak_compile_bytes=round(_LIBRARIES + base.size + working),

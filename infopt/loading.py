@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NoReturn
 
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
 from infopt.artifact.builds import current_build
 from infopt.artifact.folder import WEIGHTS, Artifact, read_draft_tables
 from infopt.artifact.tensors import map_tensors
@@ -21,6 +23,8 @@ from infopt.runtime.speculation.recycling import Recycling
 from infopt.runtime.speculation.tables import Phrases
 from infopt.runtime.text import Tokenizer
 
+_FEWEST_ENTRIES = 32
+
 
 def load(
     path: PathLike,
@@ -30,6 +34,7 @@ def load(
     device: str = "cpu",
     rebuild: bool = False,
     draft: PathLike | None = None,
+    cache_memory: int | str | None = None,
 ) -> Model:
     """Open an artifact.
 
@@ -40,19 +45,29 @@ def load(
         rebuild: Ignore the artifact's build and make a new one. A TVM build is native code, so use this for an
             artifact from someone you do not trust.
         draft: A smaller model's artifact, with the same vocabulary, to draft tokens. It runs on the same backend.
+        cache_memory: The most that the key-value cache holds for all requests and kept prefixes, in bytes or like
+            "4GiB". The default is 1 GiB, or one whole context if that is more. Less than that shortens the context.
     """
+    memory = None if cache_memory is None else parse_memory(cache_memory)
     artifact, smaller = Artifact.open(path), None if draft is None else Artifact.open(draft)
     if smaller:
         _require_same_vocabulary(artifact, smaller)
     count = choose_threads(threads)
     chosen = choose_backend(artifact.manifest.backend if backend == "auto" else backend, device)
-    return open_model(artifact, chosen, count, rebuild, smaller)
+    return open_model(artifact, chosen, count, rebuild, smaller, memory)
 
 
 def open_model(
-    artifact: Artifact, backend: Backend, threads: int, rebuild: bool = False, draft: Artifact | None = None
+    artifact: Artifact,
+    backend: Backend,
+    threads: int,
+    rebuild: bool = False,
+    draft: Artifact | None = None,
+    cache_memory: int | None = None,
 ) -> Model:
     executor, build = _open_executor(artifact, backend, threads, rebuild)
+    if cache_memory is not None and cache_memory < (least := _FEWEST_ENTRIES * executor.entry_bytes):
+        raise UsageError(f"cache_memory must be at least {least:,} bytes, for {_FEWEST_ENTRIES} tokens of this model.")
     drafters: list[Drafter] = [Lookup(), Recycling(), Echo()]
     if HEAD in executor.signature.graphs and (tables := read_draft_tables(artifact.folder)):
         drafters += [Phrases(tables), Head(executor, tables)]
@@ -60,19 +75,28 @@ def open_model(
         drafters.append(Layers(executor))
     if draft:
         drafters.append(DraftModel(_open_executor(draft, backend, threads, rebuild)[0], executor.signature.vocabulary))
-    return Model(artifact, executor, build, backend, threads, drafters)
+    return Model(artifact, executor, build, backend, threads, drafters, cache_memory)
 
 
 def model_to_save(artifact: Artifact, backend: Backend, threads: int) -> Model:
     """For a build that was made for another machine."""
-    return Model(artifact, _Absent(artifact.manifest.signature), current_build(artifact, backend), backend, threads, [])
+    return Model(
+        artifact, _Absent(artifact.manifest.signature, 0), current_build(artifact, backend), backend, threads, []
+    )
 
 
 class _Absent(Executor):
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise UsageError("A model that was compiled with arch= can only be saved. Then load it with device='cuda'.")
 
-    _run = _move = _truncate = _copy = _refuse
+    _run = _move = _truncate = _copy = _read = _refuse
+
+
+def parse_memory(size: int | str) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(size))
+    except ValidationError:
+        raise UsageError(f"cache_memory must be a number of bytes or a size like '4GiB', not {size!r}.") from None
 
 
 def _open_executor(artifact: Artifact, backend: Backend, threads: int, rebuild: bool) -> tuple[Executor, Path]:

@@ -5,15 +5,15 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from infopt.artifact.folder import Artifact
 from infopt.backend import Backend
-from infopt.errors import UsageError
+from infopt.errors import ContextError, UsageError
 from infopt.files import PathLike
-from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Floats, Span
+from infopt.runtime.executor import Executor, Floats, Span
 from infopt.runtime.request import Generation, Request
 from infopt.runtime.sampling import GenerationOptions
 from infopt.runtime.scheduler import Scheduler
@@ -25,6 +25,7 @@ from infopt.runtime.text import Messages, Tokenizer
 Prompt = str | Messages | Sequence[int]
 """Text that is used as it is, chat messages for the model's template, or token ids."""
 
+MAX_SAMPLES = 128
 _MOST_CHARACTERS_PER_TOKEN = 256
 """A text longer than the context could hold at this rate is refused without being tokenized."""
 
@@ -43,11 +44,12 @@ class Model:
         backend: Backend,
         threads: int,
         drafters: list[Drafter],
+        cache_memory: int | None = None,
     ) -> None:
         self.backend, self.device, self.threads = backend.name, backend.device, threads
         self._artifact, self._executor, self._build, self._label = artifact, executor, build, backend.label
         self._speculator = Speculator(executor, drafters)
-        self._scheduler = Scheduler(executor, self._speculator)
+        self._scheduler = Scheduler(executor, self._speculator, cache_memory)
         self._lock = threading.RLock()
         text = artifact.text_files
         self._tokenizer = Tokenizer(text) if text.tokenizer else None
@@ -55,19 +57,35 @@ class Model:
     @property
     def max_context(self) -> int:
         """The most tokens in a prompt and its output together."""
-        return self._executor.signature.max_context
+        return self._scheduler.slots.max_context
 
-    def generate(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Generation:
-        return self.generate_batch([prompt], max_new_tokens, **options)[0]
+    @overload
+    def generate(
+        self, prompt: Prompt, max_new_tokens: int | None = None, *, n: None = None, **options: Any
+    ) -> Generation: ...
+    @overload
+    def generate(
+        self, prompt: Prompt, max_new_tokens: int | None = None, *, n: int, **options: Any
+    ) -> list[Generation]: ...
+    def generate(
+        self, prompt: Prompt, max_new_tokens: int | None = None, *, n: int | None = None, **options: Any
+    ) -> Generation | list[Generation]:
+        """With `n`, a list of so many samples, for which the prompt is read once."""
+        results = self.generate_batch([prompt], max_new_tokens, n=1 if n is None else n, **options)
+        return results[0] if n is None else results
 
     def generate_batch(
-        self, prompts: Iterable[Prompt], max_new_tokens: int | None = None, **options: Any
+        self, prompts: Iterable[Prompt], max_new_tokens: int | None = None, *, n: int = 1, **options: Any
     ) -> list[Generation]:
-        """The results of `generate` for each prompt, in order, computed several at a time."""
+        """The results of `generate` for each prompt, in order, computed several at a time. Each has `n` in a row."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise UsageError("generate_batch takes a list of prompts. For one, use generate.")
-        requests = [self._request(prompt, max_new_tokens=max_new_tokens, **options) for prompt in prompts]
-        self._complete(requests)
+        options["max_new_tokens"] = max_new_tokens
+        requests = [request for prompt in prompts for request in self._requests(prompt, n, options)]
+        # In sorted order, prompts with a common prefix run while it is in the cache (BatchLLM, Zheng et al., 2024).
+        with self._submitted(ordered := sorted(requests, key=lambda request: request.tokens)):
+            for request in ordered:
+                self._finish(request)
         return [request.result() for request in requests]
 
     def stream(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Iterator[str]:
@@ -86,8 +104,8 @@ class Model:
         logits = np.empty((last or len(ids), self._executor.signature.graphs[MAIN].logits), np.float32)
         first, filled = len(ids) - len(logits), 0
         with self._spare_slot() as slot:
-            for start in range(0, len(ids), MAX_STEP_TOKENS):
-                chunk = ids[start : start + MAX_STEP_TOKENS]
+            while (start := self._executor.position(slot)) < len(ids):
+                chunk = ids[start : start + self._scheduler.evictor.make_room(slot)]
                 wanted = range(max(first - start, 0), len(chunk))
                 span = Span(slot, chunk, wanted, prompt=1 - start)
                 logits[filled : filled + len(wanted)] = self._executor.step([span]).logits
@@ -95,9 +113,9 @@ class Model:
         return logits
 
     def reset(self) -> None:
-        """Forget the cached prefix and whatever the drafters have learned, and free their memory."""
+        """Forget the cached prefixes and whatever the drafters have learned, and free their memory."""
         with self._lock:
-            self._scheduler.forget()
+            self._scheduler.slots.forget()
             self._speculator.reset()
 
     def save(self, path: PathLike, force: bool = False) -> None:
@@ -105,17 +123,21 @@ class Model:
         self._artifact.copy_to(path, force, self._build, self._label)
 
     def _request(self, prompt: Prompt, **given: Any) -> Request:
+        return self._requests(prompt, 1, given)[0]
+
+    def _requests(self, prompt: Prompt, samples: int, given: Mapping[str, Any]) -> list[Request]:
+        if not isinstance(samples, int) or not 1 <= samples <= MAX_SAMPLES:
+            raise UsageError(f"n must be a whole number from 1 to {MAX_SAMPLES}, not {samples!r}.")
         defaults: dict[str, Any] = self._artifact.manifest.generation
         options = GenerationOptions(**defaults | {name: value for name, value in given.items() if value is not None})
         if options.stop:
             self._require_tokenizer("A stop string")
-        return Request(self._encode(prompt), options, self._tokenizer, self.max_context)
+        ids = self._encode(prompt)
+        return [Request(ids, options, self._tokenizer, self.max_context, sample) for sample in range(samples)]
 
-    def _complete(self, requests: list[Request]) -> None:
-        with self._submitted(requests):
-            for request in requests:
-                while not request.finish_reason:
-                    self._step(request)
+    def _finish(self, request: Request) -> None:
+        while not self._step(request):
+            pass
 
     def _pieces(self, request: Request) -> Iterator[str]:
         sent = 0
@@ -130,8 +152,10 @@ class Model:
     def _step(self, request: Request) -> bool:
         """Take a step unless another thread has finished `request`, and say whether it is finished now."""
         with self._lock:
-            if not request.finish_reason:
+            if not request.is_done:
                 self._scheduler.step()
+            if request.error:
+                raise request.error
             return request.finish_reason is not None
 
     @contextmanager
@@ -150,7 +174,7 @@ class Model:
     def _spare_slot(self) -> Iterator[int]:
         """An empty slot, and the sole use of the executor."""
         with self._lock:
-            slot = self._scheduler.unused_slot()
+            slot = self._scheduler.slots.unused()
             try:
                 yield slot
             finally:
@@ -158,13 +182,11 @@ class Model:
 
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
-            if len(prompt) > self.max_context * _MOST_CHARACTERS_PER_TOKEN:
-                raise UsageError(f"The prompt's {len(prompt):,} characters cannot fit {self.max_context} tokens.")
-            ids = self._require_tokenizer("A text prompt").encode(prompt) if prompt else []
+            ids = self._tokenize(prompt, special_tokens=True) if prompt else []
         elif isinstance(prompt, bytes):
             raise UsageError("A prompt cannot be bytes. Decode it first.")
         elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            ids = self._require_tokenizer("A chat").encode_chat(prompt)
+            ids = self._tokenize(self._require_tokenizer("A chat").render_chat(prompt, True), special_tokens=False)
         else:
             try:
                 ids = [operator.index(token) for token in prompt]
@@ -173,11 +195,19 @@ class Model:
         if not ids:
             raise UsageError("The prompt is empty.")
         if len(ids) > self.max_context:
-            raise UsageError(f"The prompt has {len(ids)} tokens, and the model's context holds {self.max_context}.")
+            raise ContextError(f"The prompt has {len(ids)} tokens, and the model's context holds {self.max_context}.")
         vocabulary = self._executor.signature.vocabulary
         if (wrong := next((token for token in ids if not 0 <= token < vocabulary), None)) is not None:
             raise UsageError(f"Token id {wrong} is out of range: the model's ids run from 0 to {vocabulary - 1}.")
         return ids
+
+    def _tokenize(self, text: str, special_tokens: bool) -> list[int]:
+        tokenizer, glance = self._require_tokenizer("A text prompt"), 16 * self.max_context
+        if len(text) > self.max_context * _MOST_CHARACTERS_PER_TOKEN or (
+            len(text) > glance and len(tokenizer.encode(text[:glance])) > 2 * self.max_context
+        ):
+            raise ContextError(f"The prompt's {len(text):,} characters cannot fit {self.max_context} tokens.")
+        return tokenizer.encode(text, special_tokens)
 
     def _require_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:

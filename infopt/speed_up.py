@@ -58,12 +58,12 @@ def _race(model: Model, requests: list[Request]) -> list[Generation]:
         for request in requests:
             submitted.enter_context(model._submitted([request]))
             first_token = len(request.tokens) + 1
-            while not request.finish_reason and len(request.tokens) < first_token:
+            while not request.is_done and len(request.tokens) < first_token:
                 scheduler.step(request)
-        while unfinished := [request for request in requests if not request.finish_reason]:
+        while unfinished := [request for request in requests if not request.is_done]:
             request = min(unfinished, key=lambda each: len(each.tokens))
             start, end_of_turn = time.perf_counter(), len(request.tokens) + _TURN_TOKENS
-            while not request.finish_reason and len(request.tokens) < end_of_turn:
+            while not request.is_done and len(request.tokens) < end_of_turn:
                 scheduler.step(request)
             seconds[request] += time.perf_counter() - start
     results = {request: request.result() for request in requests}

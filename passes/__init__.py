@@ -4,6 +4,7 @@ from infopt.ir.outline import Change
 from infopt.pipeline.auto import Auto
 from infopt.pipeline.base import Choice, Context, Limits, Pass, Record, Stage
 
+from .compress_kv import CompressKv
 from .distill import Distill
 from .draft_heads import DraftHeads
 from .draft_layers import DraftLayers
@@ -17,6 +18,7 @@ __all__ = [
     "Auto",
     "Change",
     "Choice",
+    "CompressKv",
     "Context",
     "Distill",
     "DraftHeads",

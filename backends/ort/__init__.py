@@ -28,7 +28,6 @@ _OLDEST_VERSION = (1, 32)
 
 class OrtBackend(Backend):
     name = "ort"
-    cache_bits = 32
 
     def __init__(self) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -39,6 +38,9 @@ class OrtBackend(Backend):
             raise UsageError(f"The backend 'ort' needs ONNX Runtime, which is not installed. {remedy}") from None
         if tuple(int(part) for part in onnxruntime.__version__.split(".")[:2]) < _OLDEST_VERSION:
             raise UsageError(f"ONNX Runtime {onnxruntime.__version__} is too old for the backend 'ort'. {remedy}")
+
+    def cache_bits(self, asked: int) -> int:
+        return 32 if self.device == "cpu" else 16
 
     def fingerprint(self) -> dict[str, str]:
         return {}  # The runtime optimizes the graph for the machine as it loads it.
@@ -76,7 +78,6 @@ class OrtCudaBackend(OrtBackend):
     """Its graphs are the same for every architecture."""
 
     device = "cuda"
-    cache_bits = 16
 
     def __init__(self) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from infopt.cuda import cannot_start
 from infopt.errors import first_line
-from infopt.runtime.executor import MAX_STEP_TOKENS, Integers, Placement, Result
+from infopt.runtime.executor import MAX_STEP_TOKENS, Floats, Integers, Placement, Result
 from infopt.runtime.signature import Signature
 
 from .cache import Binding, DenseCache
@@ -70,6 +70,7 @@ class Provider:
 
 class DeviceCache(DenseCache):
     shrinks = False  # Captured graphs hold its addresses, and would have to be made again for every long sequence.
+    dtype = np.float16
 
     def __init__(self, layers: dict[int, Layer], provider: Provider, mover: Any) -> None:
         self._provider, self._mover = provider, mover
@@ -84,6 +85,9 @@ class DeviceCache(DenseCache):
 
     def _zeros(self, shape: tuple[int, ...]) -> Any:
         return self._provider.upload(np.zeros(shape, np.float16))  # Attention may multiply unused entries by zero.
+
+    def _on_host(self, array: Any) -> Floats:
+        return array.numpy().astype(np.float32)
 
     def _transfer(
         self, old: dict, old_row: int, sources: Integers | slice, new: dict, new_row: int, targets: Integers | slice

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infopt.runtime.executor import Executor, Integers, Placement, Result
+from infopt.runtime.executor import Executor, Floats, Integers, Placement, Result
 from infopt.runtime.signature import Signature
 
 from .cache import DenseCache
@@ -25,7 +25,7 @@ class OrtExecutor(Executor):
     def __init__(
         self, signature: Signature, windows: list[int], cache: DenseCache, sessions: Mapping[str, Session]
     ) -> None:
-        super().__init__(signature)
+        super().__init__(signature, cache.entry_bytes)
         self._windows, self._cache, self._sessions = windows, cache, sessions
 
     def _session(self, graph: str, placements: list[Placement]) -> Session:
@@ -102,6 +102,9 @@ class OrtExecutor(Executor):
 
     def _copy(self, source: int, target: int, length: int) -> None:
         self._cache.copy(source, target, length)
+
+    def _read(self, slot: int, entries: Integers) -> list[Floats]:
+        return self._cache.read(slot, entries)
 
 
 def _mask(bias: NDArray[Any], placement: Placement, window: int) -> None:

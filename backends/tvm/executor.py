@@ -8,11 +8,11 @@ import tvm
 import tvm_ffi
 from numpy.typing import NDArray
 
-from infopt.runtime.executor import Executor, Integers, Placement, Result
+from infopt.runtime.executor import Placement, Result
 from infopt.runtime.memory import lazy_zeros
 from infopt.runtime.signature import Signature
 
-from .cache import PagedCache
+from .cache import PagedCache, PagedExecutor
 from .plan import MAX_THREADS, Place, Plan, Stored
 from .threads import use_threads
 
@@ -24,11 +24,11 @@ def _for_vm(arrays: list[NDArray[Any]]) -> Any:
     )
 
 
-class TvmExecutor(Executor):
+class TvmExecutor(PagedExecutor):
     def __init__(
         self, module: Any, plan: Plan, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int
     ) -> None:
-        super().__init__(signature)
+        super().__init__(signature, PagedCache(plan.pools))
         self._plan, self._threads = plan, min(threads, MAX_THREADS)
         self._machine = tvm.runtime.vm.VirtualMachine(module, tvm.cpu())
         self._functions = {name: self._machine[name] for name in signature.graphs}
@@ -37,7 +37,6 @@ class TvmExecutor(Executor):
             for slot in plan.tensors
         ]
         self._tensors = _for_vm(self._arrays)
-        self._cache = PagedCache(plan.pools)
         self._bound_cache = (self._cache.arrays, _for_vm(self._cache.arrays))
 
     def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:
@@ -71,7 +70,7 @@ class TvmExecutor(Executor):
     def _describe_cache(self, placement: Placement, span: slice, first_page: int) -> int:
         """Tell the attention kernel what each token of a span writes and sees. Returns the pages listed."""
         io, arrays, end = self._plan.io, self._arrays, len(placement.entry_positions)
-        table = self._cache.reserve(placement.slot, end)
+        table = self._cache.reserve(placement.slot, placement.cached, end)
         arrays[io.pages][first_page : first_page + len(table)] = table
         places, entries = arrays[io.places][span], np.arange(placement.cached, end)
         places[:, Place.TABLE], places[:, Place.ENTRY] = first_page, entries
@@ -92,12 +91,6 @@ class TvmExecutor(Executor):
             self._bound_cache = (self._cache.arrays, _for_vm(self._cache.arrays))
         return self._bound_cache[1]
 
-    def _move(self, slot: int, sources: Integers, targets: Integers) -> None:
-        self._cache.move(slot, sources, targets)
-
     def _truncate(self, slot: int, length: int) -> None:
-        self._cache.truncate(slot, length)
+        super()._truncate(slot, length)
         self._cache_tensors()  # Lets go of the old arrays, if the cache shrank.
-
-    def _copy(self, source: int, target: int, length: int) -> None:
-        self._cache.copy(source, target, length)

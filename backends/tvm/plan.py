@@ -46,6 +46,12 @@ class Pool:
     head_size: int
     dtype: str
 
+    @property
+    def page_arrays(self) -> list[tuple[tuple[int, ...], str]]:
+        """The shape and type of a page's keys, of its values and, for int8, of the scales of both."""
+        arrays = [((self.heads, self.head_size, PAGE), self.dtype), ((self.heads, PAGE, self.head_size), self.dtype)]
+        return [*arrays, ((self.heads, 2, PAGE), "float32")] if self.dtype == "int8" else [*arrays]
+
 
 @dataclass(frozen=True)
 class Io:
@@ -75,7 +81,7 @@ class Outputs:
 class Plan(BaseModel, frozen=True):
     """Each graph is a VM function of `(tensors, caches, threads, tokens, rows, k)`.
 
-    `caches` has each pool's keys and then its values.
+    `caches` has each pool's `page_arrays`, with a leading axis of pages.
     """
 
     tensors: list[Stored | Scratch]

@@ -254,10 +254,11 @@ class _Selector:
         values = (*inputs, result)
         given |= zip(("query", "key", "value", "result"), (value.columns for value in values), strict=True)
         kernel = Attention(head_size=width // given["heads"], pool_heads=shared.pools[pool].heads, **given)
-        caches = (Cache(2 * pool), Cache(2 * pool + 1))
+        first = sum(len(earlier.page_arrays) for earlier in shared.pools[:pool])
+        caches = [Cache(first + number) for number in range(len(shared.pools[pool].page_arrays))]
         tables = (shared.pages, shared.places, shared.paths, shared.too_old[window or 0])
         self.calls.append(
-            Call(kernel, ("threads", "tokens", first_head, *(value.tensor for value in values), *caches, *tables))
+            Call(kernel, ("threads", "tokens", first_head, *(value.tensor for value in values), *tables, *caches))
         )
         return result
 

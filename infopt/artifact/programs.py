@@ -17,6 +17,7 @@ from infopt.errors import InvalidProgramError
 from infopt.ir import FloatWeight, Program, QuantizedWeight, Weight, WeightName, ops, verify
 from infopt.ir.input_major import InputMajor, InputMajorFloat, InputMajorQuantized, Place
 from infopt.ir.program import new_graph, operands
+from infopt.runtime.signature import TokenBudget
 
 _OPS = {op.__name__: op for op in ops.CANONICAL}
 
@@ -24,6 +25,7 @@ _OPS = {op.__name__: op for op in ops.CANONICAL}
 def write_program(program: Program, folder: Path) -> None:
     description = {
         "max_context": program.max_context,
+        "token_budget": program.token_budget and vars(program.token_budget),
         "graphs": {name: _describe_graph(graph) for name, graph in program.graphs.items()},
         "weights": {name: _describe_weight(weight) for name, weight in program.weights.items()},
     }
@@ -38,6 +40,8 @@ def read_program(folder: Path) -> Program:
     graphs = {name: _make_graph(graph) for name, graph in description["graphs"].items()}
     weights = {name: _make_weight(name, weight, arrays) for name, weight in description["weights"].items()}
     program = Program(graphs, weights, description["max_context"], read_draft_tables(folder))
+    if budget := description.get("token_budget"):
+        program.token_budget = TokenBudget(**budget)
     verify(program)
     return program
 

@@ -13,7 +13,6 @@ from infopt.ir import Program, QuantizedWeight
 from infopt.ir.analysis import signature
 from infopt.model import Model
 from infopt.pipeline.base import Context
-from infopt.runtime.scheduler import MAX_RUNNING
 from infopt.runtime.signature import Signature
 from infopt.runtime.text import TextFiles, Tokenizer
 from infopt.samples import Sample, as_prompts, as_samples, read_rows
@@ -24,6 +23,7 @@ MAX_TOKENS = 16_384
 SEQUENCE_TOKENS = 512
 _WRITTEN_TOKENS = 256
 """What the model writes after each bundled prompt."""
+_BATCH = 16
 HELD_OUT_TOKENS, _HELD_OUT_LENGTH = 6144, 256
 _ENOUGH_SPARE, _LEAST_SPARE = 2048, 256
 _FEW_TOKENS, _FEW_DISTINCT = 2048, 100
@@ -146,10 +146,11 @@ def _written_by_model(text: TextFiles, context: Context, backend: str, seed: int
         model = quick_model(context)
         sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
         written = []
-        for first in context.progress.track(range(0, len(starts), MAX_RUNNING), "Writing calibration text"):
-            batch = starts[first : first + MAX_RUNNING]
+        for first in context.progress.track(range(0, len(starts), _BATCH), "Writing calibration text"):
+            batch = starts[first : first + _BATCH]
             results = model.generate_batch(batch, count, seed=seed + first, speculate=False, **sampling)
             written += [start + result.token_ids for start, result in zip(batch, results, strict=True)]
+            model.reset()
         return json.dumps(written).encode()
 
     key = content_key(["calibration", context.original.digest(), json.dumps([starts, seed, count, backend])])

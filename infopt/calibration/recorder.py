@@ -12,9 +12,9 @@ from infopt.model import Model
 from infopt.runtime.executor import Floats, Result
 from infopt.runtime.request import Request
 from infopt.runtime.sampling import GenerationOptions
-from infopt.runtime.scheduler import MAX_RUNNING
 
 RIVALS = 16
+_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Recorder:
 
     @property
     def has_room(self) -> bool:
-        return len(self.running) < MAX_RUNNING
+        return len(self.running) < _BATCH
 
     def submit(self, prompt: list[int], new_tokens: int, temperature: float, top_k: int, seed: int) -> Recording:
         """`top_k` is from `RIVALS` to `MAX_TOP_K`. Of a long prompt, the end is kept."""
@@ -96,6 +96,9 @@ class Recorder:
     def step(self) -> list[Recording]:
         """Take one step, and return the recordings that it finished."""
         self._model._scheduler.step()
+        self._model._scheduler.slots.forget(keeping=1)  # Only the next turn of a chat has a prefix to reuse.
+        if error := next((each.error for each in self.running if each.error), None):
+            raise error
         finished = [each for each in self.running if each.finish_reason]
         self.running = [each for each in self.running if not each.finish_reason]
         return finished

@@ -21,6 +21,8 @@ def print_report(report: Report) -> None:
 def _kl(row: Row) -> str:
     if row.kl is not None:
         return nats(row.kl)
+    if row.added_kl is not None:
+        return f"{nats(row.added_kl)} (added)"
     return "" if row.graph_kl is None else f"{nats(row.graph_kl)} (graph)"
 
 

@@ -72,7 +72,7 @@ def signature(program: Program) -> Signature:
         takes_states, is_sparse = (bool(graph_input(graph, each).users) for each in ("states", "generated"))
         graphs[name] = GraphSignature(hidden, logits, takes_states, attends, is_sparse)
     tables = [program.resolve(lookup)["table"] for lookup in graph_input(program.main, "ids").users]
-    return Signature(graphs, min(table.shape[0] for table in tables), program.max_context)
+    return Signature(graphs, min(table.shape[0] for table in tables), program.max_context, program.token_budget)
 
 
 def bytes_per_step(program: Program, graph: fx.Graph) -> int:

@@ -68,7 +68,7 @@ def attention(
     scale: float,
     window: int | None,
     softcap: float | None,
-    cache: Literal["float32", "float16"],
+    cache: Literal["float32", "float16", "int8"],
 ) -> Tensor:
     """Causal attention within each run of consecutive positions, so that sequences can be laid end to end.
 

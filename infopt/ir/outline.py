@@ -14,6 +14,7 @@ from infopt.ir.weights import QuantizedWeight, Weight
 
 Role = Literal["attn", "mlp", "head", "lookup", "other"]
 """What a matrix is for. A table that is tied to the head is the head."""
+_CACHE_BITS = {"float32": 32, "float16": 16, "int8": 8}
 
 
 class Format(NamedTuple):
@@ -77,7 +78,7 @@ class Outline:
             other_bytes=sum(weight.nbytes for weight in rest.values()),
             sublayers=len(sublayers(program.main)),
             cache_values=sum(2 * width[node.args[1]] for node in attentions),
-            cache_bits=16 if all(attributes(node)["cache"] == "float16" for node in attentions) else 32,
+            cache_bits=max((_CACHE_BITS[attributes(node)["cache"]] for node in attentions), default=16),
         )
 
     def after(self, change: Change) -> "Outline":
@@ -93,7 +94,7 @@ class Outline:
             other_bytes=self.other_bytes + change.added_bytes,
             sublayers=self.sublayers * change.sublayers_kept,
             cache_values=self.cache_values * change.cache_kept,
-            cache_bits=change.cache_bits or self.cache_bits,
+            cache_bits=min(change.cache_bits or 32, self.cache_bits),
         )
 
     @property

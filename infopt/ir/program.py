@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from infopt.cache import content_key
 from infopt.ir.weights import Weight, WeightName, raw_bytes
-from infopt.runtime.signature import MAIN
+from infopt.runtime.signature import MAIN, TokenBudget
 from infopt.runtime.speculation.tables import DraftTables
 
 INPUTS = ("ids", "positions", "wanted", "states", "generated")
@@ -56,6 +56,8 @@ class Program:
     max_context: int
     """The number of positions for which the program reproduces its source."""
     draft_tables: DraftTables | None = None
+    token_budget: TokenBudget | None = None
+    """For the runtime to hold the cache to. `run` keeps every token."""
 
     @property
     def main(self) -> fx.Graph:
@@ -69,7 +71,7 @@ class Program:
     def copy(self) -> "Program":
         """A program that can be rewritten without changing this one. Weights are immutable, so they are shared."""
         graphs = {name: copy.deepcopy(graph) for name, graph in self.graphs.items()}
-        return Program(graphs, dict(self.weights), self.max_context, self.draft_tables)
+        return Program(graphs, dict(self.weights), self.max_context, self.draft_tables, self.token_budget)
 
     def tensors(self) -> dict[str, Tensor]:
         """What an artifact stores of the weights."""
@@ -77,7 +79,7 @@ class Program:
 
     def digest(self) -> str:
         """A hash of the graphs and of every weight's contents, for cache keys."""
-        structure = [f"{self.max_context} {name} {graph}" for name, graph in self.graphs.items()]
+        structure = [f"{self.max_context} {self.token_budget} {name} {graph}" for name, graph in self.graphs.items()]
         shapes = [f"{name} {weight.shape} {weight.format}" for name, weight in self.weights.items()]
         return content_key(itertools.chain(structure, shapes, map(raw_bytes, self.tensors().values())))
 

@@ -17,6 +17,8 @@ class Row(BaseModel, frozen=True):
     kl_error: float | None = None
     graph_kl: float | None = None
     """As the pass itself found it: of the float graph, on about 1,024 calibration tokens."""
+    added_kl: float | None = None
+    """As the pass itself found it: between the compiled models before and after it."""
     tokens_per_second: float | None = None
     is_slower: bool = False
     """Than the last row before it that was timed."""

@@ -65,9 +65,10 @@ def _label(start: Run) -> str:
 
 
 def _row(done: PassReport) -> Row:
-    kl = done.record.get("kl")
-    graph_kl = kl if isinstance(kl, int | float) else None
-    return Row(passes=resolved_spec([done]), size=done.size or 0, seconds=done.seconds, graph_kl=graph_kl)
+    graph_kl, added_kl = (x if isinstance(x, int | float) else None for x in map(done.record.get, ("kl", "added_kl")))
+    return Row(
+        passes=resolved_spec([done]), size=done.size or 0, added_kl=added_kl, seconds=done.seconds, graph_kl=graph_kl
+    )
 
 
 def _layers(before: Program, after: Program) -> Iterator[SublayerState]:

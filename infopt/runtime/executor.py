@@ -4,9 +4,11 @@ Each sequence lives in a numbered slot, whose cache is a list of entries. A step
 is given. A token sees every entry from before the step, its ancestors within the step, and itself.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,6 +51,12 @@ class Result:
     token_ids: Integers | None = None
     """With `top_k`, the tokens that `logits` belong to."""
 
+    def split(self, counts: Sequence[int]) -> list["Result"]:
+        """Into results with so many rows each."""
+        parts = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(counts, initial=0)))
+        ids = self.token_ids
+        return [Result(self.hidden[rows], self.logits[rows], None if ids is None else ids[rows]) for rows in parts]
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -85,12 +93,23 @@ class Executor(ABC):
     One thread at a time may use an executor.
     """
 
-    def __init__(self, signature: Signature) -> None:
-        self.signature = signature
+    shares_prefixes: ClassVar[bool] = False
+    """Whether a copied prefix takes no memory until it is changed."""
+
+    def __init__(self, signature: Signature, entry_bytes: int) -> None:
+        self.signature, self.entry_bytes = signature, entry_bytes
         self._positions: dict[int, Integers] = {}
 
     def length(self, slot: int) -> int:
         return len(self._positions.get(slot, _NO_ENTRIES))
+
+    def position(self, slot: int) -> int:
+        """That of the slot's next token, which is its length unless entries have been evicted."""
+        return int(self._positions[slot][-1]) + 1 if slot in self._positions else 0
+
+    def held_entries(self) -> int:
+        """How many take up memory, in all slots together."""
+        return sum(map(len, self._positions.values()))
 
     def step(self, spans: Sequence[Span], top_k: int = 0, graph: str = MAIN) -> Result:
         """Run `graph` on `spans`. After a tree, `keep` one path of it before the slot's next step."""
@@ -103,12 +122,17 @@ class Executor(ABC):
         if not 0 <= top_k <= MAX_TOP_K:
             raise UsageError(f"A step's top_k is 0 to {MAX_TOP_K}, not {top_k}.")
         placements = [self._place(span, graph) for span in spans]
-        result = self._run(graph, placements, min(top_k, self.signature.graphs[graph].logits))
-        # Rounding to int8 may turn a NaN into a number, so the hidden states are checked as well.
-        if not (np.isfinite(result.hidden).all() and np.isfinite(result.logits).all()):
-            raise NumericalError("The model computed NaN or infinite logits. Its weights or activations overflow.")
-        if self.signature.graphs[graph].uses_cache:
-            self._positions.update({placement.slot: placement.entry_positions for placement in placements})
+        caching = placements if self.signature.graphs[graph].uses_cache else []
+        try:
+            result = self._run(graph, placements, min(top_k, self.signature.graphs[graph].logits))
+            # Rounding to int8 may turn a NaN into a number, so the hidden states are checked as well.
+            if not (np.isfinite(result.hidden).all() and np.isfinite(result.logits).all()):
+                raise NumericalError("The model computed NaN or infinite logits. Its weights or activations overflow.")
+        except BaseException:
+            for placement in caching:
+                self._truncate(placement.slot, placement.cached)
+            raise
+        self._positions.update({placement.slot: placement.entry_positions for placement in caching})
         return result
 
     def keep(self, slot: int, entries: Sequence[int] | Integers) -> None:
@@ -137,19 +161,6 @@ class Executor(ABC):
             self._positions[slot] = self._positions[slot][:length]
             self._truncate(slot, length)
 
-    def shared(self, slot: int, known: Sequence[int], tokens: Sequence[int]) -> int:
-        """How many entries of a slot that holds the start of `known` would serve for `tokens`.
-
-        The last of `tokens` is always left to run, since logits are not kept.
-        """
-        most = min(self.length(slot), len(known), len(tokens) - 1)
-        return next((index for index in range(most) if known[index] != tokens[index]), most)
-
-    def rewind(self, slot: int, known: Sequence[int], tokens: Sequence[int]) -> int:
-        """Cut a slot to the entries that are `shared`, and return how many those are."""
-        self.truncate(slot, length := self.shared(slot, known, tokens))
-        return length
-
     def copy_prefix(self, source: int, target: int, length: int) -> None:
         """Make `target` hold the first `length` entries of `source`, and nothing else."""
         if source == target or target < 0 or not 0 <= length <= self.length(source):
@@ -158,6 +169,12 @@ class Executor(ABC):
         if length:
             self._copy(source, target, length)
             self._positions[target] = self._positions[source][:length]
+
+    def read(self, slot: int, start: int, stop: int) -> list[Floats]:
+        """Keys, then values, of each group of heads: `[entries, heads, head_size]`."""
+        if not 0 <= start < stop <= self.length(slot):
+            raise UsageError(f"Cannot read entries {start} to {stop} of slot {slot}'s {self.length(slot)}.")
+        return self._read(slot, np.arange(start, stop))
 
     def _place(self, span: Span, graph: str) -> Placement:
         count, limits, takes = len(span.tokens), self.signature, self.signature.graphs[graph]
@@ -194,11 +211,23 @@ class Executor(ABC):
 
     @abstractmethod
     def _truncate(self, slot: int, length: int) -> None:
-        """Entries from `length` on are no longer needed."""
+        """Entries from `length` on are no longer needed. The slot may be one that was never filled."""
 
     @abstractmethod
     def _copy(self, source: int, target: int, length: int) -> None:
         """Fill the empty slot `target` with the first entries of `source`."""
+
+    @abstractmethod
+    def _read(self, slot: int, entries: Integers) -> list[Floats]: ...
+
+
+def shared_length(first: list[int], second: list[int], most: int) -> int:
+    """How many tokens, up to `most`, both start with. Slices compare much more quickly than single tokens."""
+    low, high = 0, min(len(first), len(second), most)
+    while low < high:
+        middle = min((low + high + 1) // 2, 4 * low + 4)
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low
 
 
 def _paths(parents: Sequence[int], count: int, cached: int) -> list[list[int]]:

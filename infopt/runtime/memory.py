@@ -15,3 +15,13 @@ def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     size = max(count * np.dtype(dtype).itemsize, 1)
     pages = mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     return np.frombuffer(pages, dtype, count).reshape(shape)
+
+
+def discard(part: NDArray[Any]) -> None:
+    """Give back the whole pages of a contiguous part of `lazy_zeros`, whose contents are no longer needed."""
+    if sys.platform != "win32":
+        whole: Any = part.base
+        start = part.ctypes.data - whole.ctypes.data
+        first, last = -(-start // mmap.PAGESIZE), (start + part.nbytes) // mmap.PAGESIZE
+        if first < last:
+            whole.base.obj.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (last - first) * mmap.PAGESIZE)

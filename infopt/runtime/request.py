@@ -1,11 +1,12 @@
 """One prompt on its way to a result: what has been generated, and whether to stop."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from infopt.runtime.executor import Floats, Result
-from infopt.runtime.sampling import GenerationOptions, Sampler
+from infopt.runtime.sampling import GenerationOptions, Logprob, Sampler
 from infopt.runtime.text import TextStream, Tokenizer
 
 FinishReason = Literal["stop", "length"]
@@ -54,6 +55,8 @@ class Generation:
     """The new tokens, without the EOS that ended them."""
     finish_reason: FinishReason
     stats: Stats
+    logprobs: list[Logprob] | None = None
+    """One for each of `token_ids`, if they were asked for."""
 
 
 class Request:
@@ -61,21 +64,31 @@ class Request:
     """The hidden state from which the last token was chosen, once there is one."""
 
     def __init__(
-        self, prompt: list[int], options: GenerationOptions, tokenizer: Tokenizer | None, context: int
+        self, prompt: list[int], options: GenerationOptions, tokenizer: Tokenizer | None, context: int, sample: int = 0
     ) -> None:
         self.tokens = list(prompt)
         """The prompt and then the output."""
         self.pieces: list[str] = []
-        self.sampler = Sampler(options)
+        self.logprobs: list[Logprob] = []
+        self.error: Exception | None = None
         self.drafting = Drafting()
-        self._speculate = options.speculate
+        self._options, self._sampler = options, Sampler(options, sample)
         self.prompt_length = len(prompt)
         self._limit = min(len(prompt) + options.max_new_tokens, context)
         self._eos = set() if options.ignore_eos else set(options.eos_token_id)
         self._text = TextStream(tokenizer, options.stop) if tokenizer else None
-        self._cached = self._choices = 0
+        self.cached = self._choices = 0
         self._started = self._first_choice = self._last_choice = 0.0
         self.finish_reason: FinishReason | None = "length" if len(prompt) >= self._limit else None
+
+    @property
+    def is_done(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    @property
+    def top_k(self) -> int:
+        """How many of the greatest logits a step must give it, or 0 for all."""
+        return self._sampler.top_k if self._options.logprobs is None else 0
 
     @property
     def room(self) -> int:
@@ -89,18 +102,21 @@ class Request:
 
     @property
     def wants_drafts(self) -> bool:
-        return self._speculate and self._choices > 0
+        return self._options.speculate and self._choices > 0
 
     def start(self, cached: int) -> None:
-        self._cached, self._started = cached, time.perf_counter()
+        if not self._started:  # One that had to give up its slot starts again.
+            self.cached, self._started = cached, time.perf_counter()
 
     def advance(self, result: Result, row: int) -> int:
         """Choose the next token from the last one's row of a step's result."""
         token_ids = None if result.token_ids is None else result.token_ids[row]
-        token = self.sampler.choose(result.logits[row], token_ids, self.tokens)
+        token = self._sampler.choose(result.logits[row], token_ids, self.tokens)
         self.hidden = result.hidden[row]
         if token not in self._eos:
             self.tokens.append(token)
+            if self._options.logprobs is not None:
+                self.logprobs.append(Logprob.of(token, result.logits[row], self._options.logprobs))
             if self._text:
                 self.pieces.append(self._text.push(token))
         if token in self._eos or (self._text and self._text.stopped):
@@ -115,9 +131,18 @@ class Request:
         return token
 
     def result(self) -> Generation:
+        if self.error:
+            raise self.error
         assert self.finish_reason is not None
         prefill, decode = self._first_choice - self._started, self._last_choice - self._first_choice
         tokens = max(self._choices - 1, 0)
         steps = tokens - self.drafting.extra_tokens
-        stats = Stats(self.prompt_length, self._cached, prefill, decode, steps, tokens, self.drafting)
-        return Generation("".join(self.pieces), self.tokens[self.prompt_length :], self.finish_reason, stats)
+        stats = Stats(self.prompt_length, self.cached, prefill, decode, steps, tokens, self.drafting)
+        logprobs = None if self._options.logprobs is None else self.logprobs
+        return Generation("".join(self.pieces), self.tokens[self.prompt_length :], self.finish_reason, stats, logprobs)
+
+
+def top_k_for(requests: Iterable[Request]) -> int:
+    """What a step needs to serve them all."""
+    needs = [request.top_k for request in requests]
+    return max(needs, default=0) if all(needs) else 0

@@ -1,7 +1,8 @@
 """Chooses the next token. Options have the names, meanings and order of application that transformers gives them."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field
@@ -9,6 +10,7 @@ from pydantic import Field
 from infopt.options import Many, Options
 from infopt.runtime.executor import MAX_TOP_K, Floats, Integers
 
+MAX_LOGPROBS = 20
 _RUN = 256
 
 
@@ -33,6 +35,8 @@ class GenerationOptions(Options):
     """End just before the first of these strings."""
     eos_token_id: Many[int] = ()
     ignore_eos: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    """Report each token's log probability, and those of this many of the likeliest."""
     speculate: bool = True
     """Verify drafted tokens with each step. That changes the speed, not the tokens."""
 
@@ -41,10 +45,37 @@ class GenerationOptions(Options):
         return "generation"
 
 
+@dataclass(frozen=True)
+class Logprob:
+    """By the model's own distribution, before any sampling option changes it."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]
+    """The likeliest tokens, in falling order."""
+
+    @classmethod
+    def of(cls, token: int, logits: Floats, count: int) -> Self:
+        shifted = logits - logits.max()
+        shifted -= np.log(np.exp(shifted).sum())
+        top = _greatest(logits, count).tolist() if count else []
+        return cls(token, float(shifted[token]), {each: float(shifted[each]) for each in top})
+
+
+def _greatest(logits: Floats, count: int) -> Integers:
+    """In falling order, and of equal ones the first, as a step's `top_k` has them."""
+    if count == 1:
+        return logits.argmax(0, keepdims=True)
+    rank = -min(count, len(logits))
+    near = np.flatnonzero(logits >= np.partition(logits, rank)[rank])
+    return near[np.argsort(-logits[near], kind="stable")[:count]]
+
+
 class Sampler:
-    def __init__(self, options: GenerationOptions) -> None:
+    def __init__(self, options: GenerationOptions, sample: int = 0) -> None:
+        """Each `sample` of a seed draws from a stream of its own."""
         self._options = options
-        self._random = np.random.default_rng(options.seed)
+        self._random = np.random.default_rng(np.random.SeedSequence(options.seed, spawn_key=[sample] if sample else []))
 
     @property
     def top_k(self) -> int:
@@ -58,9 +89,11 @@ class Sampler:
 
     def choose(self, logits: Floats, token_ids: Integers | None, history: Sequence[int]) -> int:
         """`logits` cover the vocabulary, or else are the greatest ones and belong to `token_ids`."""
-        if token_ids is not None:  # Others in the step may have asked for more, which must not change how ties fall.
-            logits = logits[: self.top_k or None]
-        if self.top_k == 1 and token_ids is not None:
+        if top_k := self.top_k:  # Others in the step may have asked for more, which must not change how ties fall.
+            if token_ids is None:
+                logits = logits[token_ids := _greatest(logits, top_k)]
+            logits = logits[:top_k]
+        if top_k == 1:
             best = 0
         elif self._options.temperature == 0:
             best = int(self._penalized(logits, history).argmax())

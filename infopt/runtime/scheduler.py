@@ -1,100 +1,100 @@
-"""Fills steps from requests: decoding tokens first, then as much prompt as there is room for.
+"""Fills steps from requests, which join and leave at any step (Orca, Yu et al., 2022).
 
-A request that decodes alone fills its step with drafts. Several already share each read of the weights.
+Decoding tokens go first, and then a chunk of prompt that is small enough not to stall them (Sarathi-Serve, Agrawal et
+al., 2024). A small batch with no prompt to read fills its step with drafts.
 """
 
-from collections import deque
+import itertools
+import logging
+from collections import OrderedDict
 
+from infopt.runtime.eviction import Evictor
 from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Span
-from infopt.runtime.request import Request
-from infopt.runtime.signature import MAIN
-from infopt.runtime.speculation import Speculator
+from infopt.runtime.request import Request, top_k_for
+from infopt.runtime.slots import Slots
+from infopt.runtime.speculation import MAX_DRAFTING, Speculator
 
-MAX_RUNNING = 16
+_log = logging.getLogger("infopt")
+
+MAX_RUNNING = 32
+_SHARED_STEP_TOKENS = 64
+"""The size of a step that reads a prompt while others decode."""
 
 
 class Scheduler:
-    """The slot of the last request to finish keeps its cache, so the next turn of a chat starts where that ended.
+    """When memory runs out, the latest request gives up its slot and reads its tokens again later."""
 
-    Failing that, a request copies what it shares with the latest one that is running.
-    """
-
-    def __init__(self, executor: Executor, speculator: Speculator) -> None:
+    def __init__(self, executor: Executor, speculator: Speculator, memory: int | None = None) -> None:
         self._executor, self._speculator = executor, speculator
-        self._waiting: deque[Request] = deque()
-        self._running: dict[int, Request] = {}
-        self._idle: dict[int, list[int]] = {}
-        """The tokens that idle slots were last given."""
+        self.evictor = Evictor(executor)
+        self.slots = Slots(executor, self.evictor, memory)
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
 
     def submit(self, request: Request) -> None:
-        if not request.finish_reason:
-            self._waiting.append(request)
+        if not request.is_done:
+            self.waiting[request] = None
 
     def release(self, request: Request) -> None:
         """Stop working on a request, finished or not."""
-        if request in self._waiting:
-            self._waiting.remove(request)
-        for slot in [slot for slot, running in self._running.items() if running is request]:
-            del self._running[slot]
-            self.forget()
-            self._idle[slot] = self._reusable(request)
-
-    def forget(self) -> None:
-        """Free the cache of every idle slot."""
-        while self._idle:
-            self._executor.keep(self._idle.popitem()[0], ())
-
-    def unused_slot(self) -> int:
-        taken = self._running.keys() | self._idle.keys()
-        return min(set(range(len(taken) + 1)) - taken)
+        self.waiting.pop(request, None)
+        for slot in [slot for slot, running in self.slots.running.items() if running is request]:
+            self.slots.release(slot)
 
     def step(self, only: Request | None = None) -> None:
-        """With `only`, the other running requests wait."""
-        while self._waiting and len(self._running) < MAX_RUNNING:
-            self._admit(self._waiting.popleft())
-        spans = self._pick({slot: each for slot, each in self._running.items() if only in (None, each)})
-        first = self._running[spans[0].slot]
-        if len(spans) == 1 and len(spans[0].tokens) == 1 and first.wants_drafts:
-            self._speculator.step(spans[0].slot, first)
-            if first.finish_reason:
-                self.release(first)
-        else:
-            self._run(spans)
+        """A request that fails is given its `error`, and the others go on. With `only`, the others wait."""
+        self._admit()
+        if not self.slots.running:
+            return
+        requests = {slot: each for slot, each in self.slots.running.items() if only in (None, each)}
+        try:
+            self._try(requests or dict(self.slots.running))  # `only` may be waiting for their memory.
+        finally:
+            for slot in [slot for slot, each in self.slots.running.items() if each.is_done]:
+                self.slots.release(slot)
 
-    def _run(self, spans: list[Span]) -> None:
-        choosing = [self._running[span.slot] for span in spans if span.wanted]
-        needs = [request.sampler.top_k for request in choosing]
-        result = self._executor.step(spans, top_k=max(needs, default=0) if all(needs) else 0)
+    def _admit(self) -> None:
+        for request in list(itertools.islice(self.waiting, MAX_RUNNING - len(self.slots.running))):
+            if not self.slots.would_gain_by_waiting(request):
+                if not self.slots.take(request):
+                    break
+                del self.waiting[request]
+        for request in self.slots.make_room():
+            self.waiting[request] = None
+            self.waiting.move_to_end(request, last=False)
+
+    def _try(self, requests: dict[int, Request]) -> None:
+        try:
+            self._advance(requests)
+        except Exception as error:
+            if len(requests) == 1:
+                next(iter(requests.values())).error = error
+                return
+            for slot, request in requests.items():
+                if not request.is_done:
+                    self._try({slot: request})
+            if not any(request.error for request in requests.values()):
+                _log.warning("A step of %d requests failed, and was taken for each alone: %r", len(requests), error)
+
+    def _advance(self, requests: dict[int, Request]) -> None:
+        executor, rooms, pending = self._executor, {}, {}
+        for slot, request in requests.items():
+            if (lost := executor.position(slot) + 1 - len(request.tokens)) > 0:  # To an interrupt or an error.
+                executor.truncate(slot, executor.length(slot) - lost)
+            rooms[slot], pending[slot] = self.evictor.make_room(slot), len(request.tokens) - executor.position(slot)
+        decoding = sum(pending[slot] == 1 and len(each.tokens) > each.prompt_length for slot, each in requests.items())
+        if decoding == len(requests) <= MAX_DRAFTING and any(request.wants_drafts for request in requests.values()):
+            self._speculator.step(requests, rooms)
+            return
+
+        spans, room = [], _SHARED_STEP_TOKENS if decoding else MAX_STEP_TOKENS
+        for slot in sorted(requests, key=pending.__getitem__):
+            if count := min(pending[slot], rooms[slot], room):
+                request, start, room = requests[slot], executor.position(slot), room - count
+                wanted = (-1,) if count == pending[slot] else ()
+                spans.append(
+                    Span(slot, request.tokens[start : start + count], wanted, prompt=request.prompt_length - start)
+                )
+        choosing = [requests[span.slot] for span in spans if span.wanted]
+        result = executor.step(spans, top_k_for(choosing))
         for row, request in enumerate(choosing):
             request.advance(result, row)
-            if request.finish_reason:
-                self.release(request)
-
-    def _admit(self, request: Request) -> None:
-        if self._idle:
-            slot, known = self._idle.popitem()
-            self._executor.rewind(slot, known, request.tokens)
-        else:
-            slot = self.unused_slot()
-            for source, latest in list(self._running.items())[-1:]:
-                shared = self._executor.shared(source, self._reusable(latest), request.tokens)
-                self._executor.copy_prefix(source, slot, shared)
-        self._running[slot] = request
-        request.start(self._executor.length(slot))
-
-    def _reusable(self, request: Request) -> list[int]:
-        """The tokens whose entries are what a prompt would have made of them."""
-        is_sparse = self._executor.signature.graphs[MAIN].is_sparse
-        return request.tokens[: request.prompt_length] if is_sparse else request.tokens
-
-    def _pick(self, requests: dict[int, Request]) -> list[Span]:
-        for slot, request in requests.items():
-            self._executor.truncate(slot, len(request.tokens) - 1)  # An interrupt may have lost a step's result.
-        pending = {slot: request.tokens[self._executor.length(slot) :] for slot, request in requests.items()}
-        spans, room = [], MAX_STEP_TOKENS
-        for slot, tokens in sorted(pending.items(), key=lambda item: len(item[1])):
-            if room:
-                prompt = requests[slot].prompt_length - self._executor.length(slot)
-                spans.append(Span(slot, tokens[:room], wanted=(-1,) if len(tokens) <= room else (), prompt=prompt))
-                room -= len(spans[-1].tokens)
-        return spans

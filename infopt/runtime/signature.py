@@ -17,7 +17,21 @@ class GraphSignature:
 
 
 @dataclass(frozen=True)
+class TokenBudget:
+    """A sequence's cache holds at most `tokens` entries, which always include the `first` and the most `recent`."""
+
+    tokens: int
+    first: int
+    recent: int
+
+    @property
+    def evicted_together(self) -> int:
+        return min(128, self.tokens // 4)
+
+
+@dataclass(frozen=True)
 class Signature:
     graphs: dict[str, GraphSignature]
     vocabulary: int
     max_context: int
+    token_budget: TokenBudget | None = None

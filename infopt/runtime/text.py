@@ -1,6 +1,7 @@
 """Between text and token ids: the tokenizer, the chat template, and decoding as tokens arrive."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -18,6 +19,12 @@ Messages = Sequence[Mapping[str, Any]]
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 """What a tokenizer decodes the first bytes of a character to."""
+
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
+"""Byte-level tokenizers spell a visible byte as itself, and the others as the characters from 256 on."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,15 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token stands for, which may be part of a character."""
+        piece = self._tokenizer.id_to_token(token) or ""
+        if isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel) and set(piece) <= _BYTES.keys():
+            return bytes(_BYTES[character] for character in piece)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
     @cached_property
     def _template(self) -> jinja2.Template:

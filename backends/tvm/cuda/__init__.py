@@ -4,6 +4,7 @@
 onto the GPU's threads, and `codegen` compiles them. Before `schedules`, the module runs on a CPU as well.
 """
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,8 @@ from .plan import Plan
 if TYPE_CHECKING:
     from infopt.ir import Program
 
+_log = logging.getLogger("infopt")
+
 _PLAN, _WEIGHTS = "plan.json", "weights.safetensors"
 
 
@@ -36,6 +39,9 @@ class TvmCudaBackend(Backend):
         if int(arch.removeprefix("sm_")) < 80:  # Its tensor-core matmul needs more shared memory than those have.
             raise DeviceError(f"The backend 'tvm' needs a GPU of sm_80 or later, not {arch}. Use the backend 'ort'.")
         self.gpu = Gpu(arch)
+
+    def cache_bits(self, asked: int) -> int:
+        return max(asked, 16)
 
     def fingerprint(self) -> dict[str, str]:
         return {"TVM version": tvm.__version__, "GPU": self.gpu.arch, "CPU": self.gpu.host}
@@ -49,11 +55,14 @@ class TvmCudaBackend(Backend):
 
     def build(self, program: "Program", folder: Path, sample: Sample, progress: Progress) -> None:
         from infopt.calibration.ranges import needing_float32, peaks
+        from infopt.ir import ops
 
         from .lower import lower
         from .weights import DeviceWeights
 
         self.require_build_tools()
+        if any(node.kwargs["cache"] == "int8" for node in program.nodes(ops.attention)):
+            _log.warning("The CUDA kernels have no 8-bit cache, so it is kept in float16.")
         with progress.working("Building CUDA kernels"):
             weights = DeviceWeights(program)
             module, plan = lower(program, weights, needing_float32(program, peaks(program, sample())))

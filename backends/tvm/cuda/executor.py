@@ -9,10 +9,10 @@ import tvm
 import tvm_ffi
 from numpy.typing import NDArray
 
-from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Integers, Placement, Result
+from infopt.runtime.executor import MAX_STEP_TOKENS, Integers, Placement, Result
 from infopt.runtime.signature import MAIN, Signature
 
-from ..cache import PagedCache
+from ..cache import PagedCache, PagedExecutor
 from ..plan import PAGE, Pool
 from .plan import MOVE, Column, Plan, Size
 
@@ -32,42 +32,44 @@ class _Uploader:
 
 class _DeviceCache(PagedCache):
     def __init__(self, layers: list[Pool], move: Any, upload: _Uploader) -> None:
-        self._move, self._upload = move, upload
+        self._mover, self._upload = move, upload
         super().__init__(layers)
 
-    def move(self, slot: int, sources: Integers, targets: Integers) -> None:
-        self._transfer(self.arrays, self.entries(slot, sources), self.arrays, self.entries(slot, targets))
+    def _reallocated(self, capacity: int, kept: int) -> Any:
+        return self._gathered(capacity, np.arange(kept * PAGE))
 
-    def copy(self, source: int, target: int, length: int) -> None:
-        self.reserve(target, length)
-        sources, targets = (self.entries(slot, np.arange(length)) for slot in (source, target))
+    def _copy_page(self, source: int, target: int) -> None:
+        self._move(source * PAGE + np.arange(PAGE), target * PAGE + np.arange(PAGE))
+
+    def _move(self, sources: Integers, targets: Integers) -> None:
         self._transfer(self.arrays, sources, self.arrays, targets)
 
-    def entries(self, slot: int, own: Integers) -> Integers:
-        """A slot's entries, counted through all pages."""
-        return np.array(self._tables[slot])[own // PAGE] * PAGE + own % PAGE
+    def _on_host(self, entries: Integers) -> tuple[Sequence[NDArray[Any]], Integers, Integers]:
+        arrays = [array.numpy() for array in self._gathered(-(-len(entries) // PAGE), entries)]
+        return arrays, *np.divmod(np.arange(len(entries)), PAGE)
 
-    def _reallocated(self, shapes: Sequence[tuple[tuple[int, ...], str]], kept: int) -> Any:
-        arrays = tvm_ffi.Array([tvm.runtime.empty(*each, self._upload.device) for each in shapes])
-        self._transfer(self.arrays, np.arange(kept * PAGE), arrays, np.arange(kept * PAGE))
+    def _gathered(self, pages: int, entries: Integers) -> Any:
+        """New arrays that start with these entries."""
+        device = self._upload.device
+        arrays = tvm_ffi.Array([tvm.runtime.empty((pages, *shape), kind, device) for shape, kind in self._page_arrays])
+        self._transfer(self.arrays, entries, arrays, np.arange(len(entries)))
         return arrays
 
     def _transfer(self, old: Any, sources: Integers, new: Any, targets: Integers) -> None:
         """A piece at a time, which is safe because no entry moves forward within its slot."""
         for start in range(0, len(sources), MAX_STEP_TOKENS):
             piece = slice(start, start + MAX_STEP_TOKENS)
-            self._move(old, new, self._upload("sources", sources[piece]), self._upload("targets", targets[piece]))
+            self._mover(old, new, self._upload("sources", sources[piece]), self._upload("targets", targets[piece]))
 
 
-class CudaExecutor(Executor):
+class CudaExecutor(PagedExecutor):
     def __init__(
         self, module: Any, device: Any, plan: Plan, signature: Signature, tensors: Mapping[str, NDArray[Any]]
     ) -> None:
-        super().__init__(signature)
         self._plan, self._upload = plan, _Uploader(device)
         self._machine = tvm.runtime.vm.VirtualMachine(module, device)
         self._weights = tvm_ffi.Array([tvm.runtime.tensor(tensors[name], device) for name in plan.weights])
-        self._cache = _DeviceCache(plan.layers, self._machine[MOVE], self._upload)
+        super().__init__(signature, _DeviceCache(plan.layers, self._machine[MOVE], self._upload))
 
     def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:
         plan, sizes = self._plan, self.signature.graphs
@@ -82,7 +84,7 @@ class CudaExecutor(Executor):
             if placement.states is not None:
                 states[span] = placement.states
             if sizes[graph].uses_cache:
-                self._cache.reserve(placement.slot, length := len(placement.entry_positions))
+                self._cache.reserve(placement.slot, placement.cached, length := len(placement.entry_positions))
                 entries = self._cache.entries(placement.slot, np.arange(length))
                 own[:, Column.ENTRY] = entries[placement.cached :]
                 for window, lists in seen.items():
@@ -98,15 +100,6 @@ class CudaExecutor(Executor):
         return Result(
             hidden.numpy()[:rows], *(x.numpy()[:rows, :top_k] for x in self._machine[plan.top_name(graph)](logits))
         )
-
-    def _move(self, slot: int, sources: Integers, targets: Integers) -> None:
-        self._cache.move(slot, sources, targets)
-
-    def _truncate(self, slot: int, length: int) -> None:
-        self._cache.truncate(slot, length)
-
-    def _copy(self, source: int, target: int, length: int) -> None:
-        self._cache.copy(source, target, length)
 
 
 def _seen(placement: Placement, entries: Integers, window: int) -> list[Integers]:

@@ -34,7 +34,8 @@ def lower(program: Program, weights: DeviceWeights, wide: Set[fx.Node]) -> tuple
         width = widths(program, graph)
         for node in graph.find_nodes(op="call_function", target=ops.attention):
             given = attributes(node)
-            layers[given["layer"]] = Pool(given["kv_heads"], width[node] // given["heads"], given["cache"])
+            kind = "float32" if given["cache"] == "float32" else "float16"
+            layers[given["layer"]] = Pool(given["kv_heads"], width[node] // given["heads"], kind)
     windows = sorted({attributes(node)["window"] or 0 for node in program.nodes(ops.attention)})
     plan = Plan(
         weights=list(weights.tensors), layers=list(layers.values()), windows=windows, graphs=list(program.graphs)

@@ -10,17 +10,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from infopt.runtime.executor import Executor, Result, Span
-from infopt.runtime.request import Request
+from infopt.runtime.request import Request, top_k_for
 from infopt.runtime.speculation.controller import Controller
 from infopt.runtime.speculation.drafter import CANDIDATES, Drafter, likeliest
 from infopt.runtime.speculation.panel import Panel
-from infopt.runtime.speculation.tree import Node, grow
+from infopt.runtime.speculation.tree import Node, grow, trim
+
+MAX_DRAFTING = 8
+"""More sequences than this leave a step no idle arithmetic to spend on drafts."""
 
 
 class Speculator:
     def __init__(self, executor: Executor, drafters: Sequence[Drafter]) -> None:
         self._executor, self._drafters = executor, drafters
-        self._panel, self._controller = Panel(drafters), Controller()
+        self._panel = Panel(drafters)
+        self._controllers = {sequences: Controller(sequences) for sequences in range(1, MAX_DRAFTING + 1)}
 
     def reset(self) -> None:
         """Forget what was learned about text. What steps cost on this machine still holds."""
@@ -28,45 +32,57 @@ class Speculator:
             drafter.reset()
         self._panel = Panel(self._drafters)
 
-    def step(self, slot: int, request: Request) -> None:
-        """Decode one or more tokens. The slot must hold all of the request's tokens but the last."""
-        cached, began = self._executor.length(slot), time.perf_counter()
-        self._panel.begin(request.tokens, request.hidden, slot, request.horizon)
+    def step(self, requests: dict[int, Request], rooms: dict[int, int]) -> None:
+        """Decode one or more tokens for each request, whose slot must hold all of its tokens but the last.
+
+        `rooms` has the most entries that each slot may gain.
+        """
+        controller, began = self._controllers[len(requests)], time.perf_counter()
+        cached = {slot: self._executor.length(slot) for slot in requests}
         try:
-            nodes = grow(request.tokens[-1], self._panel, self._controller, depth=request.room - 1)
-            self._executor.truncate(slot, cached)  # A drafter may have used the model's cache.
-            start = time.perf_counter()
-            result = self._verify(slot, nodes, request.sampler.top_k)
-            predictions = likeliest(result)
+            grown = [self._grow(slot, each, rooms[slot], len(requests)) for slot, each in requests.items()]
+            trees, start = trim(grown, controller), time.perf_counter()
+            top_k = top_k_for(requests.values())
+            result = self._executor.step(list(map(_span, requests, trees)), top_k and max(top_k, CANDIDATES))
+            results = result.split([len(nodes) for nodes in trees])
+            work = list(zip(requests, requests.values(), trees, results, strict=True))
+            for each in work:
+                self._observe(*each)
+            seconds, paths = time.perf_counter() - start, []
+            for slot, request, nodes, own in work:
+                paths.append(taken := self._follow(request, nodes, own))
+                self._keep(slot, cached[slot], taken)
+                del cached[slot]
+        finally:  # A later step, or a prompt that shares a prefix, must not see rejected tokens.
+            for slot, length in cached.items():
+                self._executor.truncate(slot, length)
+        size, choosing = 1 + sum(len(nodes) - 1 for nodes in trees), time.perf_counter() - start - seconds
+        controller.record(size, sum(map(len, paths)), start - began, seconds)
+        for request, nodes, taken in zip(requests.values(), trees, paths, strict=True):
+            request.drafting.count(
+                proposed=[name for node in nodes for name in node.drafters],
+                accepted=[name for index in taken for name in nodes[index].drafters],
+                extra_tokens=len(taken) - 1,
+                plain_seconds=len(taken) * seconds / controller.costs.relative[size] + choosing,
+            )
+
+    def _grow(self, slot: int, request: Request, room: int, sequences: int) -> list[Node]:
+        if not request.wants_drafts:
+            return [Node(request.tokens[-1])]
+        cached = self._executor.length(slot)
+        self._panel.begin(request.tokens, request.hidden, slot, request.horizon, is_alone=sequences == 1)
+        nodes = grow(request.tokens[-1], self._panel, self._controllers[sequences], min(request.room, room) - 1)
+        self._executor.truncate(slot, cached)  # A drafter may have used the model's cache.
+        return nodes
+
+    def _observe(self, slot: int, request: Request, nodes: list[Node], result: Result) -> None:
+        if request.wants_drafts:
+            predictions = {node.path: each for node, each in zip(nodes, likeliest(result), strict=True)}
             for drafter in self._drafters:
-                drafter.observe([node.path for node in nodes], predictions)
-            verified = time.perf_counter()
-            taken = self._follow(nodes, result, request)
-            choosing = time.perf_counter() - verified
-            if taken[-1] == len(taken) - 1:
-                self._executor.truncate(slot, cached + len(taken))
-            else:
-                self._executor.keep(slot, np.concatenate([np.arange(cached), np.add(taken, cached)]))
-        except BaseException:  # A later step, or a prompt that shares this prefix, must not see rejected tokens.
-            self._executor.truncate(slot, cached)
-            raise
-        seconds = time.perf_counter() - start - choosing
-        self._controller.record(len(nodes), len(taken), start - began, seconds)
-        request.drafting.count(
-            proposed=[name for node in nodes for name in node.drafters],
-            accepted=[name for index in taken for name in nodes[index].drafters],
-            extra_tokens=len(taken) - 1,
-            plain_seconds=len(taken) * seconds / self._controller.costs.relative[len(nodes)] + choosing,
-        )
+                drafter.observe(request.tokens, slot, predictions)
 
-    def _verify(self, slot: int, nodes: list[Node], top_k: int) -> Result:
-        parents = [node.parent for node in nodes]
-        is_chain = parents == list(range(-1, len(nodes) - 1))
-        span = Span(slot, [node.token for node in nodes], range(len(nodes)), None if is_chain else parents)
-        return self._executor.step([span], top_k and max(top_k, CANDIDATES))
-
-    def _follow(self, nodes: list[Node], result: Result, request: Request) -> list[int]:
-        """Advance the request down the tree, and return the nodes whose predictions it used."""
+    def _follow(self, request: Request, nodes: list[Node], result: Result) -> list[int]:
+        """Advance the request down its tree, and return the nodes whose predictions it used."""
         children, taken = {(node.parent, node.token): index for index, node in enumerate(nodes)}, []
         index: int | None = 0
         while index is not None and not request.finish_reason:
@@ -76,3 +92,15 @@ class Speculator:
                 self._panel.learn(ballot, token)
             index = children.get((index, token))
         return taken
+
+    def _keep(self, slot: int, cached: int, taken: list[int]) -> None:
+        if taken[-1] == len(taken) - 1:
+            self._executor.truncate(slot, cached + len(taken))
+        else:
+            self._executor.keep(slot, np.concatenate([np.arange(cached), np.add(taken, cached)]))
+
+
+def _span(slot: int, nodes: list[Node]) -> Span:
+    parents = [node.parent for node in nodes]
+    is_chain = parents == list(range(-1, len(nodes) - 1))
+    return Span(slot, [node.token for node in nodes], range(len(nodes)), None if is_chain else parents)

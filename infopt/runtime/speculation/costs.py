@@ -9,30 +9,34 @@ import math
 import numpy as np
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16)
-"""Tokens in a step, the root included."""
+"""Drafts in a step, plus one."""
 
 _NOISE, _DRIFT = 0.08, 0.04
 """Standard deviations: of one timing, and of the level from step to step."""
 _FADING = 0.0002
 """Each step takes the costs this much back toward the first guess, so that no size is ruled out for good."""
 
-# A one-token step's log cost is zero, so the first entry of the state is the level instead.
-_GUESS = np.log(1 + 0.17 * (np.array(SIZES) - 1))
+_SLOPE = 0.17
+"""A first guess at what each further token adds to a one-token step."""
 _RANKS = np.arange(len(SIZES))
-_GUESS_COVARIANCE = 0.5**2 * np.outer(_GUESS, _GUESS) + 0.1**2 * np.minimum.outer(_RANKS, _RANKS)
 
 
 class StepCosts:
-    def __init__(self) -> None:
-        self._state, self._covariance = _GUESS.copy(), _GUESS_COVARIANCE.copy()
+    def __init__(self, sequences: int = 1) -> None:
+        # A plain step's log cost is zero, so the first entry of the state is the level instead.
+        slope = _SLOPE / (1 + _SLOPE * (sequences - 1))
+        self._guess = guess = np.log(1 + slope * (np.array(SIZES) - 1))
+        bumps = (0.1 * slope / _SLOPE) ** 2 * np.minimum.outer(_RANKS, _RANKS)
+        self._guess_covariance = 0.5**2 * np.outer(guess, guess) + bumps
+        self._state, self._covariance = guess.copy(), self._guess_covariance.copy()
         self._covariance[0, 0] = 1e4
         self.measured = False
         self._publish()
 
     def measure(self, size: int, seconds: float) -> None:
         state, covariance, rank = self._state, self._covariance, SIZES.index(size)
-        state[1:] += _FADING * (_GUESS[1:] - state[1:])
-        covariance += _FADING * (_GUESS_COVARIANCE - covariance)
+        state[1:] += _FADING * (self._guess[1:] - state[1:])
+        covariance += _FADING * (self._guess_covariance - covariance)
         covariance[0, 0] += _DRIFT**2
         reading = np.zeros(len(SIZES))
         reading[0] = reading[rank] = 1
@@ -50,7 +54,7 @@ class StepCosts:
     def _publish(self) -> None:
         level, *logs = self._state.tolist()
         self.plain_seconds = math.exp(level)
-        """What a one-token step takes at present."""
+        """What a step without drafts takes at present."""
         self.relative = dict(zip(SIZES, map(math.exp, [0, *logs]), strict=True))
         """Each size's time over that."""
         self.doubts = dict(zip(SIZES, map(math.sqrt, [0, *self._covariance.diagonal().tolist()[1:]]), strict=True))

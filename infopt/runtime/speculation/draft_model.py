@@ -3,7 +3,7 @@
 import time
 
 from infopt.errors import NumericalError
-from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Floats, Span
+from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Floats, Span, shared_length
 from infopt.runtime.speculation.drafter import CANDIDATES, Drafter, Guess, Kind, Path, likeliest
 
 _SLOT = 0
@@ -14,7 +14,7 @@ class DraftModel(Drafter):
     """It reads the sequence only when it is asked to guess, so it costs nothing while it is passed over."""
 
     name = "model"
-    is_costly = True
+    is_costly = holds_one_sequence = True
 
     def __init__(self, executor: Executor, vocabulary: int) -> None:
         """`vocabulary` is the main model's. Either's may be padded past the tokenizer's."""
@@ -38,13 +38,17 @@ class DraftModel(Drafter):
         self._tokens = tokens
 
     def backlog_seconds(self) -> float:
-        return self._reading_seconds * (len(self._tokens) - self._executor.shared(_SLOT, self._cached, self._tokens))
+        return self._reading_seconds * (len(self._tokens) - self._shared(self._tokens))
+
+    def _shared(self, tokens: list[int]) -> int:
+        """The last of `tokens` is always left to run, since logits are not kept."""
+        return shared_length(self._cached, tokens, min(self._executor.length(_SLOT), len(tokens) - 1))
 
     def guess(self, path: Path) -> list[Guess]:
         tokens, limits = [*self._tokens, *path], self._executor.signature
         if len(tokens) > limits.max_context:
             return []
-        shared = self._executor.rewind(_SLOT, self._cached, tokens)
+        self._executor.truncate(_SLOT, shared := self._shared(tokens))
         self._cached = tokens
         new = [token if token < limits.vocabulary else 0 for token in tokens[shared:]]
         for start in range(0, len(new), MAX_STEP_TOKENS):

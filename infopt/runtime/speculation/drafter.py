@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -27,12 +26,15 @@ class Drafter(ABC):
     name: ClassVar[str]
     is_costly: ClassVar[bool] = False
     """A costly drafter is asked only where its guess is likely to repay its time."""
+    holds_one_sequence: ClassVar[bool] = False
+    """A costly one that would have to read each sequence of a batch anew at every step is not asked in a batch."""
 
     @abstractmethod
     def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         """The sequence that the next tree continues, and the hidden state from which its last token was chosen.
 
         A request gives the same list each time, and only appends. The model's cache `slot` holds all but its last.
+        In a batch, each sequence has its turn to begin and be guessed at, and then each is observed.
         """
 
     @abstractmethod
@@ -47,8 +49,8 @@ class Drafter(ABC):
         """What a costly drafter must spend once, on reading the sequence, before it can guess."""
         return 0
 
-    def observe(self, paths: Sequence[Path], predictions: Sequence[Prediction]) -> None:  # noqa: B027
-        """What the model predicted at each node of the tree, whether that was accepted or not."""
+    def observe(self, tokens: list[int], slot: int, predictions: dict[Path, Prediction]) -> None:  # noqa: B027
+        """What the model predicted at each node of a sequence's tree, whether that was accepted or not."""
 
     @abstractmethod
     def reset(self) -> None:

@@ -23,7 +23,7 @@ class Layers(Drafter):
         self._drafted: Path = ()
 
     def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
-        self._slot, self._verified, self._root, self._drafted = slot, len(tokens) - 1, tokens[-1], ()
+        self._slot, self._verified, self._root, self._drafted = slot, self._executor.length(slot), tokens[-1], ()
 
     def guess(self, path: Path) -> list[Guess]:
         tokens = (self._root, *path)

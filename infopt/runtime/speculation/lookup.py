@@ -20,12 +20,15 @@ class Lookup(Drafter):
         self.reset()
 
     def reset(self) -> None:
-        self._tokens: list[int] = []
+        self._known: dict[int, tuple[list[int], str]] = {}
+        """By slot: the sequence, and as much of it as has been made text."""
         self._text = ""
 
     def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
-        known = self._text if tokens is self._tokens else ""
-        self._tokens, self._text = tokens, known + "".join(map(chr, tokens[len(known) :]))
+        sequence, text = self._known.get(slot, (None, ""))
+        known = text if tokens is sequence else ""
+        self._text = known + "".join(map(chr, tokens[len(known) :]))
+        self._known[slot] = (tokens, self._text)
 
     def guess(self, path: Path) -> list[Guess]:
         text = self._text + "".join(map(chr, path))

@@ -61,12 +61,13 @@ class Panel:
         self._cheap = [drafter for drafter in drafters if not drafter.is_costly]
         self._records = {drafter: _Record() for drafter in drafters if drafter.is_costly}
 
-    def begin(self, tokens: list[int], hidden: Floats, slot: int, horizon: int) -> None:
+    def begin(self, tokens: list[int], hidden: Floats, slot: int, horizon: int, is_alone: bool) -> None:
         """`horizon` is how many more tokens are expected. Reading the sequence has to be repaid within those."""
         for drafter in self._weights:
             drafter.begin(tokens, hidden, slot)
         for drafter, record in self._records.items():
-            record.surcharge = drafter.backlog_seconds() / (_GOOD_NODES * horizon)
+            is_usable = is_alone or not drafter.holds_one_sequence
+            record.surcharge = drafter.backlog_seconds() / (_GOOD_NODES * horizon) if is_usable else math.inf
             # A drafter that is passed over slowly earns another trial.
             record.accuracy, record.idle_steps = min(record.accuracy + 0.0005, 1), record.idle_steps + 1
             if record.idle_steps % _PATIENCE == 0:

@@ -5,7 +5,6 @@ of a tree teach it as much as accepted ones.
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
 from operator import itemgetter
 
 from infopt.runtime.executor import Floats
@@ -45,9 +44,10 @@ class Recycling(Drafter):
         _, is_repeated, fifths = kind
         return 0.4 + (0.25 if is_repeated else 0.1) * fifths
 
-    def observe(self, paths: Sequence[Path], predictions: Sequence[Prediction]) -> None:
-        for path, prediction in zip(paths, predictions, strict=True):
-            context, likely = self._end + path, [pair for pair in prediction if pair[1] > _LEAST]
+    def observe(self, tokens: list[int], slot: int, predictions: dict[Path, Prediction]) -> None:
+        end = tuple(tokens[-_LENGTHS[0] :])
+        for path, prediction in predictions.items():
+            context, likely = end + path, [pair for pair in prediction if pair[1] > _LEAST]
             for length in _LENGTHS:
                 count, mean = self._table.pop(key := context[-length:], (0, []))
                 self._table[key] = (min(count + 1, _MEMORY), _blend(mean, likely, 1 / (count + 1)) if count else likely)

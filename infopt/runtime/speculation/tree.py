@@ -1,4 +1,6 @@
-"""Grows one tree from all drafters, likeliest node first (EAGLE-2, Li et al., 2024; OPT-Tree, Wang et al., 2024)."""
+"""Grows a sequence's tree from all drafters, likeliest node first (EAGLE-2, Li et al., 2024; OPT-Tree, Wang et al.,
+2024), and gives a step's drafts to the likeliest nodes of all its trees (TETRIS, Wu et al., 2025).
+"""
 
 import heapq
 from dataclasses import dataclass, field
@@ -6,6 +8,9 @@ from dataclasses import dataclass, field
 from infopt.runtime.speculation.controller import Controller
 from infopt.runtime.speculation.drafter import Path
 from infopt.runtime.speculation.panel import Ballot, Panel
+
+_DISCOUNT = 0.93
+"""For each draft after the first. Lists and sums look like long repeats, and then break at the same place each time."""
 
 
 @dataclass(slots=True)
@@ -21,7 +26,7 @@ class Node:
 
 
 def grow(root: int, panel: Panel, controller: Controller, depth: int) -> list[Node]:
-    """The nodes worth verifying, no more than `depth` below the root. A parent comes before its children."""
+    """The nodes that may be worth verifying, likeliest first, and no more than `depth` below the root."""
     nodes = [Node(root)]
     frontier: list[tuple[float, int, int]] = []
     while True:
@@ -31,11 +36,22 @@ def grow(root: int, panel: Panel, controller: Controller, depth: int) -> list[No
             for token, probability in node.ballot.probabilities.items():
                 heapq.heappush(frontier, (-node.probability * probability, len(nodes) - 1, token))
         if not frontier or -frontier[0][0] <= least:
-            return _likeliest_path_first(nodes[: controller.best_size([node.probability for node in nodes])])
+            return nodes
         negated, index, token = heapq.heappop(frontier)
         parent = nodes[index]
         assert parent.ballot
         nodes.append(Node(token, index, (*parent.path, token), -negated, parent.ballot.backers(token)))
+
+
+def trim(trees: list[list[Node]], controller: Controller) -> list[list[Node]]:
+    """The part of each tree that is worth verifying. A parent comes before its children."""
+    drafts = sorted(
+        (-node.probability * _DISCOUNT**rank, number)
+        for number, nodes in enumerate(trees)
+        for rank, node in enumerate(nodes[1:])
+    )
+    owners = [number for _, number in drafts[: controller.best_size([-negated for negated, _ in drafts]) - 1]]
+    return [_likeliest_path_first(nodes[: 1 + owners.count(number)]) for number, nodes in enumerate(trees)]
 
 
 def _likeliest_path_first(nodes: list[Node]) -> list[Node]:

@@ -10,7 +10,7 @@ from infopt.runtime.speculation.controller import Controller
 from infopt.runtime.speculation.costs import SIZES, StepCosts
 from infopt.runtime.speculation.drafter import Drafter
 from infopt.runtime.speculation.panel import Panel
-from infopt.runtime.speculation.tree import grow
+from infopt.runtime.speculation.tree import grow, trim
 
 RIGHT, WRONG = 1, 2
 
@@ -46,8 +46,8 @@ class Simulation(Drafter):
         tokens, start = 0, self.clock
         for _ in range(steps):
             began = self.clock
-            self.panel.begin([], None, 0, self.horizon)
-            nodes = grow(0, self.panel, self.controller, depth=99)
+            self.panel.begin([], None, 0, self.horizon, is_alone=True)
+            (nodes,) = trim([grow(0, self.panel, self.controller, depth=99)], self.controller)
             for taken, node in enumerate(nodes, 1):  # noqa: B007
                 outcome = RIGHT if self.rng.random() < accuracy else WRONG
                 if node.ballot:

@@ -26,7 +26,7 @@ def test_recycling_prefers_the_longest_context_and_averages():
     drafter = Recycling()
     for tokens, prediction in (([1, 2, 3], [(7, 1.0)]), ([9, 9, 3], [(8, 0.9), (7, 0.1)]), ([8, 8, 3], [(8, 1.0)])):
         drafter.begin(tokens, None, 0)
-        drafter.observe([()], [prediction])
+        drafter.observe(tokens, 0, {(): prediction})
     drafter.begin([1], None, 0)
     assert [token for token, _ in drafter.guess((2, 3))] == [7, 7, 8, 7]
 
@@ -34,7 +34,7 @@ def test_recycling_prefers_the_longest_context_and_averages():
 def test_recycling_keeps_a_bounded_number_of_recent_contexts(monkeypatch):
     monkeypatch.setattr(recycling, "MAX_CONTEXTS", 30)
     drafter = Recycling()
-    drafter.observe([(n, n, n) for n in range(100)], [[(5, 1.0)]] * 100)
+    drafter.observe([], 0, {(n, n, n): [(5, 1.0)] for n in range(100)})
     assert [n for n in range(100) if drafter.guess((n,))] == list(range(90, 100))
 
 
@@ -43,7 +43,7 @@ def test_echo_offers_what_followed_the_rejected_siblings_of_the_chosen_token():
     tree = {(): 2, (2,): 3, (2, 7): 70, (2, 7, 70): 71, (2, 8): 80, (9,): 90, (9, 90): 91}
     for sequence, expected in ((tokens, [[70, 80], [71], []]), ([1, 2, 3, 2, 3], [[], [], []])):
         drafter.begin(tokens, None, 0)
-        drafter.observe(list(tree), [[(token, 1.0)] for token in tree.values()])
+        drafter.observe(tokens, 0, {path: [(token, 1.0)] for path, token in tree.items()})
         tokens += [2, 3]
         drafter.begin(sequence, None, 0)
         assert [[token for token, _ in drafter.guess(path)] for path in [(), (70,), (90,)]] == expected

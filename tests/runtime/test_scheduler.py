@@ -1,0 +1,172 @@
+"""Many requests at once. The oracle is the source model, or the same request alone on a fresh cache."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import infopt
+from infopt.errors import NumericalError, UsageError
+from infopt.runtime.executor import shared_length
+from infopt.runtime.speculation.controller import Controller
+from infopt.runtime.speculation.costs import SIZES
+from tests.conftest import BACKENDS
+from tests.tiny import random_ids, source_greedy, tiny_model
+
+SAMPLINGS = [
+    {},
+    {"temperature": 1, "top_k": 5},
+    {"temperature": 0.7, "top_p": 0.9},
+    {"repetition_penalty": 1.5},
+    {"logprobs": 2},
+    {"speculate": False},
+]
+
+
+def random_requests(seed, count):
+    """Prompts that share prefixes of every length, and repeat themselves so that there is something to draft."""
+    rng, stems = random.Random(seed), [random_ids(12, stem) * 12 for stem in range(3)]
+    for number in range(count):
+        prompt = rng.choice(stems)[: rng.randint(1, 140)] + random_ids(4, number)[: rng.randint(0, 4)]
+        yield prompt, {"max_new_tokens": rng.randint(1, 70), "seed": number, **rng.choice(SAMPLINGS)}
+
+
+def alone(model, prompt, options):
+    model.reset()
+    return model.generate(prompt, **options | {"speculate": False}).token_ids
+
+
+def spy_on_steps(model, monkeypatch):
+    steps, step = [], model._executor.step
+    monkeypatch.setattr(model._executor, "step", lambda spans, *rest: steps.append(spans) or step(spans, *rest))
+    return steps
+
+
+@pytest.fixture
+def eager_drafts(monkeypatch):
+    """Every guess is verified, however unlikely."""
+    monkeypatch.setattr(Controller, "least_probability", lambda self, size: 0 if size < 5 else 1)
+    monkeypatch.setattr(Controller, "best_size", lambda self, drafts: max(x for x in SIZES if x <= len(drafts) + 1))
+
+
+@pytest.fixture(scope="module")
+def budgeted(source_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("budgeted") / "tiny"
+    passes = "quantize:method=rtn,compress-kv:tokens=64"
+    infopt.optimize(source_folder, passes, calibration=[random_ids(40)]).save(folder)
+    return folder
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("kind", "entries"), [("artifact", None), ("artifact", 450), ("budgeted", None), ("budgeted", 200)]
+)
+def test_output_does_not_depend_on_neighbours_and_memory_is_bounded(request, kind, entries, seed, eager_drafts):
+    reference, rng = infopt.load(folder := request.getfixturevalue(kind)), random.Random(seed)
+    model = infopt.load(folder, cache_memory=entries and entries * reference._executor.entry_bytes)
+    scheduler, coming, started, held = model._scheduler, list(random_requests(seed, 40)), [], 0
+    while coming or scheduler.waiting or scheduler.slots.running:
+        while coming and rng.random() < (0.4 if len(coming) > 15 else 0.05):
+            prompt, options = coming.pop()
+            started.append((each := model._request(prompt, **options), prompt, options))
+            scheduler.submit(each)
+        if started and rng.random() < 0.02:
+            scheduler.release(started.pop(rng.randrange(len(started)))[0])
+        scheduler.step()
+        held = max(held, model._executor.held_entries())
+    for each, prompt, options in started:
+        assert each.result().token_ids == alone(reference, prompt, options)
+    assert sum(each.result().stats.cached_tokens for each, *_ in started) > 0
+    assert any(each.drafting.accepted for each, *_ in started)
+    # The bound counts entries, and a sequence's last page may be part empty.
+    assert held <= entries + 64 if entries else held > 450
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_request_that_loses_its_slot_still_finishes(artifact, llama, backend, monkeypatch):
+    size = infopt.load(artifact, backend=backend)._executor.entry_bytes
+    model, prompts = infopt.load(artifact, backend=backend, cache_memory=300 * size), [random_ids(9, n) for n in (1, 2)]
+    steps = spy_on_steps(model, monkeypatch)
+    results = model.generate_batch(prompts, 200, ignore_eos=True, speculate=False)
+    assert [each.token_ids for each in results] == [source_greedy(llama, prompt, 200) for prompt in prompts]
+    assert len(steps[0]) == 2 and max(len(span.tokens) for spans in steps for span in spans) > 60
+
+
+def test_less_memory_than_a_context_shortens_the_context(artifact, model):
+    small = infopt.load(artifact, cache_memory=f"{50 * model._executor.entry_bytes / 1024} KiB")
+    assert len(small.generate(random_ids(40), ignore_eos=True).token_ids) == 10
+    for memory, message in ((100, "at least"), ("lots", "like '4GiB'")):
+        with pytest.raises(UsageError, match=message):
+            infopt.load(artifact, cache_memory=memory)
+
+
+def test_a_long_prompt_is_read_between_decode_steps(model, monkeypatch):
+    stream = model.stream("one", 100, ignore_eos=True, speculate=False)
+    next(stream)
+    steps = spy_on_steps(model, monkeypatch)
+    model.generate(random_ids(200), 1)
+    assert [[len(span.tokens) for span in spans] for spans in steps] == [[1, 63], [1, 63], [1, 63], [1, 11]]
+
+
+def test_drafts_are_shared_by_a_small_batch_and_stop_in_a_large_one(model, cheap_steps, monkeypatch):
+    steps = spy_on_steps(model, monkeypatch)
+    for count in (3, 12):
+        model.generate_batch([random_ids(5, seed) * 6 for seed in range(count)], 40, ignore_eos=True)
+    decoding = [spans for spans in steps if all(span.prompt <= 0 for span in spans)]
+    assert any(sum(len(span.tokens) > 1 for span in spans) > 1 for spans in decoding)
+    assert max(sum(len(span.tokens) - 1 for span in spans) for spans in decoding) <= 15
+    assert {len(span.tokens) for spans in decoding if len(spans) > 8 for span in spans} == {1}
+
+
+def test_samples_read_their_prompt_once(model, monkeypatch):
+    steps, options = spy_on_steps(model, monkeypatch), {"temperature": 1, "seed": 4, "ignore_eos": True}
+    samples = model.generate(prompt := random_ids(100), 8, n=5, **options)
+    assert sum(min(span.prompt, len(span.tokens)) for spans in steps for span in spans if span.prompt > 0) == 104
+    assert len({tuple(each.token_ids) for each in samples}) == 5
+    assert samples[0].token_ids == model.generate(prompt, 8, **options).token_ids
+    with pytest.raises(UsageError, match="n must be"):
+        model.generate(prompt, n=0)
+
+
+def test_a_batch_is_ordered_so_that_prefixes_are_read_once(artifact, model):
+    small = infopt.load(artifact, cache_memory=256 * model._executor.entry_bytes)
+    prompts = [[*random_ids(150, number % 4), 10 + number] for number in range(24)]
+    assert sum(each.stats.cached_tokens for each in small.generate_batch(prompts, 2)) == 20 * 150
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_several_conversations_keep_their_prefixes(artifact, llama, backend):
+    model, prompts = infopt.load(artifact, backend=backend), [random_ids(50, seed) for seed in range(2)]
+    for prompt in prompts:
+        model.generate(prompt, 1)
+    for prompt in prompts:
+        out = model.generate(longer := [*prompt[:40], 7, 8], 4, ignore_eos=True)
+        assert (out.stats.cached_tokens, out.token_ids) == (40, source_greedy(llama, longer, 4))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_request_that_overflows_fails_alone(backend):
+    source = tiny_model(tie_word_embeddings=False)
+    model_input = source.get_input_embeddings().weight.data
+    expected = source_greedy(source, [5, 6], 10)
+    model_input[poison := next(token for token in range(7, 300) if token not in expected)] = torch.nan
+    model = infopt.optimize(source, "none", backend=backend)
+    with model._submitted([sound := model._request([5, 6], max_new_tokens=10, ignore_eos=True)]):
+        with pytest.raises(NumericalError):
+            model.generate([5, poison])
+        model._finish(sound)
+    assert sound.result().token_ids == expected
+
+
+def test_logprobs_are_the_sources(model, llama):
+    out = model.generate(prompt := random_ids(9), 6, logprobs=3, temperature=2, seed=0, ignore_eos=True)
+    expected = llama(torch.tensor([prompt + out.token_ids])).logits[0, 8:-1].log_softmax(-1).detach()
+    for token, found, row in zip(out.token_ids, out.logprobs, expected, strict=True):
+        assert (found.token_id, list(found.top)) == (token, row.topk(3).indices.tolist())
+        np.testing.assert_allclose([found.logprob, *found.top.values()], [row[token], *row.topk(3).values], atol=1e-4)
+
+
+def test_shared_length_finds_the_first_difference():
+    for same in range(70):
+        assert shared_length([1] * same + [2] * 9, [1] * same + [3] * 5, 60) == min(same, 60)
