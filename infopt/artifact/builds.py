@@ -3,19 +3,17 @@
 import inspect
 import logging
 import os
-import tempfile
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock
 from pydantic import BaseModel
 
 from infopt import plugins
 from infopt.artifact.folder import BUILDS, STAMP, Artifact
 from infopt.artifact.manifest import Checksum, damaged
-from infopt.artifact.staging import staged
+from infopt.artifact.staging import lock_for, staged
 from infopt.backend import Backend, Sample
 from infopt.cache import cache_folder, code_digest, content_key
 from infopt.errors import ArtifactError
@@ -60,15 +58,11 @@ def current_build(artifact: Artifact, backend: Backend, rebuild: bool = False) -
     is_writable = all(os.access(folder, os.W_OK) for folder in (artifact.folder, own.parent) if folder.exists())
     # What a link leads to is not ours to replace.
     destination = own if is_writable and own.resolve() == own else cached
-    with _lock(destination):
+    with lock_for(destination):
         if rebuild or _unusable(destination, wanted):  # Another process may have just made it.
             _log.warning("Building for %s in %s, since %s.", backend.label, destination, reason)
             _build_again(artifact, backend, destination)
     return destination
-
-
-def _lock(folder: Path) -> FileLock:
-    return FileLock(Path(tempfile.gettempdir()) / f"infopt-{content_key([str(folder)])[:32]}.lock", mode=0o666)
 
 
 def _build_again(artifact: Artifact, backend: Backend, destination: Path) -> None:

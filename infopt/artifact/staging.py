@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock
+
+from infopt.cache import content_key
 from infopt.errors import ArtifactError
 
 
@@ -49,3 +52,8 @@ def _flush(folder: Path) -> None:
         if path.is_file():
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
+
+
+def lock_for(path: Path) -> FileLock:
+    """Among this machine's processes. Its file lies elsewhere, so that nothing is left beside `path`."""
+    return FileLock(Path(tempfile.gettempdir()) / f"infopt-{content_key([str(path)])[:32]}.lock", mode=0o666)

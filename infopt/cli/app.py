@@ -4,7 +4,7 @@ import logging
 
 import typer
 
-from infopt.cli import compiling, exporting, measuring, running
+from infopt.cli import compiling, exporting, measuring, running, serving
 from infopt.cli.display import NoticeHandler
 from infopt.version import VERSION
 
@@ -12,6 +12,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command("compile")(compiling.compile_model)
 app.command("run")(running.run)
 app.command("chat")(running.chat)
+app.command("serve")(serving.serve)
+app.command("batch")(serving.batch)
 app.command("bench")(measuring.bench)
 app.command("eval")(measuring.evaluate)
 app.command("export")(exporting.export)

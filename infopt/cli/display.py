@@ -27,10 +27,14 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON
 Threads = Annotated[int | None, typer.Option(help="Threads to use. [default: every CPU this process may run on]")]
 Device = Annotated[str, typer.Option(help="Where the model runs: cpu or cuda.")]
 
+CacheMemory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="The most for the key-value cache. [default: 1GiB, or one context]")
+]
+
 
 class NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"note: {record.getMessage()}", file=sys.stderr)
+        print(f"note: {self.format(record)}", file=sys.stderr)
 
 
 class Bars(Progress):

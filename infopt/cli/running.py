@@ -53,7 +53,7 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Answer one prompt, through the model's chat template if it has one."""
-    options = _generation_options(context)
+    options = generation_options(context)
     text = _read_stdin() if prompt is None else prompt
     if not (text if raw else text.strip()):
         raise UsageError("The prompt is empty. Give it as an argument or on standard input.")
@@ -89,7 +89,7 @@ def chat(
     rebuild: Rebuild = False,
 ) -> None:
     """Talk with a model, a line at a time. /reset starts again, and /exit or Ctrl-D leaves."""
-    options = _generation_options(context)
+    options = generation_options(context)
     model = load(folder, threads=threads, backend=backend, device=device, rebuild=rebuild, draft=draft)
     if not model._require_tokenizer("A chat").has_chat_template:
         raise UsageError("This model has no chat template. Use `infopt run` to continue a text.")
@@ -108,7 +108,7 @@ def chat(
             messages += [question, {"role": "assistant", "content": answer.text}]
 
 
-def _generation_options(context: Context) -> dict[str, Any]:
+def generation_options(context: Context) -> dict[str, Any]:
     """The flags that are options of `generate`, checked before the model is loaded."""
     known = GenerationOptions.model_fields
     options = {name: value for name, value in context.params.items() if name in known and value not in (None, ())}

@@ -1,0 +1,126 @@
+"""Reads a job's input. A row's faults are found only when it is answered, so that it gets an error row."""
+
+import json
+import logging
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from infopt.cache import content_key
+from infopt.errors import UsageError
+from infopt.files import decode, plain, read_bytes
+from infopt.serve.protocol import ROUTES, ApiError, Body, ChatBody, CompletionBody, Json, parse_json
+
+_log = logging.getLogger("infopt")
+
+MAX_FILE_BYTES = 256 * 2**20
+_KNOWN = {"id", "custom_id", "max_new_tokens", *ChatBody.model_fields, *CompletionBody.model_fields}
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that an answer depends on besides its row."""
+
+    model_name: str = field(repr=False)
+    model_digest: str
+    defaults: Json
+    as_chat: bool
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    key: str
+    """Stands for the row and the settings."""
+    text: str
+
+    def fields(self) -> Json:
+        if _UNDECODED.search(self.text):
+            raise ApiError(400, "This line is not UTF-8, as the rest of the file is.", "invalid_json")
+        found = parse_json(self.text)
+        if not isinstance(found, dict | str):
+            raise ApiError(400, "A row must be a JSON object with 'prompt' or 'messages', or a string.")
+        return found if isinstance(found, dict) else {"prompt": found}
+
+
+def is_openai(fields: Json) -> bool:
+    """Whether the row is in the format of OpenAI's Batch API."""
+    return "body" in fields and "url" in fields
+
+
+def extras(fields: Json) -> Json:
+    return {} if is_openai(fields) else {name: value for name, value in fields.items() if name not in _KNOWN}
+
+
+def body_of(fields: Json, as_chat: bool) -> Body:
+    if is_openai(fields):
+        if (kind := ROUTES.get(str(fields["url"]))) is None:
+            raise ApiError(400, f"The url must be {' or '.join(ROUTES)}.", "invalid_url", "url")
+        return kind.parse(fields["body"])
+    given = {
+        name: value for name, value in fields.items() if name in _KNOWN - {"id", "custom_id"} and value is not None
+    }
+    if "max_new_tokens" in given:
+        given["max_tokens"] = given.pop("max_new_tokens")
+    if ("prompt" in given) == ("messages" in given):
+        raise ApiError(400, "A row needs either 'prompt' or 'messages'.", "invalid_value", "prompt")
+    if as_chat and isinstance(given.get("prompt"), str) and given["prompt"].strip():
+        given["messages"] = [{"role": "user", "content": given.pop("prompt")}]
+    if "messages" in given and type(count := given.get("logprobs")) is int:
+        given |= {"logprobs": True, "top_logprobs": count}
+    return (ChatBody if "messages" in given else CompletionBody).parse(given)
+
+
+def read_rows(path: Path, settings: Settings) -> list[Row]:
+    """A row for each line that is not blank, or for each item of a JSON array."""
+    lines, salt = (text := _read_text(path)).split("\n"), repr(settings)
+    if text.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            lines = list(map(json.dumps, json.loads(text)))
+    rows = [
+        Row(number, content_key([salt, _canonical(row)])[:16], row)
+        for number, line in enumerate(lines, 1)
+        if (row := line.strip().lstrip("\ufeff"))
+    ]
+    if not rows:
+        raise UsageError(f"{path} has no rows.")
+    return rows
+
+
+def by_prefix(rows: list[Row]) -> list[Row]:
+    """In the order of their prompts, so that those with a common prefix run while it is cached."""
+    unknown: set[str] = set()
+
+    def prompt(row: Row) -> str:
+        try:
+            unknown.update(extras(fields := row.fields()))
+        except ApiError:
+            return ""
+        body: Any = fields["body"] if is_openai(fields) and isinstance(fields["body"], dict) else fields
+        return json.dumps(body.get("messages") or body.get("prompt"), sort_keys=True)
+
+    ordered = sorted(rows, key=prompt)
+    if unknown:
+        _log.warning("These fields are not options, and are copied to 'extra': %s.", ", ".join(sorted(unknown)[:10]))
+    return ordered
+
+
+def _canonical(row: str) -> str:
+    """The same however the row was spaced and escaped."""
+    try:
+        return json.dumps(json.loads(row), sort_keys=True)
+    except (ValueError, RecursionError):
+        return ascii(row)
+
+
+def _read_text(path: Path) -> str:
+    """A few damaged lines in a UTF-8 file are not taken to mean that all of it has another encoding."""
+    data = read_bytes(path, "input", MAX_FILE_BYTES)
+    text = data.decode(errors="surrogateescape")
+    decoded, in_ascii = (len(data.decode(encoding, errors="ignore")) for encoding in ("utf-8", "ascii"))
+    if b"\0" in data[:64] or len(text) - decoded > decoded - in_ascii:
+        return decode(data, f"input {path}", MAX_FILE_BYTES)
+    return plain(text)

@@ -1,0 +1,146 @@
+"""The commands for many requests: a server, and a bulk job."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Context, Option
+
+from infopt import bulk, cluster
+from infopt.artifact.folder import TOKENIZER
+from infopt.artifact.manifest import Manifest
+from infopt.bulk.answers import answer
+from infopt.bulk.rows import Row, Settings
+from infopt.cache import content_key
+from infopt.cli import running
+from infopt.cli.display import Backend, Bars, CacheMemory, Device, Draft, Folder, JsonFlag, Rebuild, Threads, print_json
+from infopt.errors import UsageError
+from infopt.files import user_path
+from infopt.loading import load, parse_memory
+from infopt.serve.engine import Engine, LocalEngine
+
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster. 'local' starts one here.")]
+Replicas = Annotated[int | None, Option(min=1, help="With --ray, copies of the model. [default: one for each node]")]
+
+
+def serve(
+    context: Context,
+    folder: Folder,
+    host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar="INFOPT_API_KEY", show_envvar=True, help="Require this key.")] = None,
+    name: Annotated[str | None, Option(help="The model's name in replies. [default: the folder's]")] = None,
+    max_requests: Annotated[int, Option(min=1, help="Sequences running or waiting, past which comes 429.")] = 256,
+    cache_memory: CacheMemory = None,
+    ray: Ray = None,
+    replicas: Replicas = None,
+    draft: Draft = None,
+    threads: Threads = None,
+    backend: Backend = "auto",
+    device: Device = "cpu",
+    rebuild: Rebuild = False,
+) -> None:
+    """Serve a model over OpenAI's API. SIGTERM or Ctrl-C lets running requests finish."""
+    if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
+        raise UsageError("Serving needs more packages. Run `pip install 'infopt[serve]'`.")
+    from infopt.serve import app, server
+
+    if api_key is not None and not api_key.strip():
+        raise UsageError("The API key is empty. Give one, or leave --api-key out.")
+    _checked_manifest(context)
+    settings = app.Settings(name or _model_name(folder), api_key and api_key.strip(), max_requests)
+    with ExitStack() as stack:
+        listener = stack.enter_context(server.bind(host, port))
+        engine: Engine
+        if ray:
+            shipment, layout = _ship(context, stack)
+            from infopt.cluster.serving import deploy
+
+            engine = stack.enter_context(deploy(shipment, layout, max_requests))
+        else:
+            engine = stack.enter_context(closing(LocalEngine(load(folder, **_load_options(context)))))
+        if not api_key and not server.is_loopback(listener):
+            print("note: Anyone who can reach this port can use the model. Consider --api-key.", file=sys.stderr)
+        server.Server(engine, settings).run([listener])
+
+
+def batch(
+    context: Context,
+    folder: Folder,
+    source: Annotated[Path, Argument(metavar="IN.jsonl", help="Rows with 'prompt' or 'messages', and any options.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="OUT.jsonl", help="If it exists, the job resumes.")],
+    chat: Annotated[bool, Option("--chat", help="Take each 'prompt' as a user's message, not as raw text.")] = False,
+    max_new_tokens: running.MaxNewTokens = 128,
+    temperature: running.Temperature = None,
+    top_k: running.TopK = None,
+    top_p: running.TopP = None,
+    min_p: running.MinP = None,
+    top_n_sigma: running.TopNSigma = None,
+    repetition_penalty: running.Penalty = None,
+    seed: running.Seed = None,
+    stop: running.Stop = None,
+    cache_memory: CacheMemory = None,
+    ray: Ray = None,
+    replicas: Replicas = None,
+    draft: Draft = None,
+    threads: Threads = None,
+    backend: Backend = "auto",
+    device: Device = "cpu",
+    rebuild: Rebuild = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Answer a file of prompts. The sampling flags are for rows that do not give their own."""
+    defaults, manifest = dict(sorted(running.generation_options(context).items())), _checked_manifest(context)
+    digest = content_key([manifest.model_dump_json(include={"files", "generation", "special_tokens"})])
+    settings = Settings(_model_name(folder), digest, defaults, chat)
+
+    with ExitStack() as stack:
+
+        def answers(rows: list[Row]) -> Iterator[str]:
+            if not ray:
+                return answer(load(folder, **_load_options(context)), rows, settings)
+            shipment, layout = _ship(context, stack)
+            from infopt.cluster.batching import answer_on_ray
+
+            return stack.enter_context(closing(answer_on_ray(shipment, layout, rows, settings)))
+
+        summary = bulk.run_job(source, output, settings, answers, Bars())
+    if as_json:
+        print_json(summary)
+    else:
+        print(f"{summary.rows:,} rows are in {output}, {summary.failed:,} of them errors.")
+
+
+def _checked_manifest(context: Context) -> Manifest:
+    """Makes the checks that need no model."""
+    given = context.params
+    if given["replicas"] and not given["ray"]:
+        raise UsageError("--replicas needs --ray. `--ray local` starts a cluster on this machine.")
+    if given["threads"] is not None and given["threads"] < 1:
+        raise UsageError(f"--threads must be 1 or more, not {given['threads']}.")
+    if given["cache_memory"] is not None:
+        parse_memory(given["cache_memory"])
+    manifest = Manifest.read(user_path(given["folder"]))
+    if TOKENIZER not in manifest.files:
+        raise UsageError(f"{given['folder']} has no tokenizer, so it cannot answer in text.")
+    return manifest
+
+
+def _model_name(folder: Path) -> str:
+    return user_path(folder).resolve().name
+
+
+def _load_options(context: Context) -> dict[str, Any]:
+    return {name: context.params[name] for name in ("draft", "threads", "backend", "device", "rebuild", "cache_memory")}
+
+
+def _ship(context: Context, stack: ExitStack) -> tuple[Any, cluster.Layout]:
+    given = context.params
+    layout = stack.enter_context(cluster.connect(given["ray"], given["replicas"], given["threads"], given["device"]))
+    from infopt.cluster.shipment import Shipment
+
+    options: dict[str, Any] = _load_options(context) | {"threads": layout.threads}
+    return Shipment(given["folder"], **options), layout

@@ -1,0 +1,132 @@
+"""`infopt batch`. The oracle is `generate`."""
+
+import json
+import random
+
+import pytest
+
+from infopt.artifact.staging import lock_for
+from infopt.bulk import rows as rows_module
+from infopt.cli.app import app
+from infopt.errors import UsageError
+from tests.serve.servers import command, wait_until
+
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture
+def job(artifact, tmp_path, capsys):
+    """Runs the command on rows or on a file's bytes, and returns the output's rows."""
+
+    def run(rows, *flags, output=tmp_path / "out.jsonl"):
+        data = rows if isinstance(rows, bytes) else "".join(json.dumps(row) + "\n" for row in rows).encode()
+        (tmp_path / "in.jsonl").write_bytes(data)
+        words = ["batch", artifact, tmp_path / "in.jsonl", "-o", output, "--max-new-tokens", 8, "--json", *flags]
+        app(list(map(str, words)), standalone_mode=False)
+        run.summary = json.loads(capsys.readouterr().out)
+        return [json.loads(line) for line in output.read_text("utf-8").splitlines()]
+
+    run.output = tmp_path / "out.jsonl"
+    return run
+
+
+def test_rows_of_every_kind_come_out_in_order(job, model, caplog):
+    found = job(
+        [
+            {"id": 7, "prompt": "zebra", "label": "a\u2028\ud800"},
+            {"messages": CHAT, "max_tokens": 3, "logprobs": 2},
+            "apple",
+            {"prompt": "Hi", "n": 2, "temperature": 1, "seed": 5, "max_new_tokens": 12},
+            {
+                "custom_id": "x",
+                "method": "POST",
+                "url": "/v1/chat/completions",
+                "body": {"model": "m", "messages": CHAT},
+            },
+        ]
+    )
+    assert [row["line"] for row in found] == [1, 2, 3, 4, 5]
+    assert (found[0]["id"], found[0]["extra"], found[0]["text"]) == (
+        7,
+        {"label": "a\u2028\ud800"},
+        model.generate("zebra", 8).text,
+    )
+    assert "label" in caplog.text
+    assert [x["logprob"] for x in found[1]["logprobs"]] == [
+        x.logprob for x in model.generate(CHAT, 3, logprobs=0).logprobs
+    ]
+    assert found[2]["text"] == model.generate("apple", 8).text
+    assert [x["text"] for x in found[3]["choices"]] == [
+        x.text for x in model.generate("Hi", 12, n=2, temperature=1, seed=5)
+    ]
+    assert found[4]["response"]["body"]["choices"][0]["message"]["content"] == model.generate(CHAT, 8).text
+
+
+def test_chat_makes_a_prompt_a_message(job, model):
+    assert job(["Hello"], "--chat")[0]["text"] == model.generate(CHAT, 8).text
+
+
+def test_a_bad_row_gets_an_error_row_and_can_be_mended(job):
+    bad = [b"{", b"5", b"{}", b'{"prompt": ""}', b'{"prompt": "a", "top_p": 2}', b'"\xff"', b'"%s"' % (b"x " * 999)]
+    found = job(b"\n".join([*bad, '"naïve"'.encode()]))
+    assert ["error" in row for row in found] == [True] * 7 + [False]
+    assert job.summary == {"rows": 8, "resumed": 0, "failed": 7}
+    assert [row["line"] for row in job(["mended", "naïve"])] == [1, 2]
+    assert job.summary == {"rows": 2, "resumed": 1, "failed": 0}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252", "array"])
+def test_a_file_as_people_save_it_reads_like_a_clean_one(job, model, encoding):
+    prompts = ["Où est le café, s'il vous plaît ?", "Voilà une très belle journée d'été."]
+    rows = [{"prompt": prompt} for prompt in prompts]
+    text = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    found = job(json.dumps(rows, indent=2).encode() if encoding == "array" else text.encode(encoding))
+    assert [row["text"] for row in found] == [model.generate(prompt, 8).text for prompt in prompts]
+
+
+def test_an_output_cut_anywhere_is_completed(job):
+    rows = ["same", "other", "same", {"prompt": "🙂", "id": "🙂"}]
+    expected, whole = [(row["line"], row["text"]) for row in job(rows)], job.output.read_bytes()
+    for cut in [0, 3, len(whole) - 1, *random.Random(0).sample(range(len(whole)), 8)]:
+        job.output.write_bytes(whole[:cut])
+        assert [(row["line"], row["text"]) for row in job(rows)] == expected
+        assert job.summary["resumed"] == whole[: cut + 1].count(b"\n")
+
+
+def test_a_killed_job_resumes_with_no_row_lost_or_doubled(job, artifact, model, tmp_path):
+    rows = [{"id": number, "prompt": f"{number % 7} {number}", "max_tokens": 40} for number in range(600)]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with command("batch", artifact, tmp_path / "in.jsonl", "-o", job.output, "--max-new-tokens", 8) as process:
+        wait_until(lambda: job.output.exists() and job.output.read_bytes().count(b"\n") > 3)
+        process.kill()
+    found = job(rows)
+    assert 3 < job.summary["resumed"] < 600 and [row["id"] for row in found] == list(range(600))
+    assert [row["text"] for row in found] == [out.text for out in model.generate_batch([x["prompt"] for x in rows], 40)]
+
+
+def test_an_output_that_is_not_this_jobs_is_left_alone(job, tmp_path):
+    job(["one"])
+    answers = job.output.read_bytes()
+    cases = [
+        (answers, ["two"], []),
+        (answers, ["one"], ["--seed", 1]),
+        (b"notes", ["one"], []),
+        (b'{"line": 1}', ["one"], []),
+    ]
+    for content, rows, flags in cases:
+        job.output.write_bytes(content)
+        with pytest.raises(UsageError, match="hoose another output"):
+            job(rows, *flags)
+        assert job.output.read_bytes() == content
+    with pytest.raises(UsageError, match="cannot be the input"):
+        job(["one"], output=tmp_path / "in.jsonl")
+    with lock_for(job.output.resolve()), pytest.raises(UsageError, match="Another"):
+        job(["one"])
+
+
+def test_an_empty_or_oversized_input_is_refused(job, monkeypatch):
+    monkeypatch.setattr(rows_module, "MAX_FILE_BYTES", 20)
+    for data, message in ((b"\n \n", "no rows"), (b"x" * 21, "limit")):
+        with pytest.raises(UsageError, match=message):
+            job(data)
+    assert not job.output.exists()
