@@ -196,6 +196,42 @@ class LlamaCpp(Engine):
         return np.ctypeslib.as_array(self._api.llama_get_logits(self._llama.ctx), (last, self._llama.n_vocab()))
 
 
+class BatchedLlamaCpp:
+    """Several sequences in one context, each decoded greedily."""
+
+    def __init__(self, engine: LlamaCpp, sequences: int, length: int, flash: bool, unified: bool) -> None:
+        self._engine, self._api = engine, engine._api
+        settings = self._api.llama_context_default_params()
+        settings.n_ctx, settings.n_seq_max, settings.kv_unified = sequences * length, sequences, unified
+        settings.n_threads = settings.n_threads_batch = engine._llama.n_threads
+        settings.flash_attn_type = int(flash)
+        self._context = self._api.llama_init_from_model(engine._llama.model, settings)
+        self._batch = self._api.llama_batch_init(sequences * length, 0, 1)
+
+    def generate(self, prompts: list[list[int]], count: int, cached: bool) -> None:
+        """With `cached`, the last call had the same prompts, and only their last tokens are read again."""
+        starts = [len(prompt) - 1 if cached else 0 for prompt in prompts]
+        for sequence, start in enumerate(starts):
+            self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._context), sequence, start, -1)
+        chosen = self._feed(starts, [prompt[start:] for prompt, start in zip(prompts, starts, strict=True)])
+        for step in range(count - 1):
+            chosen = self._feed([len(prompt) + step for prompt in prompts], [[token] for token in chosen])
+
+    def _feed(self, starts: list[int], runs: list[list[int]]) -> list[int]:
+        batch, index = self._batch, 0
+        for sequence, (start, run) in enumerate(zip(starts, runs, strict=True)):
+            for position, token in enumerate(run, start):
+                batch.token[index], batch.pos[index], batch.logits[index] = token, position, False
+                batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
+                index += 1
+            batch.logits[index - 1] = True
+        batch.n_tokens = index
+        if self._api.llama_decode(self._context, batch):
+            raise RuntimeError("llama_decode failed")
+        shape = (len(runs), self._engine._llama.n_vocab())
+        return np.ctypeslib.as_array(self._api.llama_get_logits(self._context), shape).argmax(1).tolist()
+
+
 def _look_up(tokens: list[int], lookup: Lookup) -> list[int]:
     """llama.cpp's n-gram drafters are not in its C API. This one takes the latest match, in negligible time."""
     text = "".join(map(chr, tokens))

@@ -1,5 +1,6 @@
 """Measures how far a compiled model's predictions are from its source's."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,9 @@ from infopt.model import Model
 from infopt.progress import Progress
 from infopt.torch_threads import torch_threads
 
-WINDOW_TOKENS = 512
+_log = logging.getLogger("infopt")
+
+WINDOW_TOKENS, _LONGEST_WINDOW = 512, 4096
 _CHARACTERS_PER_TOKEN = 32
 """No more of a long text is tokenized than the windows would take at this rate."""
 
@@ -46,12 +49,16 @@ def evaluate(
 
     Args:
         reference: A Hub id, a folder or a loaded transformers model. The default is the artifact's source.
-        windows: The most windows of 512 tokens to score.
+        windows: The most windows of 512 tokens to score. Under a token budget they are twice the budget, up to 4,096.
     """
     if windows < 1:
         raise UsageError(f"windows must be 1 or more, not {windows}.")
-    ids = model._require_tokenizer("Evaluation").encode(text[: windows * WINDOW_TOKENS * _CHARACTERS_PER_TOKEN])
-    size = min(WINDOW_TOKENS, model.max_context, len(ids) - 1)
+    budget = model._executor.signature.token_budget
+    size = min(max(WINDOW_TOKENS, 2 * budget.tokens if budget else 0), _LONGEST_WINDOW)
+    ids = model._require_tokenizer("Evaluation").encode(text[: windows * size * _CHARACTERS_PER_TOKEN])
+    size = min(size, model.max_context, len(ids) - 1)
+    if budget and size <= budget.tokens:
+        _log.warning("Windows of %d tokens fit the cache's budget, so its evictions are not measured.", size)
     if size < 8:
         raise UsageError(f"The text has {len(ids)} tokens, too few to score. A few thousand give a steady figure.")
     source = model._artifact.manifest.source.name if reference is None else reference

@@ -27,7 +27,7 @@ def test_replicas_serve_from_their_own_build_and_on_loopback_alone(artifact, mod
 
         with ThreadPoolExecutor(8) as pool:
             assert list(pool.map(complete, "abcdefgh")) == [out.text for out in model.generate_batch([*"abcdefgh"], 20)]
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        with pytest.raises(openai.BadRequestError, match="has 300 tokens"):
             complete([5] * 300)
         assert api.metric("replicas") == REPLICAS
         assert list(Path(os.environ["INFOPT_CACHE"]).glob("builds/*/build/tvm/build.json"))
@@ -60,8 +60,8 @@ def test_a_job_on_ray_data_gives_what_generate_gives(artifact, model, tmp_path):
 
 def test_replicas_share_out_the_nodes():
     nodes = [{}, {"CPU": 8}, {"CPU": 16, "GPU": 1}]
-    assert _layout(nodes, None, None, 0, False) == Layout(2, 8, 0)
-    assert _layout(nodes, 4, None, 0, False) == Layout(4, 4, 0)
-    assert _layout(nodes, None, None, 1, False) == Layout(1, 16, 1)
+    assert _layout(nodes, None, None, 0, False) == Layout(2, 8, 0, False)
+    assert _layout(nodes, 4, None, 0, False) == Layout(4, 4, 0, False)
+    assert _layout(nodes, None, None, 1, False) == Layout(1, 16, 1, False)
     with pytest.raises(UsageError, match="room for 3 of 4"):
-        _layout(nodes, 4, 8, 0, False)
+        _layout(nodes, 4, 8, 0, True)

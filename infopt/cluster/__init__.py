@@ -26,6 +26,7 @@ class Layout:
     threads: int
     gpus: int
     """For each replica."""
+    is_local: bool
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def connect(address: str, replicas: int | None, threads: int | None, device: str
         raise UsageError(f"Cannot use the Ray cluster '{address}': {first_line(error)}") from error
     try:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        yield _layout(nodes, replicas, threads, gpus=int(device == "cuda"), can_grow=address != LOCAL)
+        yield _layout(nodes, replicas, threads, gpus=int(device == "cuda"), is_local=address == LOCAL)
     finally:
         ray.shutdown()
 
@@ -67,7 +68,7 @@ def _start_local() -> Any:
 
 
 def _layout(
-    nodes: list[dict[str, float]], replicas: int | None, threads: int | None, gpus: int, can_grow: bool
+    nodes: list[dict[str, float]], replicas: int | None, threads: int | None, gpus: int, is_local: bool
 ) -> Layout:
     nodes = [node for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus]
     replicas = replicas or max(len(nodes), 1)
@@ -76,7 +77,7 @@ def _layout(
     room = int(sum(min(node["CPU"] // threads, node["GPU"] if gpus else math.inf) for node in nodes))
     if room < replicas:
         shortage = f"The cluster has room for {room} of {replicas} replicas with {threads} threads each"
-        if not can_grow:
+        if is_local:
             raise UsageError(f"{shortage}. Lower --replicas or --threads.")
         _log.warning("%s, so this waits until it grows.", shortage)
-    return Layout(replicas, threads, gpus)
+    return Layout(replicas, threads, gpus, is_local)

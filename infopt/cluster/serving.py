@@ -1,6 +1,7 @@
 """Replicas of the engine on Ray Serve. The HTTP server stays in this process, so its routes and limits are the same."""
 
 import asyncio
+import importlib
 import logging
 import uuid
 from collections.abc import AsyncGenerator, Iterator
@@ -21,7 +22,9 @@ _ANSWER_SECONDS = 5
 
 
 class Replica:
-    def __init__(self, shipment: Shipment) -> None:
+    def __init__(self, shipment: Shipment, is_local: bool) -> None:
+        if is_local:
+            _listen_on_loopback()
         self._engine = LocalEngine(shipment.load())
 
     async def run(self, job: Job) -> AsyncGenerator[Update | ApiError, None]:
@@ -37,6 +40,13 @@ class Replica:
 
     async def check_health(self) -> None:
         await self._engine.load()
+
+
+def _listen_on_loopback() -> None:
+    """Once a replica has started, Ray Serve gives it a gRPC port on every interface, and has no setting for that."""
+    module: Any = importlib.import_module("ray.serve._private.replica")
+    add_port = module.add_port_to_grpc_server
+    module.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
 
 
 class _RayEngine:
@@ -81,7 +91,7 @@ def deploy(shipment: Shipment, layout: Layout, max_requests: int) -> Iterator[En
     serve.start(proxy_location="Disabled", logging_config=quiet)
     try:
         try:
-            handle = serve.run(deployment.bind(shipment), name=name, route_prefix=None)
+            handle = serve.run(deployment.bind(shipment, layout.is_local), name=name, route_prefix=None)
         except RuntimeError as error:
             raise InfoptError(f"The replicas did not start: {str(error).strip().splitlines()[-1]}") from error
         yield _RayEngine(handle)

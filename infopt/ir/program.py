@@ -79,7 +79,8 @@ class Program:
 
     def digest(self) -> str:
         """A hash of the graphs and of every weight's contents, for cache keys."""
-        structure = [f"{self.max_context} {self.token_budget} {name} {graph}" for name, graph in self.graphs.items()]
+        structure = [f"{self.max_context} {name} {graph}" for name, graph in self.graphs.items()]
+        structure += [repr(self.token_budget)] if self.token_budget else []
         shapes = [f"{name} {weight.shape} {weight.format}" for name, weight in self.weights.items()]
         return content_key(itertools.chain(structure, shapes, map(raw_bytes, self.tensors().values())))
 
