@@ -26,6 +26,7 @@ Prompt = str | Messages | Sequence[int]
 """Text that is used as it is, chat messages for the model's template, or token ids."""
 
 MAX_SAMPLES = 128
+_WAIT_SECONDS = 0.02
 _MOST_CHARACTERS_PER_TOKEN = 256
 """A text longer than the context could hold at this rate is refused without being tokenized."""
 
@@ -136,8 +137,8 @@ class Model:
         return [Request(ids, options, self._tokenizer, self.max_context, sample) for sample in range(samples)]
 
     def _finish(self, request: Request) -> None:
-        while not self._step(request):
-            pass
+        while not (request.has_left and request.finish_reason):
+            self._step(request)
 
     def _pieces(self, request: Request) -> Iterator[str]:
         sent = 0
@@ -150,25 +151,31 @@ class Model:
                     return
 
     def _step(self, request: Request) -> bool:
-        """Take a step unless another thread has finished `request`, and say whether it is finished now."""
-        with self._lock:
-            if not request.is_done:
-                self._scheduler.step()
-            if request.error:
-                raise request.error
-            return request.finish_reason is not None
+        """Take a step, or wait a moment while another thread does, and say whether `request` is finished.
+
+        The thread that is stepping tends to keep the lock, which is as well, since each has its own kernel threads.
+        """
+        if self._lock.acquire(timeout=_WAIT_SECONDS):
+            try:
+                if not request.has_left:
+                    self._scheduler.step()
+            finally:
+                self._lock.release()
+        has_left = request.has_left
+        if has_left and request.error:
+            raise request.error
+        return has_left
 
     @contextmanager
     def _submitted(self, requests: list[Request]) -> Iterator[None]:
         try:
-            with self._lock:
-                for request in requests:
-                    self._scheduler.submit(request)
+            self._scheduler.arrivals.extend(requests)
             yield
         finally:
-            with self._lock:
-                for request in requests:
-                    self._scheduler.release(request)
+            for request in requests:
+                if not request.has_left:
+                    with self._lock:
+                        self._scheduler.release(request)
 
     @contextmanager
     def _spare_slot(self) -> Iterator[int]:

@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,7 +47,7 @@ class Row:
 
 def is_openai(fields: Json) -> bool:
     """Whether the row is in the format of OpenAI's Batch API."""
-    return "body" in fields and "url" in fields
+    return {"url", "body"} <= fields.keys() and not {"prompt", "messages"} & fields.keys()
 
 
 def extras(fields: Json) -> Json:
@@ -67,7 +66,9 @@ def body_of(fields: Json, as_chat: bool) -> Body:
         given["max_tokens"] = given.pop("max_new_tokens")
     if ("prompt" in given) == ("messages" in given):
         raise ApiError(400, "A row needs either 'prompt' or 'messages'.", "invalid_value", "prompt")
-    if as_chat and isinstance(given.get("prompt"), str) and given["prompt"].strip():
+    if as_chat and "prompt" in given:
+        if not (isinstance(given["prompt"], str) and given["prompt"].strip()):
+            raise ApiError(400, "With --chat, 'prompt' must be a text that is not blank.", "invalid_value", "prompt")
         given["messages"] = [{"role": "user", "content": given.pop("prompt")}]
     if "messages" in given and type(count := given.get("logprobs")) is int:
         given |= {"logprobs": True, "top_logprobs": count}
@@ -78,8 +79,11 @@ def read_rows(path: Path, settings: Settings) -> list[Row]:
     """A row for each line that is not blank, or for each item of a JSON array."""
     lines, salt = (text := _read_text(path)).split("\n"), repr(settings)
     if text.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):
+        try:
             lines = list(map(json.dumps, json.loads(text)))
+        except (ValueError, RecursionError) as error:
+            if not text.lstrip().partition("\n")[0].rstrip().endswith("]"):  # Or else it is just a bad first row.
+                raise UsageError(f"{path} starts as a JSON array, and is not a valid one: {error}.") from None
     rows = [
         Row(number, content_key([salt, _canonical(row)])[:16], row)
         for number, line in enumerate(lines, 1)

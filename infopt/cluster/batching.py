@@ -38,7 +38,7 @@ def answer_on_ray(
     blocks = min(max(math.ceil(len(rows) / _BLOCK_ROWS), layout.replicas), len(rows))
     answers = ray.data.from_items(items, override_num_blocks=blocks).map_batches(
         Worker,
-        batch_size=None,
+        batch_size=math.ceil(len(rows) / blocks) if layout.gpus else None,  # Ray insists on one for a GPU.
         fn_constructor_args=(shipment, settings),
         compute=ray.data.ActorPoolStrategy(size=min(layout.replicas, blocks), max_tasks_in_flight_per_actor=1),
         num_cpus=layout.threads,

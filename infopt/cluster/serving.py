@@ -83,12 +83,13 @@ def deploy(shipment: Shipment, layout: Layout, max_requests: int) -> Iterator[En
         Replica,
         num_replicas=layout.replicas,
         ray_actor_options={"num_cpus": layout.threads, "num_gpus": layout.gpus},
-        max_ongoing_requests=max_requests,
+        max_ongoing_requests=2 * max_requests + 16,  # The server keeps the limit, and /health must still get through.
         max_constructor_retry_count=2,
         logging_config=quiet,
     )
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    before = serve.status()
     serve.start(proxy_location="Disabled", logging_config=quiet)
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     try:
         try:
             handle = serve.run(deployment.bind(shipment, layout.is_local), name=name, route_prefix=None)
@@ -97,3 +98,5 @@ def deploy(shipment: Shipment, layout: Layout, max_requests: int) -> Iterator[En
         yield _RayEngine(handle)
     finally:
         serve.delete(name)
+        if not (before.proxies or serve.status().applications):  # Left running, it would deny later users a proxy.
+            serve.shutdown()

@@ -71,6 +71,8 @@ class Request:
         self.pieces: list[str] = []
         self.logprobs: list[Logprob] = []
         self.error: Exception | None = None
+        self.has_left = False
+        """It is done and the scheduler is done with it, so any thread may read its result."""
         self.drafting = Drafting()
         self._options, self._sampler = options, Sampler(options, sample)
         self.prompt_length = len(prompt)

@@ -121,7 +121,7 @@ class Sampler:
             total = weights.sum()
             order = np.flatnonzero(weights >= (1 - options.top_p) * total / len(weights))
             order = order[np.argsort(-weights[order], kind="stable")]
-            order = order[weights[order].cumsum(dtype=float) - weights[order] < options.top_p * total]
+            order = order[weights[order].cumsum(dtype=float) - weights[order] < options.top_p * float(total)]
             kept, weights = kept[order], weights[order]
         if options.min_p:
             likely = np.flatnonzero(weights >= options.min_p)

@@ -6,7 +6,7 @@ al., 2024). A small batch with no prompt to read fills its step with drafts.
 
 import itertools
 import logging
-from collections import OrderedDict
+from collections import OrderedDict, deque
 
 from infopt.runtime.eviction import Evictor
 from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Span
@@ -29,13 +29,18 @@ class Scheduler:
         self.evictor = Evictor(executor)
         self.slots = Slots(executor, self.evictor, memory)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.arrivals: deque[Request] = deque()
+        """To be submitted at the next step. Only this may be used while another thread steps."""
+        self._turns = itertools.cycle((True, False))
 
     def submit(self, request: Request) -> None:
+        request.has_left = request.is_done
         if not request.is_done:
             self.waiting[request] = None
 
     def release(self, request: Request) -> None:
         """Stop working on a request, finished or not."""
+        self._take_arrivals()
         self.waiting.pop(request, None)
         for slot in [slot for slot, running in self.slots.running.items() if running is request]:
             self.slots.release(slot)
@@ -50,9 +55,14 @@ class Scheduler:
             self._try(requests or dict(self.slots.running))  # `only` may be waiting for their memory.
         finally:
             for slot in [slot for slot, each in self.slots.running.items() if each.is_done]:
-                self.slots.release(slot)
+                self.slots.release(slot).has_left = True
+
+    def _take_arrivals(self) -> None:
+        while self.arrivals:
+            self.submit(self.arrivals.popleft())
 
     def _admit(self) -> None:
+        self._take_arrivals()
         for request in list(itertools.islice(self.waiting, MAX_RUNNING - len(self.slots.running))):
             if not self.slots.would_gain_by_waiting(request):
                 if not self.slots.take(request):
@@ -87,7 +97,8 @@ class Scheduler:
             return
 
         spans, room = [], _SHARED_STEP_TOKENS if decoding else MAX_STEP_TOKENS
-        for slot in sorted(requests, key=pending.__getitem__):
+        # By turns the shortest prompt goes first, for a quick answer, and the oldest, so that none starves.
+        for slot in sorted(requests, key=pending.__getitem__ if next(self._turns) else lambda slot: pending[slot] > 1):
             if count := min(pending[slot], rooms[slot], room):
                 request, start, room = requests[slot], executor.position(slot), room - count
                 wanted = (-1,) if count == pending[slot] else ()

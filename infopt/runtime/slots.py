@@ -40,12 +40,12 @@ class Slots:
 
     def would_gain_by_waiting(self, request: Request) -> bool:
         """Whether a running request is about to read a part of this one's prompt."""
-        coming = [
-            self._common(other.tokens, request, other.prompt_length)
-            for slot, other in self.running.items()
-            if self._executor.position(slot) < other.prompt_length
-        ]
-        most = min(max(coming, default=0), self._longest)
+        most = 0
+        for slot, other in self.running.items():
+            if self._executor.position(slot) < other.prompt_length:
+                common = self._common(other.tokens, request, other.prompt_length)
+                # Under a token budget, the middle of a long prompt is gone again too soon to be waited for.
+                most = max(most, common if common >= other.prompt_length - 1 else min(common, self._longest))
         return most >= _WORTH_WAITING_FOR and most >= self._longest_prefix(request)[1] + _WORTH_WAITING_FOR
 
     def take(self, request: Request) -> bool:

@@ -26,6 +26,8 @@ _log = logging.getLogger("infopt")
 
 MAX_BODY_BYTES = 4 * 2**20
 _DISCONNECTED = 499
+_STALLED_SECONDS = 60
+"""A client that reads nothing of its stream for so long loses its place."""
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -147,7 +149,11 @@ async def _stream(send: Send, reply: Reply, updates: AsyncGenerator[Update, None
     try:
         while update:
             events = b"".join(map(_event, reply.chunks(update)))
-            await send({"type": "http.response.body", "body": events, "more_body": True})
+            try:
+                async with asyncio.timeout(_STALLED_SECONDS):
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+            except TimeoutError:
+                return _DISCONNECTED
             update = await anext(updates, None)
     except Exception as error:
         refusal = _logged(error)

@@ -1,8 +1,10 @@
 """Listens on a socket until a signal, and then finishes the requests that it has."""
 
+import asyncio
 import ipaddress
 import signal
 import socket
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
@@ -10,6 +12,9 @@ import uvicorn
 from infopt.errors import UsageError
 from infopt.serve.app import Settings, create_app
 from infopt.serve.engine import Engine
+from infopt.serve.protocol import ApiError
+
+_PATIENCE_SECONDS = 10
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -39,14 +44,28 @@ class Server(uvicorn.Server):
             create_app(engine, settings), log_level="warning", lifespan="off", timeout_keep_alive=75
         )
         super().__init__(config)
-        self._name = settings.model_name
+        self._engine, self._name = engine, settings.model_name
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
             print(f"Serving {self._name} at {_url(listener)}/v1", flush=True)
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """It waits for as long as the model has work, but not for a client that has stopped sending or reading."""
+        draining = asyncio.create_task(super().shutdown(sockets))
+        idle_seconds = 0
+        while idle_seconds < _PATIENCE_SECONDS and not (await asyncio.wait([draining], timeout=1))[0]:
+            with suppress(ApiError):
+                idle_seconds += 1
+                if any(load.running or load.waiting for load in await self._engine.load()):
+                    idle_seconds = 0
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await draining
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, it does not raise the signal again afterwards. A second one ends the process at once."""
         self.should_exit = True
-        signal.signal(sig, signal.SIG_DFL)
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, signal.SIG_DFL)

@@ -66,6 +66,10 @@ def test_chat_makes_a_prompt_a_message(job, model):
     assert job(["Hello"], "--chat")[0]["text"] == model.generate(CHAT, 8).text
 
 
+def test_a_row_with_a_url_and_a_body_may_still_be_a_plain_one(job):
+    assert job([{"prompt": "Hi", "url": "a", "body": "b"}])[0]["extra"] == {"url": "a", "body": "b"}
+
+
 def test_a_bad_row_gets_an_error_row_and_can_be_mended(job):
     bad = [b"{", b"5", b"{}", b'{"prompt": ""}', b'{"prompt": "a", "top_p": 2}', b'"\xff"', b'"%s"' % (b"x " * 999)]
     found = job(b"\n".join([*bad, '"naïve"'.encode()]))
@@ -126,7 +130,7 @@ def test_an_output_that_is_not_this_jobs_is_left_alone(job, tmp_path):
 
 def test_an_empty_or_oversized_input_is_refused(job, monkeypatch):
     monkeypatch.setattr(rows_module, "MAX_FILE_BYTES", 20)
-    for data, message in ((b"\n \n", "no rows"), (b"x" * 21, "limit")):
+    for data, message in ((b"\n \n", "no rows"), (b"x" * 21, "limit"), (b'[\n"a"\n"b"]', "line 3")):
         with pytest.raises(UsageError, match=message):
             job(data)
     assert not job.output.exists()

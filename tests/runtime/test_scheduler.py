@@ -1,6 +1,7 @@
 """Many requests at once. The oracle is the source model, or the same request alone on a fresh cache."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from infopt.runtime.executor import shared_length
 from infopt.runtime.speculation.controller import Controller
 from infopt.runtime.speculation.costs import SIZES
 from tests.conftest import BACKENDS
+from tests.serve.servers import wait_until
 from tests.tiny import random_ids, source_greedy, tiny_model
 
 SAMPLINGS = [
@@ -107,6 +109,28 @@ def test_a_long_prompt_is_read_between_decode_steps(model, monkeypatch):
     steps = spy_on_steps(model, monkeypatch)
     model.generate(random_ids(200), 1)
     assert [[len(span.tokens) for span in spans] for spans in steps] == [[1, 63], [1, 63], [1, 63], [1, 11]]
+
+
+def test_short_prompts_do_not_starve_a_long_one(model):
+    model._scheduler.submit(model._request([5], max_new_tokens=99, ignore_eos=True))
+    model._scheduler.step()
+    model._scheduler.submit(long := model._request(random_ids(240, 99), max_new_tokens=1))
+    for seed in range(9):
+        model._scheduler.submit(model._request(random_ids(63, seed), max_new_tokens=1))
+        model._scheduler.step()
+    assert long.finish_reason
+
+
+def test_a_thread_joins_and_leaves_while_another_keeps_stepping(model):
+    with ThreadPoolExecutor() as pool, model._lock:
+        other = pool.submit(model.generate, [5], 3, ignore_eos=True)
+        wait_until(lambda: model._scheduler.step() or other.done())
+    assert len(other.result().token_ids) == 3
+
+
+def test_samples_share_a_prompt_that_is_longer_than_the_token_budget(budgeted):
+    samples = infopt.load(budgeted).generate(random_ids(200), 4, n=3, temperature=1, ignore_eos=True)
+    assert [each.stats.cached_tokens > 190 for each in samples] == [False, True, True]
 
 
 def test_drafts_are_shared_by_a_small_batch_and_stop_in_a_large_one(model, cheap_steps, monkeypatch):

@@ -95,6 +95,12 @@ def test_what_clients_send_unasked_is_accepted(api, model):
     assert api.client.completions.create(model="", prompt="Hi", max_tokens=0).choices[0].finish_reason == "length"
 
 
+@pytest.mark.parametrize("top_p", [0, 1e-50])
+def test_the_least_top_p_is_greedy(api, model, top_p):
+    reply = api.client.completions.create(model="tiny", prompt="Hi", temperature=1, top_p=top_p)
+    assert reply.choices[0].text == model.generate("Hi", 16).text
+
+
 def test_models_health_and_metrics(api):
     assert [each.id for each in api.client.models.list()] == [api.client.models.retrieve("tiny").id] == ["tiny"]
     assert api.ask("/health") == (200, '{"status":"ok"}')
@@ -205,15 +211,18 @@ def test_a_request_that_fails_midway_says_so_and_stops_no_other(artifact, model,
         assert {json.loads(each.result()[1])["choices"][0]["text"] for each in sound} == {expected}
 
 
-def test_sigterm_finishes_what_is_running(artifact):
+def test_sigterm_finishes_what_is_running_but_leaves_a_stalled_client(artifact):
     with served_by_command(artifact, "--threads", 1) as (process, api):
         response = api.send(
             "/v1/completions", LONG | {"n": 32, "stream": True, "stream_options": {"include_usage": True}}
         ).getresponse()
+        stalled = api.send("/v1/completions", "{", **{"Content-Length": "99"})
+        assert api.ask("/health")[0] == 200
         process.terminate()
         *_, usage, end, _ = response.read().decode().split("\n\n")
         assert (json.loads(usage.removeprefix("data: "))["usage"]["completion_tokens"], end) == (8000, "data: [DONE]")
         assert process.wait(120) == 0
+        stalled.close()
 
 
 def test_a_port_in_use_is_a_plain_error(artifact):
