@@ -1,5 +1,6 @@
 """Answers a file of prompts, and takes up again where an earlier run stopped."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from infopt.bulk.rows import Row, Settings, by_prefix, read_rows
 from infopt.errors import UsageError
 from infopt.files import user_path
 from infopt.progress import Progress
+
+_log = logging.getLogger("infopt")
 
 
 @dataclass(frozen=True)
@@ -35,4 +38,6 @@ def run_job(
             ledger.append(next(lines))  # Whatever loading the model has to say comes before the bar.
             for _ in progress.track(left[1:], "Answering"):
                 ledger.append(next(lines))
-        return Summary(len(rows), len(rows) - len(left), ledger.finish())
+        if errors := ledger.finish():
+            _log.warning("The first error is on line %d: %s", *errors[0])
+        return Summary(len(rows), len(rows) - len(left), len(errors))

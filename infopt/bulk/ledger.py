@@ -44,11 +44,11 @@ class Ledger:
         with self._path.open("ab") as file:
             file.write(f"{line}\n".encode())
 
-    def finish(self) -> int:
-        """Put the lines in the input's order, and return how many are errors."""
-        records = sorted((record["line"], bool(record.get("error")), line) for line, record in self._records())
-        self._replace([line for *_, line in records])
-        return sum(failed for _, failed, _ in records)
+    def finish(self) -> list[tuple[int, str]]:
+        """Put the lines in the input's order, and return each error's line number and message."""
+        records = sorted((record["line"], line, record.get("error")) for line, record in self._records())
+        self._replace([line for _, line, _ in records])
+        return [(number, error["message"]) for number, _, error in records if error]
 
     def _earlier_answers(self) -> defaultdict[str, deque[bytes]]:
         found = defaultdict[str, deque[bytes]](deque)

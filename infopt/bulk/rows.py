@@ -10,7 +10,7 @@ from typing import Any
 from infopt.cache import content_key
 from infopt.errors import UsageError
 from infopt.files import decode, plain, read_bytes
-from infopt.serve.protocol import ROUTES, ApiError, Body, ChatBody, CompletionBody, Json, parse_json
+from infopt.serve.protocol import ROUTES, ApiError, Body, ChatBody, CompletionBody, Json, parse_json, whole
 
 _log = logging.getLogger("infopt")
 
@@ -70,7 +70,7 @@ def body_of(fields: Json, as_chat: bool) -> Body:
         if not (isinstance(given["prompt"], str) and given["prompt"].strip()):
             raise ApiError(400, "With --chat, 'prompt' must be a text that is not blank.", "invalid_value", "prompt")
         given["messages"] = [{"role": "user", "content": given.pop("prompt")}]
-    if "messages" in given and type(count := given.get("logprobs")) is int:
+    if "messages" in given and type(count := whole(given.get("logprobs"))) is int:
         given |= {"logprobs": True, "top_logprobs": count}
     return (ChatBody if "messages" in given else CompletionBody).parse(given)
 

@@ -66,6 +66,11 @@ class Job:
         return len(self.prompts) * self.samples
 
 
+def whole(value: Any) -> Any:
+    """JSON has one kind of number, and a data frame writes 12.0 in a column of integers that has gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def parse_json(text: str | bytes) -> Any:
     def refuse(constant: str) -> None:
         raise ValueError(f"{constant} is not a number")
@@ -125,7 +130,7 @@ class Body(BaseModel):
         if not isinstance(fields, dict):
             raise ApiError(400, "The body must be a JSON object.")
         given = {
-            name: value
+            name: whole(value)
             for name, value in fields.items()
             if value is not None and name not in _IGNORED and value not in _ONLY_NEUTRAL.get(name, ())
         }

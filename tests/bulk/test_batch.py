@@ -62,6 +62,19 @@ def test_rows_of_every_kind_come_out_in_order(job, model, caplog):
     assert found[4]["response"]["body"]["choices"][0]["message"]["content"] == model.generate(CHAT, 8).text
 
 
+def test_a_data_frames_gaps_and_floats_read_as_the_plain_row_does(job):
+    plain = {"messages": CHAT, "max_tokens": 3, "n": 2, "seed": 4, "temperature": 1, "logprobs": 1}
+    framed = {name: float(value) if type(value) is int else value for name, value in plain.items()} | {"prompt": None}
+    first, second, third = job([plain, framed, plain | {"n": 2.5}])
+    assert second["choices"] == first["choices"]
+    assert third["error"]["param"] == "n"
+
+
+def test_the_first_error_is_shown(job, caplog):
+    job(["Hi", {"question": "Why?"}, {"prompt": "Hi", "n": 0}])
+    assert "line 2: A row needs either 'prompt' or 'messages'" in caplog.text
+
+
 def test_chat_makes_a_prompt_a_message(job, model):
     assert job(["Hello"], "--chat")[0]["text"] == model.generate(CHAT, 8).text
 
