@@ -8,6 +8,7 @@ docs/performance.md has the method.
 
 import argparse
 import itertools
+import random
 import statistics
 import subprocess
 import sys
@@ -29,6 +30,7 @@ import infopt
 
 BASE = "quantize:bits=4"
 PROMPT, NEW, PREFIX, LONG, TURN = 128, 128, 1024, 4096, 16
+KEYS, HAYSTACK = 12, 2048
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
@@ -144,6 +146,18 @@ def server(setup: Setup, _: list[int], arguments: argparse.Namespace) -> None:
             print(f"One client{', streamed' * stream}: {speed_over(seconds['server'], seconds['generate'])}")
 
 
+def recalled(model: infopt.Model, encode: Callable[[str], list[int]], ids: list[int]) -> int:
+    """Of pass keys that lie in the first half of a text, at even steps, how many the model can repeat at its end."""
+    rng, count = random.Random(0), 0
+    for number in range(KEYS):
+        key, text = rng.randint(10_000, 99_999), ids[number * HAYSTACK : (number + 1) * HAYSTACK]
+        place = (number + 1) * HAYSTACK // (2 * KEYS)
+        text[place:place] = encode(f"\nThe pass key is {key}. Remember it. {key} is the pass key.\n")
+        prompt = text + encode("\nWhat is the pass key? The pass key is")
+        count += str(key) in model.generate(prompt, 8, temperature=0).text
+    return count
+
+
 def cache(setup: Setup, ids: list[int], arguments: argparse.Namespace) -> None:
     """KL is from the same model with its float16 cache."""
     after = replace(setup, model_id=str(compiled(setup, BASE)))
@@ -153,9 +167,11 @@ def cache(setup: Setup, ids: list[int], arguments: argparse.Namespace) -> None:
     for engine in engines.values():
         engine.start(ids[:LONG])
     seconds = in_turns(8 * arguments.rounds, {spec: partial(engine.decode, TURN) for spec, engine in engines.items()})
+    encode = partial(AutoTokenizer.from_pretrained(setup.model_id).encode, add_special_tokens=False)
     for spec, engine in engines.items():
         speed = f"{TURN / statistics.median(seconds[spec]):.0f} tokens/s, {speed_over(seconds[spec], seconds[''])}"
-        print(f"{spec or 'float16'}: KL {divergence(engine, windows, whole) if spec else 0:.4f}, {speed}")
+        kl, keys = divergence(engine, windows, whole) if spec else 0, recalled(engine.model, encode, ids)
+        print(f"{spec or 'float16'}: KL {kl:.4f}, {keys} of {KEYS} pass keys, {speed}")
 
 
 PARTS = {part.__name__: part for part in (batches, drafts, prefix, server, cache)}

@@ -1,7 +1,7 @@
 """At long contexts and in large batches, a step reads more of the key-value cache than of the weights.
 
 This keeps the cache in int8, and can hold it to a budget of tokens: the first few, on which attention rests
-(StreamingLLM, Xiao et al., 2023), the latest, and those between that score highest (LagKV, Liang et al., 2025).
+(StreamingLLM, Xiao et al., 2023), the latest, and those between that `infopt.runtime.eviction` scores highest.
 """
 
 from typing import Any, Literal

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.stats import zscore
 from transformers import DynamicCache
 
 import infopt
@@ -48,18 +49,24 @@ def test_a_tree_and_a_kept_path_are_exact_in_int8(llama):
     np.testing.assert_array_equal(executor.step([Span(0, IDS[60:61])]).logits, expected[60:])
 
 
+def worth(cache, chunk, lag):
+    keys, values = (torch.cat([getattr(layer, part)[0] for layer in cache.layers]) for part in ("keys", "values"))
+    following = values[:, None, chunk[-1] + 1 :][:, :, :lag]
+    likeness = torch.cosine_similarity(values[:, chunk, None], following, dim=-1).amax(-1).mean(0)
+    own = -zscore(zscore(keys[:, chunk].norm(dim=-1).numpy(), axis=1).mean(0)) - zscore(likeness.numpy())
+    reach = len(chunk) // 8
+    return [own[max(index - reach, 0) : index + reach + 1].mean() for index in range(len(chunk))]
+
+
 @torch.no_grad()
-def lag_kv(source, ids, tokens=32, first=4, recent=16, lag=8):
+def within_budget(source, ids, tokens=32, first=4, recent=16, lag=8):
     """The last token's logits, and the positions that are left."""
     cache, kept, scores = DynamicCache(), [], {}
     for position, token in enumerate(ids):
         if len(kept) == tokens:
-            states = torch.cat([x[0] for layer in cache.layers for x in (layer.keys, layer.values)])
             new = [entry for entry in range(first, tokens - recent) if kept[entry] not in scores]
             for chunk in torch.tensor(new).split(lag):
-                low, high = states[:, chunk[-1] + 1 :][:, :lag].aminmax(dim=1, keepdim=True)
-                shares = ((states[:, chunk] - low) / (high - low)).std(-1, correction=0).softmax(-1).mean(0)
-                scores |= {kept[entry]: share * len(chunk) for entry, share in zip(chunk, shares, strict=True)}
+                scores |= {kept[entry]: own for entry, own in zip(chunk, worth(cache, chunk, lag), strict=True)}
             dropped = sorted(kept[first:-recent], key=scores.get)[:lag]
             entries = [entry for entry, own in enumerate(kept) if own not in dropped]
             for layer in cache.layers:
@@ -78,8 +85,8 @@ def budgeted(llama, tmp_path_factory):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("backend", ["tvm", "ort"])
-def test_a_budget_keeps_what_lag_kv_keeps(budgeted, llama, backend, device):
-    expected, kept = lag_kv(llama, IDS[:60])
+def test_a_budget_keeps_the_entries_that_score_highest(budgeted, llama, backend, device):
+    expected, kept = within_budget(llama, IDS[:60])
     with rehearsal():
         model = infopt.load(budgeted, backend=backend, device=device)
         np.testing.assert_allclose(model.logits(IDS[:60], last=1), expected, atol=0.03)
