@@ -10,8 +10,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from infopt import plugins
+from infopt.artifact.checksums import Checksum
 from infopt.artifact.folder import Artifact, write_text_files
-from infopt.artifact.manifest import Checksum, Manifest
+from infopt.artifact.manifest import Manifest
 from infopt.artifact.programs import read_program
 from infopt.artifact.staging import staged
 from infopt.errors import UsageError

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from infopt import plugins
+from infopt.artifact.checksums import Checksum
 from infopt.artifact.folder import BUILDS, STAMP, Artifact
-from infopt.artifact.manifest import Checksum, damaged
+from infopt.artifact.manifest import damaged
 from infopt.artifact.staging import lock_for, staged
 from infopt.backend import Backend, Sample
 from infopt.cache import cache_folder, code_digest, content_key

@@ -1,36 +1,18 @@
 """`infopt.json`, which says what an artifact is and what files it has."""
 
-import hashlib
 import json
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel, JsonValue, ValidationError
 
+from infopt.artifact.checksums import Checksum
 from infopt.errors import ArtifactError
 from infopt.runtime.signature import Signature
 from infopt.version import VERSION
 
 FORMAT_VERSION = 1
 MANIFEST = "infopt.json"
-
-
-class Checksum(BaseModel, frozen=True):
-    size: int
-    sha256: str
-
-    @classmethod
-    def of(cls, path: Path) -> Self:
-        with path.open("rb") as file:
-            return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
-
-    def fault(self, path: Path) -> str | None:
-        """What is wrong with the file that this is the checksum of, if anything."""
-        if not path.is_file():
-            return "is missing"
-        if (size := path.stat().st_size) != self.size:
-            return f"has {size:,} bytes instead of {self.size:,}"
-        return None if self.of(path) == self else "does not match its checksum"
 
 
 class Source(BaseModel, frozen=True):

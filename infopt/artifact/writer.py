@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from infopt.artifact.builds import write_build
+from infopt.artifact.checksums import Checksum
 from infopt.artifact.folder import BUILDS, Artifact, write_text_files
-from infopt.artifact.manifest import MANIFEST, Checksum, Manifest, PassReport, Report, Source
+from infopt.artifact.manifest import MANIFEST, Manifest, PassReport, Report, Source
 from infopt.artifact.programs import write_program
 from infopt.artifact.staging import require_space
 from infopt.backend import Backend, Sample

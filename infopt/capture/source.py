@@ -14,10 +14,10 @@ from huggingface_hub.errors import CacheNotFound, GatedRepoError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from infopt.artifact.manifest import Source
+from infopt.capture.generation import generation_defaults
 from infopt.capture.twin import refuse_by_trait
 from infopt.errors import UnsupportedModelError, UsageError, first_line
 from infopt.files import user_path
-from infopt.runtime.sampling import GenerationOptions
 from infopt.runtime.text import TextFiles
 
 _log = logging.getLogger("infopt")
@@ -54,9 +54,8 @@ def load_source(source: Any, tokenizer: Any = None, trust_remote_code: bool = Fa
             text = TextFiles()
     place = str(Path(name).resolve()) if name and Path(name).is_dir() else name
     revision = getattr(model.config, "_commit_hash", None)
-    return Loaded(
-        model, Source(name=place, model_type=model.config.model_type, revision=revision), text, _generation(model)
-    )
+    origin = Source(name=place, model_type=model.config.model_type, revision=revision)
+    return Loaded(model, origin, text, generation_defaults(model))
 
 
 def text_files(tokenizer: Any, trust_remote_code: bool) -> TextFiles:
@@ -128,22 +127,6 @@ def _own_tokenizer(name: str) -> str | None:
     """Where to load it from. Given a folder with no tokenizer files, transformers would make up an empty one."""
     is_bare = not name or (Path(name).is_dir() and not any((Path(name) / file).is_file() for file in _TOKENIZER_FILES))
     return None if is_bare else name
-
-
-def _generation(model: Any) -> dict[str, Any]:
-    """The model's defaults for `generate`."""
-    config = getattr(model, "generation_config", None) or model.config
-    names = ("eos_token_id", "top_k", "top_p", "min_p", "repetition_penalty")
-    settings = {name: value for name in names if (value := getattr(config, name, None)) is not None}
-    if getattr(config, "do_sample", False):
-        settings["temperature"] = 1.0 if config.temperature is None else config.temperature
-    for name, value in list(settings.items()):
-        try:
-            GenerationOptions(**{name: value})
-        except UsageError:
-            _log.warning("Leaving out %s=%r of the model's generation config, which is out of range.", name, value)
-            del settings[name]
-    return settings
 
 
 @contextmanager
