@@ -1,14 +1,20 @@
 """Reads the text files that users hand over, however their editor saved them."""
 
+import logging
+import math
 import os
 import re
 from pathlib import Path
 
-import charset_normalizer
-
 from infopt.errors import UsageError
 
+_log = logging.getLogger("infopt")
+
 PathLike = str | os.PathLike[str]
+
+_UNICODE = ["utf_8", "utf_16", "utf_32"]
+_CODE_PAGES = ["cp1252", "cp1251", "gb18030", "cp932", "cp949"]
+"""The commonest. Among all that exist, a short text fits too many."""
 
 
 def user_path(path: PathLike) -> Path:
@@ -16,9 +22,9 @@ def user_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
 
 
-def read_text(path: PathLike, what: str, limit: int) -> str:
+def read_text(path: PathLike, what: str, limit: int, encoding: str | None = None) -> str:
     """The text of a file of at most `limit` bytes. `what` names the file's purpose in errors."""
-    return decode(read_bytes(path, what, limit), f"{what} {path}", limit)
+    return decode(read_bytes(path, what, limit), f"{what} {path}", limit, encoding)
 
 
 def read_bytes(path: PathLike, what: str, limit: int) -> bytes:
@@ -36,18 +42,28 @@ def _require_at_most(limit: int, data: bytes, what: str) -> None:
         raise UsageError(f"The {what} is larger than the limit of {limit / 2**20:g} MiB.")
 
 
-def decode(data: bytes, what: str, limit: int) -> str:
-    """Bytes in any common encoding as text, without a byte order mark and with plain line ends."""
+def decode(data: bytes, what: str, limit: int, encoding: str | None = None) -> str:
+    """Bytes as text, without a byte order mark and with plain line ends. The encoding is detected unless given."""
     _require_at_most(limit, data, what)
     try:
-        text = data.decode("utf-8")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        guess = charset_normalizer.from_bytes(data).best()
-        if guess is None or "\0" in (text := str(guess)):
-            raise UsageError(f"The {what} is not text in a known encoding. Save it as UTF-8.")
-    return plain(text)
+        return plain(data.decode(encoding) if encoding else _detect(data, what))
+    except LookupError:
+        raise UsageError(f"Unknown encoding '{encoding}'. Give a name such as utf-8, cp1252 or gb18030.") from None
+    except UnicodeError as error:
+        raise UsageError(f"The {what} is not in the encoding {encoding}: {error}.") from None
+
+
+def _detect(data: bytes, what: str) -> str:
+    from charset_normalizer import from_bytes
+
+    # Valid Unicode wins however odd it looks. By looks alone, "€5" in UTF-8 would be taken for Japanese.
+    matches = from_bytes(data, cp_isolation=_UNICODE + _CODE_PAGES, threshold=math.inf, preemptive_behaviour=False)
+    match = min(matches, key=lambda each: each.encoding not in _UNICODE, default=None)
+    if match is None or "\0" in str(match):
+        raise UsageError(f"The {what} is not text in a known encoding. Save it as UTF-8, or name one with --encoding.")
+    if match.encoding not in _UNICODE:
+        _log.warning("The %s is not Unicode, and was read as %s. --encoding overrides that.", what, match.encoding)
+    return str(match)
 
 
 def plain(text: str) -> str:

@@ -28,12 +28,12 @@ _PROMPT_FIELDS = ("turns", "prompt", "question")
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
-def read_rows(source: Any) -> list[Row]:
+def read_rows(source: Any, encoding: str | None = None) -> list[Row]:
     """`source` is a file, `hf:NAME[:CONFIG]`, or an iterable such as a list, a generator or a loaded dataset."""
     if isinstance(source, str | Path) and str(source).startswith(_DATASET):
         rows = _dataset_rows(*str(source).removeprefix(_DATASET).split(":", 1))
     elif isinstance(source, str | Path):
-        rows = _file_rows(Path(source), "calibration file", _as_one_text)
+        rows = _file_rows(Path(source), "calibration file", _as_one_text, encoding)
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):
         rows = ((f"Calibration item {number}", row) for number, row in enumerate(source, 1))
     else:
@@ -55,9 +55,10 @@ def as_prompts(rows: list[Row]) -> list[Sample]:
     return list(itertools.islice(_prompts(rows), MAX_SAMPLES))
 
 
-def read_prompts(path: Path) -> list[Sample]:
+def read_prompts(path: Path, encoding: str | None = None) -> list[Sample]:
     """A plain text file has a prompt on each line."""
-    prompts = list(itertools.islice(_prompts(_file_rows(path, "prompt file", _as_lines)), MAX_SAMPLES + 1))
+    rows = _file_rows(path, "prompt file", _as_lines, encoding)
+    prompts = list(itertools.islice(_prompts(rows), MAX_SAMPLES + 1))
     if len(prompts) > MAX_SAMPLES:
         raise UsageError(f"{path} has more than the limit of {MAX_SAMPLES:,} prompts.")
     if not prompts:
@@ -90,8 +91,8 @@ def _dataset_rows(name: str, config: str | None = None) -> _Rows:
         raise UsageError(f"Cannot read the dataset {name}: {first_line(error)}") from error
 
 
-def _file_rows(path: Path, what: str, plain: Callable[[str, Path], _Rows]) -> _Rows:
-    text, kind = read_text(path, what, MAX_FILE_BYTES), path.suffix.lower()
+def _file_rows(path: Path, what: str, plain: Callable[[str, Path], _Rows], encoding: str | None) -> _Rows:
+    text, kind = read_text(path, what, MAX_FILE_BYTES, encoding), path.suffix.lower()
     if not text.strip():
         return iter(())
     if kind in (".jsonl", ".ndjson") and not text.lstrip().startswith("["):

@@ -23,10 +23,15 @@ class Summary:
 
 
 def run_job(
-    source: Path, output: Path, settings: Settings, answer: Callable[[list[Row]], Iterator[str]], progress: Progress
+    source: Path,
+    output: Path,
+    settings: Settings,
+    answer: Callable[[list[Row]], Iterator[str]],
+    progress: Progress,
+    encoding: str | None = None,
 ) -> Summary:
     """`answer` gives an output line for each row, in any order. It is not called if nothing is left to do."""
-    rows, output = read_rows(source, settings), user_path(output).resolve()
+    rows, output = read_rows(source, settings, encoding), user_path(output).resolve()
     if output.exists() and output.samefile(user_path(source)):
         raise UsageError("The output cannot be the input file.")
     with open_ledger(output, rows) as ledger:

@@ -75,9 +75,9 @@ def body_of(fields: Json, as_chat: bool) -> Body:
     return (ChatBody if "messages" in given else CompletionBody).parse(given)
 
 
-def read_rows(path: Path, settings: Settings) -> list[Row]:
+def read_rows(path: Path, settings: Settings, encoding: str | None) -> list[Row]:
     """A row for each line that is not blank, or for each item of a JSON array."""
-    lines, salt = (text := _read_text(path)).split("\n"), repr(settings)
+    lines, salt = (text := _read_text(path, encoding)).split("\n"), repr(settings)
     if text.lstrip().startswith("["):
         try:
             lines = list(map(json.dumps, json.loads(text)))
@@ -120,11 +120,11 @@ def _canonical(row: str) -> str:
         return ascii(row)
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path, encoding: str | None) -> str:
     """A few damaged lines in a UTF-8 file are not taken to mean that all of it has another encoding."""
     data = read_bytes(path, "input", MAX_FILE_BYTES)
     text = data.decode(errors="surrogateescape")
     decoded, in_ascii = (len(data.decode(encoding, errors="ignore")) for encoding in ("utf-8", "ascii"))
-    if b"\0" in data[:64] or len(text) - decoded > decoded - in_ascii:
-        return decode(data, f"input {path}", MAX_FILE_BYTES)
+    if encoding or b"\0" in data[:64] or len(text) - decoded > decoded - in_ascii:
+        return decode(data, f"input {path}", MAX_FILE_BYTES, encoding)
     return plain(text)

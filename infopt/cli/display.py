@@ -1,4 +1,7 @@
-"""What the commands print: progress bars and notices on stderr, tables and JSON on stdout."""
+"""What the commands print: progress bars and notices on stderr, tables and JSON on stdout.
+
+rich is imported only where something is drawn, since a command that draws nothing should not wait for it.
+"""
 
 import dataclasses
 import json
@@ -8,14 +11,15 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-import rich.progress
 import typer
-from rich.console import Console
-from rich.table import Table
 
 from infopt.progress import Progress
+
+if TYPE_CHECKING:
+    import rich.progress
+    from rich.table import Table
 
 T = TypeVar("T")
 
@@ -26,7 +30,9 @@ Draft = Annotated[Path | None, typer.Option(metavar="DIR", help="A smaller model
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Threads = Annotated[int | None, typer.Option(help="Threads to use. [default: every CPU this process may run on]")]
 Device = Annotated[str, typer.Option(help="Where the model runs: cpu or cuda.")]
-
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The input's encoding, such as cp1252. [default: detected]")
+]
 CacheMemory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The most for the key-value cache. [default: 1GiB, or one context]")
 ]
@@ -55,7 +61,10 @@ class Bars(Progress):
         print(news, file=sys.stderr)
 
     @contextmanager
-    def _bar(self, description: str, total: int | None) -> Iterator[rich.progress.Progress]:
+    def _bar(self, description: str, total: int | None) -> Iterator["rich.progress.Progress"]:
+        import rich.progress
+        from rich.console import Console
+
         console, start = Console(stderr=True), time.perf_counter()
         columns = (*rich.progress.Progress.get_default_columns(), rich.progress.TimeElapsedColumn())
         with rich.progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -65,6 +74,8 @@ class Bars(Progress):
 
 
 def print_fields(rows: Iterable[tuple[str, str]]) -> None:
+    from rich.table import Table
+
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -75,6 +86,8 @@ def print_fields(rows: Iterable[tuple[str, str]]) -> None:
 
 def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Names, and then figures. Empty columns are left out."""
+    from rich.table import Table
+
     table, shown = Table(box=None, pad_edge=False), [n for n in range(len(titles)) if any(row[n] for row in rows)]
     for column in shown:
         table.add_column(titles[column], justify="right" if column else "left", no_wrap=column > 0, overflow="fold")
@@ -84,7 +97,9 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     print()
 
 
-def _print(table: Table) -> None:
+def _print(table: "Table") -> None:
+    from rich.console import Console
+
     console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 400)
     with console.capture() as captured:
         console.print(table)

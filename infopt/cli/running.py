@@ -5,7 +5,18 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from infopt.cli.display import Backend, Device, Draft, Folder, JsonFlag, Rebuild, Threads, acceptance, print_json
+from infopt.cli.display import (
+    Backend,
+    Device,
+    Draft,
+    Encoding,
+    Folder,
+    JsonFlag,
+    Rebuild,
+    Threads,
+    acceptance,
+    print_json,
+)
 from infopt.errors import UsageError
 from infopt.files import decode
 from infopt.loading import load
@@ -34,6 +45,7 @@ def run(
     prompt: Annotated[str | None, Argument(help="[default: standard input]")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     system: System = None,
+    encoding: Encoding = None,
     max_new_tokens: MaxNewTokens = 128,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -54,7 +66,7 @@ def run(
 ) -> None:
     """Answer one prompt, through the model's chat template if it has one."""
     options = generation_options(context)
-    text = _read_stdin() if prompt is None else prompt
+    text = _read_stdin(encoding) if prompt is None else prompt
     if not (text if raw else text.strip()):
         raise UsageError("The prompt is empty. Give it as an argument or on standard input.")
     model = load(folder, threads=threads, backend=backend, device=device, rebuild=rebuild, draft=draft)
@@ -120,12 +132,12 @@ def _opening(system: str | None) -> list[dict[str, str]]:
     return [{"role": "system", "content": system}] if system else []
 
 
-def _read_stdin() -> str:
+def _read_stdin(encoding: str | None) -> str:
     if sys.stdin is None:
         return ""
     if sys.stdin.isatty():
         print("Type a prompt, then Ctrl-D.", file=sys.stderr)
-    return decode(sys.stdin.buffer.read(MAX_STDIN_BYTES + 1), "standard input", MAX_STDIN_BYTES)
+    return decode(sys.stdin.buffer.read(MAX_STDIN_BYTES + 1), "standard input", MAX_STDIN_BYTES, encoding)
 
 
 def _read_line() -> str | None:

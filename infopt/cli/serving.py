@@ -16,7 +16,19 @@ from infopt.bulk.answers import answer
 from infopt.bulk.rows import Row, Settings
 from infopt.cache import content_key
 from infopt.cli import running
-from infopt.cli.display import Backend, Bars, CacheMemory, Device, Draft, Folder, JsonFlag, Rebuild, Threads, print_json
+from infopt.cli.display import (
+    Backend,
+    Bars,
+    CacheMemory,
+    Device,
+    Draft,
+    Encoding,
+    Folder,
+    JsonFlag,
+    Rebuild,
+    Threads,
+    print_json,
+)
 from infopt.errors import UsageError
 from infopt.files import user_path
 from infopt.loading import load, parse_memory
@@ -73,6 +85,7 @@ def batch(
     source: Annotated[Path, Argument(metavar="IN.jsonl", help="Rows with 'prompt' or 'messages', and any options.")],
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.jsonl", help="If it exists, the job resumes.")],
     chat: Annotated[bool, Option("--chat", help="Take each 'prompt' as a user's message, not as raw text.")] = False,
+    encoding: Encoding = None,
     max_new_tokens: running.MaxNewTokens = 128,
     temperature: running.Temperature = None,
     top_k: running.TopK = None,
@@ -107,7 +120,7 @@ def batch(
 
             return stack.enter_context(closing(answer_on_ray(shipment, layout, rows, settings)))
 
-        summary = bulk.run_job(source, output, settings, answers, Bars())
+        summary = bulk.run_job(source, output, settings, answers, Bars(), encoding)
     if as_json:
         print_json(summary)
     else:
