@@ -44,6 +44,7 @@ def optimize(
     passes: Passes | None = None,
     *,
     recipe: PathLike | None = None,
+    revision: str | None = None,
     backend: str = "auto",
     device: str = "cpu",
     arch: str | None = None,
@@ -64,6 +65,7 @@ def optimize(
         passes: A SPEC such as "quantize:bits=4", or a list of SPECs and `infopt.passes` objects. The default is
             "quantize:bits=8". "none" keeps the weights as they are, and "auto:max-kl=0.05" searches.
         recipe: A YAML or JSON file that lists the passes instead.
+        revision: For a Hub id, a branch, a tag or a commit. The artifact records the commit.
         backend: "tvm", which "auto" chooses, or "ort".
         device: "cpu" or "cuda".
         arch: With "cuda", a GPU to build for, such as "sm_80". None need be present, and the result can only be saved.
@@ -85,6 +87,7 @@ class Job:
     source: Any
     passes: Passes | None = None
     recipe: PathLike | None = None
+    revision: str | None = None
     backend: str = "auto"
     device: str = "cpu"
     arch: str | None = None
@@ -104,6 +107,8 @@ class Job:
         for name, value, least in (("max_context", self.max_context, 2), ("seed", self.seed, 0)):
             if value is not None and (not isinstance(value, int) or value < least):
                 raise UsageError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+        if self.revision is not None and (self._is_artifact or not isinstance(self.source, str | Path)):
+            raise UsageError("A revision is a branch, tag or commit on the Hub, so the source must be a Hub id.")
         named = DEFAULT_PASSES if self.passes is None else self.passes
         steps, holds_out = read_recipe(self.recipe) if self.recipe else (resolve(named), False)
         self._passes = [each for each in steps if isinstance(each, Pass)]
@@ -136,12 +141,12 @@ class Job:
         """What compiling would give. Of a source model it reads only the config."""
         with self.progress.working("Tracing the config"):
             from infopt.capture.hollow import hollow_program
-            from infopt.capture.source import load_config
+            from infopt.capture.source import find_source
 
             if self._is_artifact:
                 start = _reopen(Artifact.open(self.source), self._passes, self.max_context)
             else:
-                config = load_config(str(user_path(self.source)), self.trust_remote_code)
+                config = find_source(self.source, self.revision, self.trust_remote_code).config
                 program = hollow_program(config, self.max_context, self.trust_remote_code)
                 start = Contents(program, Source(name=str(self.source), model_type=config.model_type))
         is_open = not any(Stage[each.stage] >= Stage.QUANTIZE for each in start.passes)
@@ -197,13 +202,14 @@ class Job:
     def _starting_point(self) -> Contents:
         with self.progress.working("Loading the model"):
             from infopt.capture import capture
-            from infopt.capture.source import load_source, text_files
+            from infopt.capture.source import find_source, load_source, text_files
 
             if self._is_artifact:
                 contents = _reopen(Artifact.open(self.source), self._passes, self.max_context)
                 text = text_files(self.tokenizer, self.trust_remote_code) if self.tokenizer else contents.text
                 return replace(contents, text=text)
-            loaded = load_source(self.source, self.tokenizer, self.trust_remote_code)
+            found = find_source(self.source, self.revision, self.trust_remote_code)
+            loaded = load_source(found, self.tokenizer, self.trust_remote_code)
         program = capture(loaded.model, self.max_context, self.progress)
         return Contents(program, loaded.source, loaded.text, loaded.generation)
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from infopt.capture.source import load_source
+from infopt.artifact.manifest import Source
+from infopt.capture.source import find_source, load_model
 from infopt.capture.twin import float32_twin
 from infopt.errors import UsageError
 from infopt.model import Model
@@ -34,6 +35,8 @@ class Quality:
     top1_agreement: float
     perplexity: float
     reference_perplexity: float
+    reference: str = ""
+    """The model that was compared with, and whether it has the weights that were compiled."""
 
 
 def evaluate(
@@ -48,7 +51,8 @@ def evaluate(
     """Compare `model`, as its backend runs it, with `reference` in float32 on the start of `text`.
 
     Args:
-        reference: A Hub id, a folder or a loaded transformers model. The default is the artifact's source.
+        reference: A Hub id, a folder or a loaded transformers model. The default is the artifact's source, at the
+            commit that was compiled. That is refused if its weights are not those that were compiled.
         windows: The most windows of 512 tokens to score. Under a token budget they are twice the budget, up to 4,096.
     """
     if windows < 1:
@@ -61,12 +65,10 @@ def evaluate(
         _log.warning("Windows of %d tokens fit the cache's budget, so its evictions are not measured.", size)
     if size < 8:
         raise UsageError(f"The text has {len(ids)} tokens, too few to score. A few thousand give a steady figure.")
-    source = model._artifact.manifest.source.name if reference is None else reference
-    if source == "":
-        raise UsageError("This model was compiled from one in memory, so name the reference to compare it with.")
     progress = progress or Progress()
     with progress.working("Loading the reference"):
-        twin = float32_twin(load_source(source, None, trust_remote_code).model, size)
+        loaded, description = _load_reference(model._artifact.manifest.source, reference, trust_remote_code)
+        twin = float32_twin(loaded, size)
     starts = range(0, len(ids) - size, size)[:windows]
     with torch_threads(model.threads):
         scores = [_score(model, twin, ids[start : start + size + 1]) for start in progress.track(starts, "Scoring")]
@@ -80,7 +82,28 @@ def evaluate(
         top1_agreement=agreement.mean().item(),
         perplexity=surprise.mean().exp().item(),
         reference_perplexity=reference_surprise.mean().exp().item(),
+        reference=description,
     )
+
+
+def _load_reference(source: Source, given: Any, trust_remote_code: bool) -> tuple[Any, str]:
+    """The model, and what to call it."""
+    if given is None and not source.name:
+        raise UsageError("This model was compiled from one in memory, so name the reference to compare it with.")
+    wanted = (source.name, source.revision) if given is None else (given, None)
+    model, loaded = load_model(found := find_source(*wanted, trust_remote_code))
+    name = "a model in memory" if model is found else "@".join(filter(None, (loaded.name, loaded.revision)))
+    if source.weights_digest is None:
+        return model, f"{name} (the artifact is too old to say whether these weights were compiled)"
+    if loaded.weights_digest == source.weights_digest:
+        return model, f"{name} (the weights that were compiled)"
+    if given is None:
+        raise UsageError(
+            f"{name} does not have the weights that were compiled: they were changed in memory first, as by merging "
+            "an adapter or casting, or its files have changed since. Name the model to compare with, by --reference "
+            "(reference= in Python, which also takes a loaded model)."
+        )
+    return model, f"{name} (not the weights that were compiled)"
 
 
 @torch.no_grad()

@@ -1,6 +1,10 @@
+import json
+import shutil
+
 import pytest
 import torch
 from torch.distributions import Categorical, kl_divergence
+from transformers import AutoModelForCausalLM
 
 import infopt
 from infopt.errors import UsageError
@@ -36,3 +40,34 @@ def test_a_reference_with_another_vocabulary_is_refused(model, vocabulary):
 def test_too_little_text_is_refused(model):
     with pytest.raises(UsageError, match="too few"):
         infopt.evaluate(model, "Hi")
+
+
+def test_a_source_that_was_changed_in_memory_is_not_compared_with_its_files(source_folder):
+    merged = AutoModelForCausalLM.from_pretrained(source_folder).requires_grad_(False)
+    merged.model.layers[1].self_attn.q_proj.weight[3, 5] += 0.5
+    model = infopt.optimize(merged, "none", backend="ort")
+    with pytest.raises(UsageError, match=r"does not have the weights that were compiled.*reference="):
+        infopt.evaluate(model, TEXT)
+    same, base = (infopt.evaluate(model, TEXT, reference=each) for each in (merged, source_folder))
+    assert same.kl_mean < 1e-6 < base.kl_mean
+    assert same.reference == "a model in memory (the weights that were compiled)"
+    assert base.reference == f"{source_folder} (not the weights that were compiled)"
+
+
+def test_a_source_that_was_only_widened_is_the_same_until_its_files_change(tmp_path):
+    for part in (tiny_model(num_hidden_layers=1).bfloat16(), tiny_tokenizer()):
+        part.save_pretrained(tmp_path)
+    model = infopt.optimize(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), "none", backend="ort")
+    assert infopt.evaluate(model, TEXT).reference == f"{tmp_path} (the weights that were compiled)"
+    tiny_model(seed=1, num_hidden_layers=1).bfloat16().save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="its files have changed"):
+        infopt.evaluate(model, TEXT)
+
+
+def test_an_artifact_with_no_digest_of_its_source_is_still_evaluated(artifact, tmp_path):
+    manifest = shutil.copytree(artifact, tmp_path / "old") / "infopt.json"
+    fields = json.loads(manifest.read_text())
+    del fields["source"]["weights_digest"]
+    manifest.write_text(json.dumps(fields))
+    quality = infopt.evaluate(infopt.load(manifest.parent), TEXT)
+    assert quality.kl_mean < 1e-6 and "too old to say" in quality.reference

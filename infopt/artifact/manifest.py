@@ -20,6 +20,9 @@ class Source(BaseModel, frozen=True):
     """A Hub id or a folder's absolute path. Empty for a model that was only ever in memory."""
     model_type: str
     revision: str | None = None
+    """The commit that a Hub id resolved to."""
+    weights_digest: str | None = None
+    """A hash of the weights that were compiled, which may since have changed under `name`, or before, in memory."""
 
 
 class PassReport(BaseModel, frozen=True):

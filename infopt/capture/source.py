@@ -1,6 +1,5 @@
 """Loads a source model with its tokenizer and generation settings, from the Hub, a folder or memory."""
 
-import difflib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,21 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
-from huggingface_hub.errors import CacheNotFound, GatedRepoError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from infopt.artifact.manifest import Source
+from infopt.cache import content_key
+from infopt.capture.checkpoint import Checkpoint, folder_or_hub_id
 from infopt.capture.generation import generation_defaults
-from infopt.capture.twin import refuse_by_trait
-from infopt.errors import UnsupportedModelError, UsageError, first_line
-from infopt.files import user_path
+from infopt.capture.traits import require_language_model
+from infopt.errors import UsageError, first_line
+from infopt.ir.weights import raw_bytes
 from infopt.runtime.text import TextFiles
 
 _log = logging.getLogger("infopt")
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
+_HASHED_TOGETHER = 2**18
 
 
 @dataclass(frozen=True)
@@ -33,39 +33,53 @@ class Loaded:
     generation: dict[str, Any]
 
 
-def load_source(source: Any, tokenizer: Any = None, trust_remote_code: bool = False) -> Loaded:
-    """A model in memory brings no tokenizer of its own, unless it remembers where it was loaded from."""
+def find_source(source: Any, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """The `Checkpoint` that a Hub id or a folder names, or a model in memory as it is."""
+    if isinstance(source, str | Path):
+        checkpoint = Checkpoint.find(source, revision, trust_remote_code)
+        require_language_model(checkpoint.name, checkpoint.config, trust_remote_code)
+        return checkpoint
+    if not isinstance(source, transformers.PreTrainedModel):
+        raise UsageError(f"The source must be a Hub id, a folder or a transformers model, not {type(source).__name__}.")
+    return source
+
+
+def load_source(found: Any, tokenizer: Any = None, trust_remote_code: bool = False) -> Loaded:
+    """`found` is from `find_source`. A model in memory has a tokenizer only if it remembers where it came from."""
+    name, commit = _origin(found)
     with _quiet():
-        if isinstance(source, transformers.PreTrainedModel):
-            model, name = source, source.name_or_path
-        elif isinstance(source, str | Path):
-            name = str(user_path(source))
-            model = _load_model(name, trust_remote_code)
+        if tokenizer is not None:
+            text = text_files(tokenizer, trust_remote_code, commit if tokenizer == name else None)
         else:
-            raise UsageError(
-                f"The source must be a Hub id, a folder or a transformers model, not {type(source).__name__}."
-            )
-        try:
-            text = text_files(_own_tokenizer(name) if tokenizer is None else tokenizer, trust_remote_code)
-        except UsageError as error:
-            if tokenizer is not None or model is not source:
-                raise
-            _log.warning("The compiled model will take token ids only. %s", error)
-            text = TextFiles()
-    place = str(Path(name).resolve()) if name and Path(name).is_dir() else name
-    revision = getattr(model.config, "_commit_hash", None)
-    origin = Source(name=place, model_type=model.config.model_type, revision=revision)
+            try:
+                text = text_files(_own_tokenizer(name), trust_remote_code, commit)
+            except UsageError as error:
+                if isinstance(found, Checkpoint):
+                    raise
+                _log.warning("The compiled model will take token ids only. %s", error)
+                text = TextFiles()
+    model, origin = load_model(found)
     return Loaded(model, origin, text, generation_defaults(model))
 
 
-def text_files(tokenizer: Any, trust_remote_code: bool) -> TextFiles:
+def load_model(found: Any) -> tuple[Any, Source]:
+    """`found` is from `find_source`."""
+    with _quiet():
+        model = _load_weights(found) if isinstance(found, Checkpoint) else found
+    name, commit = _origin(found)
+    digest = _weights_digest(model)
+    return model, Source(name=name, model_type=model.config.model_type, revision=commit, weights_digest=digest)
+
+
+def text_files(tokenizer: Any, trust_remote_code: bool, revision: str | None = None) -> TextFiles:
     if tokenizer is None:
         return TextFiles()
     if isinstance(tokenizer, str | Path):
+        name = folder_or_hub_id(tokenizer)
         try:
-            tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
         except Exception as error:  # Tokenizer files fail to parse in many ways.
-            raise UsageError(f"Cannot load the tokenizer of {tokenizer}: {first_line(error)}") from error
+            raise UsageError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from error
     if getattr(tokenizer, "backend_tokenizer", None) is None:
         raise UsageError(f"{type(tokenizer).__name__} is not a transformers tokenizer that has a tokenizer.json.")
     template = tokenizer.chat_template
@@ -74,11 +88,16 @@ def text_files(tokenizer: Any, trust_remote_code: bool) -> TextFiles:
     return TextFiles(tokenizer.backend_tokenizer.to_str(), default, special)
 
 
-def _load_model(name: str, trust_remote_code: bool) -> Any:
-    load_config(name, trust_remote_code)
+def _origin(found: Any) -> tuple[str, str | None]:
+    """A name and a commit. transformers does not keep the commit that a model in memory was loaded at."""
+    return (found.name, found.commit) if isinstance(found, Checkpoint) else (folder_or_hub_id(found.name_or_path), None)
+
+
+def _load_weights(checkpoint: Checkpoint) -> Any:
+    name, trust = checkpoint.name, checkpoint.trust_remote_code
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype="auto", trust_remote_code=trust_remote_code, output_loading_info=True
+            name, revision=checkpoint.commit, dtype="auto", trust_remote_code=trust, output_loading_info=True
         )
     except Exception as error:  # Each checkpoint format has errors of its own.
         raise UsageError(f"Cannot load the weights of {name}: {first_line(error)}") from error
@@ -87,40 +106,10 @@ def _load_model(name: str, trust_remote_code: bool) -> Any:
     return model
 
 
-def load_config(name: str, trust_remote_code: bool) -> Any:
-    """Refuses what the config shows to be unsupported."""
-    config = _read_config(name, trust_remote_code)
-    refuse_by_trait(config)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
-        raise UnsupportedModelError(
-            f"Cannot compile {name}: a {config.model_type} model is not a causal language model."
-        )
-    return config
-
-
-def _read_config(name: str, trust_remote_code: bool) -> Any:
-    if Path(name).exists() and not (Path(name) / "config.json").is_file():
-        raise UsageError(f"{name} is not a model's folder: it has no config.json.")
-    try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except Exception as error:  # The Hub client and the config classes each have many.
-        if "trust_remote_code" in str(error):
-            raise UsageError(f"{name} comes with code of its own. To run it, pass --trust-remote-code.") from error
-        if isinstance(error.__cause__, GatedRepoError):
-            raise UsageError(f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
-        if Path(name).is_dir() or not isinstance(error, OSError):
-            raise UsageError(f"Cannot read the config of {name}: {first_line(error)}") from error
-        nearest = difflib.get_close_matches(name, _models_at_hand(name), n=1)
-        hint = f"Did you mean '{nearest[0]}'?" if nearest else "Check the name, your login and the network."
-        raise UsageError(f"'{name}' is not a folder, and could not be fetched from the Hub. {hint}") from error
-
-
-def _models_at_hand(name: str) -> list[str]:
-    folders = [str(config.parent) for config in Path(name).parent.glob("*/config.json")]
-    try:
-        return folders + [repo.repo_id for repo in huggingface_hub.scan_cache_dir().repos if repo.repo_id != name]
-    except CacheNotFound:
-        return folders
+def _weights_digest(model: Any) -> str:
+    """A hash of the parameters' values in float32, so that it is the same for a model that was loaded wider."""
+    pieces = (piece for weight in model.parameters() for piece in weight.detach().flatten().split(_HASHED_TOGETHER))
+    return content_key(raw_bytes(piece.cpu().float()) for piece in pieces)
 
 
 def _own_tokenizer(name: str) -> str | None:

@@ -8,23 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from infopt.errors import UnsupportedModelError, UsageError
+from infopt.capture.traits import refuse_by_trait
+from infopt.errors import UsageError
 
 _log = logging.getLogger("infopt")
 
 DEFAULT_MAX_CONTEXT = 32_768
 """Caps the context of models that allow more, unless the caller asks for it."""
 
-_REFUSED_TRAITS = {
-    "is_encoder_decoder": "an encoder-decoder",
-    "num_experts": "a mixture of experts",
-    "num_local_experts": "a mixture of experts",
-    "n_routed_experts": "a mixture of experts",
-    "alibi": "biased by ALiBi",
-    "attention_chunk_size": "built on chunked attention",
-    "use_bidirectional_attention": "bidirectional",
-    "quantization_config": "already quantized; start from its float checkpoint",
-}
+STORED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+"""Weights of any other float type, such as float64, are converted to float32."""
 
 
 class Twin(nn.Module):
@@ -49,19 +42,14 @@ def source_name(name: str) -> str:
     return name.removeprefix("model.").replace("parametrizations.", "").removesuffix(".original")
 
 
-def refuse_by_trait(config: Any) -> None:
-    """Turn away what a config alone shows to be unsupported, before any weights are fetched."""
-    for key, trait in _REFUSED_TRAITS.items():
-        if getattr(config, key, None) or getattr(config.get_text_config(), key, None):
-            raise UnsupportedModelError(f"Cannot compile this {config.model_type} model: it is {trait} ({key}).")
-
-
 def float32_twin(model: Any, max_context: int | None) -> Twin:
     """Each weight is widened only while an op reads it, so the twin needs little memory of its own."""
     refuse_by_trait(model.config)
-    shared = {id(weight): nn.Parameter(weight.detach().cpu(), requires_grad=False) for weight in model.parameters()}
+    shared = {id(weight): nn.Parameter(_storable(weight), requires_grad=False) for weight in model.parameters()}
     clone = copy.deepcopy(model, shared).cpu().eval()
     for module in list(clone.modules()):
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, _storable(buffer))
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.is_floating_point() and weight.dtype != torch.float32:
                 parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
@@ -69,6 +57,11 @@ def float32_twin(model: Any, max_context: int | None) -> Twin:
     if max_context and limit and max_context > limit:
         raise UsageError(f"max_context is {max_context}, but this model has only {limit} positions.")
     return Twin(clone, max_context or min(limit or DEFAULT_MAX_CONTEXT, DEFAULT_MAX_CONTEXT))
+
+
+def _storable(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu()
+    return tensor.float() if tensor.is_floating_point() and tensor.dtype not in STORED_TYPES else tensor
 
 
 def _freeze_rotary(model: Any) -> int | None:

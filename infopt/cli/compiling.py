@@ -30,6 +30,7 @@ def compile_model(
         ),
     ] = None,
     recipe: Annotated[Path | None, Option(help="A YAML or JSON file that lists the passes instead.")] = None,
+    revision: Annotated[str | None, Option(help="For a Hub id: a branch, a tag or a commit.")] = None,
     backend: Annotated[str, Option(help="tvm, which auto chooses, or ort.")] = "auto",
     device: Device = "cpu",
     arch: Annotated[
@@ -55,7 +56,7 @@ def compile_model(
     job = Job(
         source=model, passes=passes, recipe=recipe, backend=backend, device=device, arch=arch, calibration=calibration,
         max_context=max_context, seed=seed, threads=threads, dump_ir=dump_ir, trust_remote_code=trust_remote_code,
-        report=report, progress=Bars(),
+        revision=revision, report=report, progress=Bars(),
     )  # fmt: skip
     if dry_run:
         (print_json if as_json else print_forecasts)(job.forecast())

@@ -107,6 +107,7 @@ def evaluate(
     error = "" if quality.kl_standard_error is None else f" (standard error {quality.kl_standard_error:.4f})"
     print_fields(
         [
+            ("Reference", quality.reference),
             ("Scored", f"{quality.tokens:,} tokens in {quality.windows} windows, on {model.backend}"),
             ("KL divergence", f"{quality.kl_mean:.4f} nats{error}, 99th percentile {quality.kl_p99:.3f}"),
             ("Same best token", f"{quality.top1_agreement:.1%}"),
