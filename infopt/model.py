@@ -133,7 +133,10 @@ class Model:
         options = GenerationOptions(**defaults | {name: value for name, value in given.items() if value is not None})
         if options.stop:
             self._require_tokenizer("A stop string")
-        ids = self._encode(prompt)
+        for name in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"):
+            if given.get(name) is not None:
+                self._require_known(np.hstack([0, *getattr(options, name)]).tolist(), f" in {name}")
+        ids = self._encode(prompt, options.continue_final_message)
         return [Request(ids, options, self._tokenizer, self.max_context, sample) for sample in range(samples)]
 
     def _finish(self, request: Request) -> None:
@@ -187,13 +190,15 @@ class Model:
             finally:
                 self._executor.keep(slot, ())
 
-    def _encode(self, prompt: Any) -> list[int]:
+    def _encode(self, prompt: Any, continues: bool = False) -> list[int]:
         if isinstance(prompt, str):
             ids = self._tokenize(prompt, special_tokens=True) if prompt else []
         elif isinstance(prompt, bytes):
             raise UsageError("A prompt cannot be bytes. Decode it first.")
         elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            ids = self._tokenize(self._require_tokenizer("A chat").render_chat(prompt, True), special_tokens=False)
+            ids = self._tokenize(
+                self._require_tokenizer("A chat").render_chat(prompt, not continues, continues), special_tokens=False
+            )
         else:
             try:
                 ids = [operator.index(token) for token in prompt]
@@ -203,10 +208,15 @@ class Model:
             raise UsageError("The prompt is empty.")
         if len(ids) > self.max_context:
             raise ContextError(f"The prompt has {len(ids)} tokens, and the model's context holds {self.max_context}.")
+        self._require_known(ids)
+        return ids
+
+    def _require_known(self, ids: Iterable[int], place: str = "") -> None:
         vocabulary = self._executor.signature.vocabulary
         if (wrong := next((token for token in ids if not 0 <= token < vocabulary), None)) is not None:
-            raise UsageError(f"Token id {wrong} is out of range: the model's ids run from 0 to {vocabulary - 1}.")
-        return ids
+            raise UsageError(
+                f"Token id {wrong}{place} is out of range: the model's ids run from 0 to {vocabulary - 1}."
+            )
 
     def _tokenize(self, text: str, special_tokens: bool) -> list[int]:
         tokenizer, glance = self._require_tokenizer("A text prompt"), 16 * self.max_context

@@ -1,14 +1,17 @@
 """Typed, frozen options whose mistakes are reported as one plain sentence."""
 
+import reprlib
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, ValidationError
 
 from infopt.errors import UsageError, unknown
 
 T = TypeVar("T")
 
-Many = Annotated[tuple[T, ...], BeforeValidator(lambda given: [given] if isinstance(given, str | int) else given)]
+Many = Annotated[
+    tuple[T, ...], FailFast(), BeforeValidator(lambda given: [given] if isinstance(given, str | int) else given)
+]
 """A list, for which a single item may stand."""
 
 
@@ -31,7 +34,7 @@ class Options(BaseModel):
             fault = error.errors()[0]
             reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
             name = str(fault["loc"][0]) if fault["loc"] else "options"
-            shown = f"{name}={given[name]!r}" if name in given else name
+            shown = f"{name}={reprlib.repr(given[name])}" if name in given else name
             raise UsageError(f"Bad {shown} for {self.subject()}: {reason}.") from None
 
     @classmethod

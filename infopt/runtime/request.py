@@ -74,10 +74,10 @@ class Request:
         self.has_left = False
         """It is done and the scheduler is done with it, so any thread may read its result."""
         self.drafting = Drafting()
-        self._options, self._sampler = options, Sampler(options, sample)
+        self._options, self._sampler = options, Sampler(options, sample, len(prompt))
         self.prompt_length = len(prompt)
         self._limit = min(len(prompt) + options.max_new_tokens, context)
-        self._eos = set() if options.ignore_eos else set(options.eos_token_id)
+        self._eos = set(options.ending_tokens)
         self._text = TextStream(tokenizer, options.stop) if tokenizer else None
         self.cached = self._choices = 0
         self._started = self._first_choice = self._last_choice = 0.0

@@ -7,18 +7,26 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field
 
+from infopt.errors import UsageError
 from infopt.options import Many, Options
+from infopt.runtime.bans import Bans
 from infopt.runtime.executor import MAX_TOP_K, Floats, Integers
 
 MAX_LOGPROBS = 20
 _RUN = 256
+_MOST_SCALE = 1e9
+"""Logits that are scaled by this, or by its inverse, stay finite in float32."""
+_MOST_BANNED_TOKENS, _MOST_BAD_WORDS, _LONGEST_SEQUENCE = 2**18, 2**13, 256
+
+_TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+_Word = Annotated[tuple[_TokenId, ...], Field(min_length=1, max_length=_LONGEST_SEQUENCE, fail_fast=True)]
 
 
 class GenerationOptions(Options):
     """The keyword arguments of `generate`. Sampling options left out, or None, come from the generation config."""
 
     max_new_tokens: int = Field(128, ge=0)
-    temperature: float = Field(0, ge=0)
+    temperature: float = Field(0, ge=0, le=_MOST_SCALE)
     """0 is greedy."""
     top_k: int = Field(0, ge=0)
     """Keep this many of the likeliest tokens; 0 keeps all."""
@@ -26,15 +34,29 @@ class GenerationOptions(Options):
     """Keep the fewest likeliest tokens whose probabilities reach this."""
     min_p: float = Field(0, ge=0, le=1)
     """Keep tokens at least this share as likely as the likeliest."""
-    top_n_sigma: float = Field(0, ge=0)
+    top_n_sigma: float = Field(0, ge=0, le=_MOST_SCALE)
     """Keep logits within this many standard deviations of the greatest (Tang et al., 2024); 0 keeps all."""
-    repetition_penalty: float = Field(1, gt=0)
+    repetition_penalty: float = Field(1, ge=1 / _MOST_SCALE, le=_MOST_SCALE)
     """Above 1, makes tokens of the prompt and the output less likely."""
+    min_new_tokens: int | None = Field(None, ge=0)
+    """No EOS until the output has this many tokens. It overrides `min_length`."""
+    min_length: int = Field(0, ge=0)
+    """No EOS until the prompt and the output together have this many tokens."""
+    no_repeat_ngram_size: int = Field(0, ge=0, le=_LONGEST_SEQUENCE)
+    """Never repeat a run of this many tokens from the prompt or the output; 0 allows any."""
+    suppress_tokens: Many[_TokenId] = Field((), max_length=_MOST_BANNED_TOKENS)
+    """Never choose these."""
+    begin_suppress_tokens: Many[_TokenId] = Field((), max_length=_MOST_BANNED_TOKENS)
+    """Never choose these as the first token."""
+    bad_words_ids: tuple[_Word, ...] = Field((), max_length=_MOST_BAD_WORDS, fail_fast=True)
+    """Never complete one of these sequences."""
     seed: int | None = Field(None, ge=0)
     stop: Many[Annotated[str, Field(min_length=1)]] = ()
     """End just before the first of these strings."""
     eos_token_id: Many[int] = ()
     ignore_eos: bool = False
+    continue_final_message: bool = False
+    """Go on with a chat's last message, rather than answer it."""
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     """Report each token's log probability, and those of this many of the likeliest."""
     speculate: bool = True
@@ -43,6 +65,10 @@ class GenerationOptions(Options):
     @classmethod
     def subject(cls) -> str:
         return "generation"
+
+    @property
+    def ending_tokens(self) -> tuple[int, ...]:
+        return () if self.ignore_eos else self.eos_token_id
 
 
 @dataclass(frozen=True)
@@ -72,16 +98,16 @@ def _greatest(logits: Floats, count: int) -> Integers:
 
 
 class Sampler:
-    def __init__(self, options: GenerationOptions, sample: int = 0) -> None:
+    def __init__(self, options: GenerationOptions, sample: int = 0, prompt_length: int = 0) -> None:
         """Each `sample` of a seed draws from a stream of its own."""
-        self._options = options
-        self._random = np.random.default_rng(np.random.SeedSequence(options.seed, spawn_key=[sample] if sample else []))
+        self._options, self._sample, self._bans = options, sample, Bans(options, prompt_length)
+        self._random: np.random.Generator | None = None
 
     @property
     def top_k(self) -> int:
         """How many of the greatest logits are enough to choose from, or 0 if it takes them all."""
         options = self._options
-        if options.repetition_penalty != 1:
+        if options.repetition_penalty != 1 or self._bans:
             return 0
         if options.temperature == 0:
             return 1
@@ -109,7 +135,7 @@ class Sampler:
         weights = np.exp((logits - logits.max()) / max(options.temperature, 1e-20))
         floor = -np.inf
         if options.top_n_sigma:
-            floor = logits.max() - options.top_n_sigma * logits.std()
+            floor = logits.max() - options.top_n_sigma * logits[logits > -np.inf].std()
         if 0 < options.top_k < len(logits):
             floor = max(floor, np.partition(logits, -options.top_k)[-options.top_k])
         kept = np.arange(len(logits))
@@ -135,13 +161,23 @@ class Sampler:
 
     def _pick(self, weights: Floats) -> int:
         cumulative = weights.cumsum(dtype=float)
-        return int(cumulative.searchsorted(self._random.random() * cumulative[-1], "right"))
+        return int(cumulative.searchsorted(self._uniform() * cumulative[-1], "right"))
+
+    def _uniform(self) -> float:
+        if self._random is None:  # Greedy decoding never gets here, and so starts without importing numpy.random.
+            seed = np.random.SeedSequence(self._options.seed, spawn_key=[self._sample] if self._sample else [])
+            self._random = np.random.default_rng(seed)
+        return self._random.random()
 
     def _penalized(self, logits: Floats, history: Sequence[int]) -> Floats:
         penalty = self._options.repetition_penalty
-        if penalty == 1:
-            return logits
-        seen, logits = np.asarray(history), logits.copy()
-        seen = seen[seen < len(logits)]
-        logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+        if penalty != 1:
+            seen, logits = np.asarray(history), logits.copy()
+            seen = seen[seen < len(logits)]
+            logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+        if self._bans:
+            banned, logits = self._bans.after(history), logits.copy()
+            logits[banned[banned < len(logits)]] = -np.inf
+            if logits.max() == -np.inf:
+                raise UsageError("No token is left to choose. Relax no_repeat_ngram_size, or ban fewer tokens.")
         return logits

@@ -61,16 +61,20 @@ class Tokenizer:
         """The template writes any BOS, so none is added."""
         return self.encode(self.render_chat(messages, reply), special_tokens=False)
 
-    def render_chat(self, messages: Messages, reply: bool) -> str:
+    def render_chat(self, messages: Messages, reply: bool, continues: bool = False) -> str:
         """With `reply`, ends where the assistant starts to speak."""
         if not self.has_chat_template:
             raise UsageError("This model has no chat template. Give it plain text.")
         if not all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in messages):
             raise UsageError("Each chat message needs a 'role' and a 'content'.")
         try:
-            return self._template.render(messages=messages, add_generation_prompt=reply, **self._files.special_tokens)
+            text = self._template.render(messages=messages, add_generation_prompt=reply, **self._files.special_tokens)
         except (jinja2.TemplateError, TypeError) as error:
             raise UsageError(f"The model's chat template refused these messages: {error}") from None
+        if continues:
+            last = last if (last := messages[-1]["content"]) in text else last.strip()
+            return text[: text.rindex(last) + len(last)]
+        return text
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True)

@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import generation
 
+from infopt.errors import UsageError
 from infopt.runtime.sampling import GenerationOptions, Sampler
 
 
@@ -51,3 +53,48 @@ def test_draws_reach_every_part_of_a_large_vocabulary():
     tokens, counts = np.unique([sampler.choose(logits, None, []) for _ in range(5000)], return_counts=True)
     assert tokens.tolist() == list(wanted)
     np.testing.assert_allclose(counts / 5000, list(wanted.values()), atol=0.02)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(
+    history=st.lists(st.integers(0, 3), min_size=3, max_size=9),
+    min_length=st.integers(0, 8),
+    no_repeat_ngram_size=st.integers(1, 5),
+    suppress_tokens=st.lists(st.integers(0, 6), max_size=2),
+    begin_suppress_tokens=st.lists(st.integers(0, 6), max_size=2),
+    bad_words_ids=st.lists(st.lists(st.integers(0, 4), min_size=1, max_size=4), max_size=5),
+)
+def test_banned_tokens_are_those_of_transformers(history, **options):
+    logits, options["bad_words_ids"] = np.linspace(0, 1, 10, dtype="f4"), [*options["bad_words_ids"], [8]]
+    steps = [
+        generation.NoRepeatNGramLogitsProcessor(options["no_repeat_ngram_size"]),
+        generation.NoBadWordsLogitsProcessor(options["bad_words_ids"], [4]),
+        generation.MinLengthLogitsProcessor(options["min_length"], [4]),
+        generation.SuppressTokensLogitsProcessor(options["suppress_tokens"]),
+        generation.SuppressTokensAtBeginLogitsProcessor(options["begin_suppress_tokens"], 3),
+    ]
+    expected = generation.LogitsProcessorList(steps)(torch.tensor([history]), torch.tensor(logits)[None]).softmax(-1)[0]
+    sampler = Sampler(GenerationOptions(temperature=1, eos_token_id=4, **options), prompt_length=3)
+    np.testing.assert_allclose(np.bincount(*sampler.distribution(logits, history), 10), expected, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(
+    st.dictionaries(
+        st.sampled_from(["temperature", "top_p", "min_p", "top_n_sigma", "repetition_penalty"]),
+        st.sampled_from([5e-324, 1e-45, 1e-9, 1, 1e9, 1e39, 1e308]),
+    )
+)
+def test_extreme_options_are_refused_at_once_or_work(given):
+    try:
+        options = GenerationOptions(**{"temperature": 1} | given, suppress_tokens=[0], seed=0)
+    except UsageError as error:
+        assert any(name in str(error) for name in given)
+    else:
+        assert Sampler(options).choose(np.array([90, 80, -70, 0], "f4"), None, [1, 2]) in (1, 2, 3)
+
+
+def test_banning_every_token_is_an_error():
+    with pytest.raises(UsageError, match="No token is left"):
+        Sampler(GenerationOptions(no_repeat_ngram_size=1)).choose(np.zeros(2, "f4"), None, [0, 1])
