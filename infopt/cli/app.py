@@ -4,14 +4,14 @@ import logging
 
 import typer
 
-from infopt.cli import compiling, exporting, measuring, running, serving
+from infopt.cli import chat, compiling, exporting, measuring, running, serving
 from infopt.cli.display import NoticeHandler
 from infopt.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("compile")(compiling.compile_model)
 app.command("run")(running.run)
-app.command("chat")(running.chat)
+app.command("chat")(chat.chat)
 app.command("serve")(serving.serve)
 app.command("batch")(serving.batch)
 app.command("bench")(measuring.bench)

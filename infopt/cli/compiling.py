@@ -112,7 +112,7 @@ def cache(
     clear: Annotated[bool, Option("--clear", help="Delete what is there.")] = False, as_json: JsonFlag = False
 ) -> None:
     """Say what infopt has cached. All of it can be made again."""
-    folders = {name: cache_folder() / name for name in ("results", "builds")}
+    folders = {name: cache_folder() / name for name in ("results", "builds", "models")}
     if clear:
         for folder in filter(Path.is_dir, folders.values()):
             shutil.rmtree(folder)
@@ -121,7 +121,8 @@ def cache(
         print_json({"folder": str(cache_folder()), "bytes": sizes})
     else:
         results = f"{mebibytes(sizes['results'])} of at most {mebibytes(MAX_CACHE_BYTES)}"
-        print_fields([("Folder", str(cache_folder())), ("Results", results), ("Builds", mebibytes(sizes["builds"]))])
+        others = [(name.title(), mebibytes(sizes[name])) for name in ("builds", "models")]
+        print_fields([("Folder", str(cache_folder())), ("Results", results), *others])
 
 
 def _summary(artifact: Artifact) -> list[tuple[str, str]]:

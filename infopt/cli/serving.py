@@ -1,8 +1,10 @@
 """The commands for many requests: a server, and a bulk job."""
 
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +17,7 @@ from infopt.artifact.manifest import Manifest
 from infopt.bulk.answers import answer
 from infopt.bulk.rows import Row, Settings
 from infopt.cache import content_key
-from infopt.cli import running
+from infopt.cli import options
 from infopt.cli.display import (
     Backend,
     Bars,
@@ -23,14 +25,12 @@ from infopt.cli.display import (
     Device,
     Draft,
     Encoding,
-    Folder,
     JsonFlag,
     Rebuild,
     Threads,
     print_json,
 )
 from infopt.errors import UsageError
-from infopt.files import user_path
 from infopt.loading import load, parse_memory
 from infopt.serve.engine import Engine, LocalEngine
 
@@ -40,15 +40,18 @@ Replicas = Annotated[int | None, Option(min=1, help="With --ray, copies of the m
 
 def serve(
     context: Context,
-    folder: Folder,
+    model: options.ModelName,
     host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="INFOPT_API_KEY", show_envvar=True, help="Require this key.")] = None,
-    name: Annotated[str | None, Option(help="The model's name in replies. [default: the folder's]")] = None,
+    name: Annotated[str | None, Option(help="The model's name in replies. [default: its id or folder]")] = None,
     max_requests: Annotated[int, Option(min=1, help="Sequences running or waiting, past which comes 429.")] = 256,
     cache_memory: CacheMemory = None,
     ray: Ray = None,
     replicas: Replicas = None,
+    passes: options.Passes = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     draft: Draft = None,
     threads: Threads = None,
     backend: Backend = "auto",
@@ -62,42 +65,47 @@ def serve(
 
     if api_key is not None and not api_key.strip():
         raise UsageError("The API key is empty. Give one, or leave --api-key out.")
-    _checked_manifest(context)
-    settings = app.Settings(name or _model_name(folder), api_key and api_key.strip(), max_requests)
+    _check_flags(context)
+    settings = app.Settings(name or options.model_spec(context).name, api_key and api_key.strip(), max_requests)
     with ExitStack() as stack:
         listener = stack.enter_context(server.bind(host, port))
+        folder = _artifact(context)
         engine: Engine
         if ray:
-            shipment, layout = _ship(context, stack)
+            shipment, layout = _ship(folder, context, stack)
             from infopt.cluster.serving import deploy
 
             engine = stack.enter_context(deploy(shipment, layout, max_requests))
         else:
-            engine = stack.enter_context(closing(LocalEngine(load(folder, **_load_options(context)))))
+            engine = stack.enter_context(closing(LocalEngine(load(folder, **options.load_options(context)))))
         if not api_key and not server.is_loopback(listener):
             print("note: Anyone who can reach this port can use the model. Consider --api-key.", file=sys.stderr)
+        _log_requests()
         server.Server(engine, settings).run([listener])
 
 
 def batch(
     context: Context,
-    folder: Folder,
+    model: options.ModelName,
     source: Annotated[Path, Argument(metavar="IN.jsonl", help="Rows with 'prompt' or 'messages', and any options.")],
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.jsonl", help="If it exists, the job resumes.")],
     chat: Annotated[bool, Option("--chat", help="Take each 'prompt' as a user's message, not as raw text.")] = False,
     encoding: Encoding = None,
-    max_new_tokens: running.MaxNewTokens = 128,
-    temperature: running.Temperature = None,
-    top_k: running.TopK = None,
-    top_p: running.TopP = None,
-    min_p: running.MinP = None,
-    top_n_sigma: running.TopNSigma = None,
-    repetition_penalty: running.Penalty = None,
-    seed: running.Seed = None,
-    stop: running.Stop = None,
+    max_new_tokens: options.MaxNewTokens = 128,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    top_n_sigma: options.TopNSigma = None,
+    repetition_penalty: options.Penalty = None,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
     cache_memory: CacheMemory = None,
     ray: Ray = None,
     replicas: Replicas = None,
+    passes: options.Passes = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     draft: Draft = None,
     threads: Threads = None,
     backend: Backend = "auto",
@@ -106,16 +114,18 @@ def batch(
     as_json: JsonFlag = False,
 ) -> None:
     """Answer a file of prompts. The sampling flags are for rows that do not give their own."""
-    defaults, manifest = dict(sorted(running.generation_options(context).items())), _checked_manifest(context)
+    defaults = dict(sorted(options.generation_options(context).items()))
+    _check_flags(context)
+    manifest = Manifest.read(folder := _artifact(context))
     digest = content_key([manifest.model_dump_json(include={"files", "generation", "special_tokens"})])
-    settings = Settings(_model_name(folder), digest, defaults, chat)
+    settings = Settings(options.model_spec(context).name, digest, defaults, chat)
 
     with ExitStack() as stack:
 
         def answers(rows: list[Row]) -> Iterator[str]:
             if not ray:
-                return answer(load(folder, **_load_options(context)), rows, settings)
-            shipment, layout = _ship(context, stack)
+                return answer(load(folder, **options.load_options(context)), rows, settings)
+            shipment, layout = _ship(folder, context, stack)
             from infopt.cluster.batching import answer_on_ray
 
             return stack.enter_context(closing(answer_on_ray(shipment, layout, rows, settings)))
@@ -127,7 +137,7 @@ def batch(
         print(f"{summary.rows:,} rows are in {output}, {summary.failed:,} of them errors.")
 
 
-def _checked_manifest(context: Context) -> Manifest:
+def _check_flags(context: Context) -> None:
     """Makes the checks that need no model."""
     given = context.params
     if given["replicas"] and not given["ray"]:
@@ -136,24 +146,30 @@ def _checked_manifest(context: Context) -> Manifest:
         raise UsageError(f"--threads must be 1 or more, not {given['threads']}.")
     if given["cache_memory"] is not None:
         parse_memory(given["cache_memory"])
-    manifest = Manifest.read(user_path(given["folder"]))
-    if TOKENIZER not in manifest.files:
-        raise UsageError(f"{given['folder']} has no tokenizer, so it cannot answer in text.")
-    return manifest
 
 
-def _model_name(folder: Path) -> str:
-    return user_path(folder).resolve().name
+def _artifact(context: Context) -> Path:
+    spec = options.model_spec(context)
+    if context.params["ray"]:  # These two flags are then about the workers, each of which makes its own build.
+        spec = replace(spec, device="cpu", threads=None)
+    folder = spec.artifact(Bars())
+    if TOKENIZER not in Manifest.read(folder).files:
+        raise UsageError(f"{spec.model} has no tokenizer, so it cannot answer in text.")
+    return folder
 
 
-def _load_options(context: Context) -> dict[str, Any]:
-    return {name: context.params[name] for name in ("draft", "threads", "backend", "device", "rebuild", "cache_memory")}
+def _log_requests() -> None:
+    handler, log = logging.StreamHandler(), logging.getLogger("infopt.requests")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
 
 
-def _ship(context: Context, stack: ExitStack) -> tuple[Any, cluster.Layout]:
+def _ship(folder: Path, context: Context, stack: ExitStack) -> tuple[Any, cluster.Layout]:
     given = context.params
     layout = stack.enter_context(cluster.connect(given["ray"], given["replicas"], given["threads"], given["device"]))
     from infopt.cluster.shipment import Shipment
 
-    options: dict[str, Any] = _load_options(context) | {"threads": layout.threads}
-    return Shipment(given["folder"], **options), layout
+    settings: dict[str, Any] = options.load_options(context) | {"threads": layout.threads}
+    return Shipment(folder, **settings), layout

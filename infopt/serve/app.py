@@ -5,6 +5,7 @@ import json
 import logging
 import secrets
 import time
+import traceback
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
@@ -13,19 +14,19 @@ from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from infopt.errors import InfoptError
 from infopt.serve.engine import Engine
 from infopt.serve.metrics import Metrics
 from infopt.serve.protocol import ROUTES, ApiError, Body, Job, Json, parse_json
 from infopt.serve.replies import Reply
+from infopt.serve.request_log import DISCONNECTED, STATUS, USAGE, RequestLog
 from infopt.serve.work import Update, Usage
 
 _log = logging.getLogger("infopt")
 
 MAX_BODY_BYTES = 4 * 2**20
-_DISCONNECTED = 499
 _STALLED_SECONDS = 60
 """A client that reads nothing of its stream for so long loses its place."""
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -43,7 +44,7 @@ class Settings:
     max_requests: int
 
 
-def create_app(engine: Engine, settings: Settings) -> FastAPI:
+def create_app(engine: Engine, settings: Settings) -> ASGIApp:
     app, metrics = FastAPI(openapi_url=None), Metrics()
     completions = _Completions(engine, settings, metrics)
     card = {"id": settings.model_name, "object": "model", "created": int(time.time()), "owned_by": "infopt"}
@@ -80,7 +81,7 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
 
     for path in ROUTES:
         app.router.add_route(path, completions, ["POST"])  # type: ignore[arg-type]
-    return app
+    return RequestLog(app)
 
 
 class _Completions:
@@ -91,12 +92,12 @@ class _Completions:
         self._choices = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, arrived, status = Request(scope, receive), time.monotonic(), _DISCONNECTED
+        request, arrived, status = Request(scope, receive), time.monotonic(), DISCONNECTED
         try:
             _authorize(request, self._settings.api_key)
             body = ROUTES[request.url.path].parse(parse_json(await _read_body(request)))
             with self._place_for(job := body.job({})):
-                answer = asyncio.create_task(self._answer(request, send, body, self._updates(job, arrived)))
+                answer = asyncio.create_task(self._answer(request, send, body, self._updates(job, scope, arrived)))
                 watch = asyncio.create_task(receive())  # type: ignore[arg-type, var-annotated]
                 try:  # After the body, the only message that can come is a disconnect.
                     await asyncio.wait([answer, watch], return_when=asyncio.FIRST_COMPLETED)
@@ -110,6 +111,7 @@ class _Completions:
             status = (refusal := _logged(error)).status
             await _refusal(refusal)(scope, receive, send)
         finally:
+            scope[STATUS] = status
             self._metrics.requests.labels(status).inc()
 
     @contextmanager
@@ -122,13 +124,14 @@ class _Completions:
         finally:
             self._choices -= job.choices
 
-    async def _updates(self, job: Job, arrived: float) -> AsyncGenerator[Update, None]:
+    async def _updates(self, job: Job, scope: Scope, arrived: float) -> AsyncGenerator[Update, None]:
         counted = Usage()
         async with aclosing(self._engine.run(job)) as updates:
             async for update in updates:
                 if not counted.prompt_tokens:
                     self._metrics.first_token.observe(time.monotonic() - arrived)
                 self._metrics.count(counted, counted := update.usage)
+                scope[USAGE] = counted
                 yield update
         self._metrics.duration.observe(time.monotonic() - arrived)
 
@@ -153,7 +156,7 @@ async def _stream(send: Send, reply: Reply, updates: AsyncGenerator[Update, None
                 async with asyncio.timeout(_STALLED_SECONDS):
                     await send({"type": "http.response.body", "body": events, "more_body": True})
             except TimeoutError:
-                return _DISCONNECTED
+                return DISCONNECTED
             update = await anext(updates, None)
     except Exception as error:
         refusal = _logged(error)
@@ -183,8 +186,10 @@ async def _read_body(request: Request) -> bytes:
 
 
 def _logged(error: Exception) -> ApiError:
+    """Another library's error may quote a prompt, so only its type and its traceback are logged."""
     if (refusal := ApiError.of(error)).status >= 500:
-        _log.error("A request failed: %r", error, exc_info=None if isinstance(error, InfoptError | ApiError) else error)
+        frames = [] if isinstance(error, InfoptError | ApiError) else traceback.format_tb(error.__traceback__)
+        _log.error("A request failed: %r%s", refusal.message, "".join(f"\n{frame.rstrip()}" for frame in frames))
     return refusal
 
 

@@ -41,7 +41,7 @@ class Server(uvicorn.Server):
     def __init__(self, engine: Engine, settings: Settings) -> None:
         # Clients drop idle connections sooner than this, so none is closed just as it is used again.
         config = uvicorn.Config(
-            create_app(engine, settings), log_level="warning", lifespan="off", timeout_keep_alive=75
+            create_app(engine, settings), log_level="warning", lifespan="off", ws="none", timeout_keep_alive=75
         )
         super().__init__(config)
         self._engine, self._name = engine, settings.model_name

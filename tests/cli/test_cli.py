@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -59,13 +60,26 @@ def test_run_reads_standard_input(cli, artifact, model, stdin):
     assert cli("run", artifact, "--max-new-tokens", 5, stdin=stdin).out == model.generate(CHAT, 5).text + "\n"
 
 
+def test_run_takes_the_encoding_of_standard_input(cli, artifact, model):
+    printed = cli("run", artifact, "--raw", "--json", "--encoding", "cp1250", stdin="Łódź".encode("cp1250"))
+    assert json.loads(printed.out)["token_ids"] == model.generate("Łódź").token_ids
+
+
 def test_chat_reuses_its_cache_and_survives_a_long_line(cli, artifact):
     printed = cli(
         "chat", artifact, "--max-new-tokens", 4, stdin=b"Hello\n\n" + b"x" * 300 + b"\nAgain\n/exit\nUnread\n"
     )
     first, refusal, second = printed.err.splitlines()
-    assert "(0 cached)" in first and "context holds 256" in refusal
-    assert int(second.split("(")[1].split()[0]) >= int(first[1:].split()[0])
+    assert re.fullmatch(r"\[Read \d+ tokens in [\d.]+ s\. Wrote 4 tokens at .* Cut off by .*\]", first)
+    assert "context holds 256" in refusal
+    assert int(re.search(r"(\d+) remembered", second)[1]) >= int(first.split()[1])
+
+
+def test_run_on_an_artifact_imports_nothing_to_draw_or_compile_with(artifact, model):
+    words = ["infopt", "run", str(artifact), "Hello", "--max-new-tokens", "3", "--json"]
+    heavy = ["rich", "prompt_toolkit", "charset_normalizer", "huggingface_hub", "torch", "transformers"]
+    result = python_without(heavy, f"sys.argv = {words}\nfrom infopt.cli import main\nmain()")
+    assert json.loads(result.stdout or "{}").get("text") == model.generate(CHAT, 3).text, result.stderr
 
 
 def test_bench_reports_every_measure(cli, artifact, monkeypatch):
@@ -162,8 +176,8 @@ def test_eval_reads_a_file_and_reports(cli, artifact, tmp_path):
 
 def test_cache_reports_and_clears_only_its_own_folders(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("INFOPT_CACHE", str(tmp_path))
-    Cache().remember("key", lambda: b"12345")
+    Cache().remember("key", lambda: b"12345")  # It is stored with a checksum of 32 bytes.
     (tmp_path / "mine.txt").touch()
-    assert json.loads(cli("cache", "--json").out)["bytes"] == {"results": 5 + 32, "builds": 0}  # With its checksum.
+    assert json.loads(cli("cache", "--json").out)["bytes"] == {"results": 5 + 32, "builds": 0, "models": 0}
     assert json.loads(cli("cache", "--clear", "--json").out)["bytes"]["results"] == 0
     assert (tmp_path / "mine.txt").exists()

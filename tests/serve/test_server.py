@@ -1,6 +1,8 @@
 """The official client against a real socket. The oracle is `generate` on another copy of the model."""
 
 import json
+import logging
+import re
 import socket
 import subprocess
 import threading
@@ -209,6 +211,28 @@ def test_a_request_that_fails_midway_says_so_and_stops_no_other(artifact, model,
             list(api.client.completions.create(model="tiny", prompt=[6] * 80, stream=True, extra_body=LONG))
         assert api.ask("/v1/completions", LONG)[0] == 500
         assert {json.loads(each.result()[1])["choices"][0]["text"] for each in sound} == {expected}
+
+
+def test_each_request_is_one_line_of_log_without_secrets(model, caplog, monkeypatch):
+    secret = "private"
+
+    def fail(*_):
+        raise ValueError(secret)
+
+    with caplog.at_level(logging.INFO, "infopt.requests"), served(model, key="sesame") as api:
+        api.ask("/v1/completions?key=sesame", LONG | {"prompt": "private", "max_tokens": 3, "stream": True})
+        api.ask("/v1/completions", {"prompt": "private", "private": 1})
+        api.ask("/a%0AGET%20/b%20200%1B[2J%E2%80%A8")
+        monkeypatch.setattr(model._scheduler, "step", fail)
+        api.ask("/v1/completions", {"prompt": "private"})
+    lines = [re.sub(r" [\d.]+ s$", "", x.getMessage()) for x in caplog.records if x.name == "infopt.requests"]
+    assert lines == [
+        "POST /v1/completions 200 8 tokens in (0 cached), 3 out,",
+        "POST /v1/completions 400",
+        "GET /a%0AGET%20/b%20200%1B%5B2J%E2%80%A8 404",
+        "POST /v1/completions 500",
+    ]
+    assert "ValueError" in caplog.text and "sesame" not in caplog.text and "private" not in caplog.text
 
 
 def test_sigterm_finishes_what_is_running_but_leaves_a_stalled_client(artifact):
