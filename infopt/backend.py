@@ -1,9 +1,7 @@
 """What a backend provides. A package adds one by naming its class in the entry point group `infopt.backends`."""
 
-import logging
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -18,8 +16,6 @@ from infopt.runtime.signature import Signature
 if TYPE_CHECKING:
     from infopt.ir import Program
 
-_log = logging.getLogger("infopt")
-
 DEFAULT_BACKEND = "tvm"
 
 Sample = Callable[[], list[list[int]]]
@@ -31,6 +27,8 @@ class Backend(ABC):
 
     name: ClassVar[str]
     device: ClassVar[str] = "cpu"
+    others: Sequence["Backend"] = ()
+    """Its counterparts for other CPUs, whose builds a compilation also writes."""
 
     @property
     def label(self) -> str:
@@ -44,6 +42,26 @@ class Backend(ABC):
     def on_cuda(self, arch: str) -> "Backend":
         """Its counterpart for a GPU of this architecture, which need not be present to `build`."""
         raise UsageError(f"The backend '{self.name}' does not support CUDA.")
+
+    def for_cpus(self, names: Sequence[str]) -> list["Backend"]:
+        """Its counterparts for these CPU targets, such as "x86-64-v3", none of which need be this machine."""
+        raise UsageError("Only the backend 'tvm' on the CPU builds for CPU targets. The others' builds fit any CPU.")
+
+    def substitutes(self) -> list["Backend"]:
+        """Those of `for_cpus` whose builds run on this machine, the fastest first."""
+        return []
+
+    def misfit(self, labels: Sequence[str]) -> str | None:
+        """If builds with these labels are all for CPUs other than this one, what they need and what it does."""
+        return None
+
+    def kernels(self, folder: Path) -> str:
+        """Which kernels a build runs, for people."""
+        return f"those of '{self.name}' for {self.device.upper()}"
+
+    def mapped_files(self, folder: Path, weights: Path) -> list[Path]:
+        """The files that an executor may still read after `open`, and that must not change under it."""
+        return [weights, *folder.iterdir()]
 
     def require_build_tools(self) -> None:  # noqa: B027
         """Raise `DeviceError` unless `build` can work on this machine. A compilation asks before its passes."""
@@ -64,30 +82,22 @@ class Backend(ABC):
         """Load what `build` wrote. `tensors` are the artifact's weights, mapped from disk."""
 
 
-def usable_cpus() -> int:
-    """The CPUs that this process's affinity lets it run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def choose_backend(name: str, device: str, arch: str | None = None, cpus: Sequence[str] = ()) -> Backend:
+    """One that can run here, unless `arch` names a GPU to build for.
 
-
-def choose_threads(threads: int | None) -> int:
-    available = usable_cpus()
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise UsageError(f"threads must be a whole number of 1 or more, not {threads!r}.")
-    if threads and threads > available:
-        _log.warning("Using %d threads, not %d: that is how many CPUs this process may run on.", available, threads)
-    return min(threads or available, available)
-
-
-def choose_backend(name: str, device: str, arch: str | None = None) -> Backend:
-    """One that can run here, unless `arch` names a GPU to build for."""
+    With `cpus`, an artifact that is written with it also gets a build for each of these CPU targets.
+    """
     if device not in ("cpu", "cuda"):
         raise unknown("device", device, ["cpu", "cuda"])
     if arch is not None and device != "cuda":
         raise UsageError("arch names a GPU, so it needs the device 'cuda'.")
     backend: Backend = plugins.load("backend", DEFAULT_BACKEND if name == "auto" else name)()
-    if arch is not None:
-        return backend.on_cuda(cuda.checked_arch(arch))
     if device == "cuda":
-        backend = backend.on_cuda(cuda.device_arch())
-    backend.require_device()
+        backend = backend.on_cuda(cuda.device_arch() if arch is None else cuda.checked_arch(arch))
+    if cpus:
+        backend.others = backend.for_cpus([cpus] if isinstance(cpus, str) else cpus)
+    for other in backend.others:
+        other.require_build_tools()
+    if arch is None:
+        backend.require_device()
     return backend

@@ -15,9 +15,10 @@ from infopt.artifact.staging import staged
 from infopt.artifact.writer import Contents, write_artifact
 from infopt.auto.clock import Clock
 from infopt.auto.search import Search
-from infopt.backend import Sample, choose_backend, choose_threads
+from infopt.backend import Sample, choose_backend
 from infopt.cache import Cache
 from infopt.calibration import Calibration
+from infopt.cpus import choose_threads
 from infopt.errors import DeviceError, UsageError
 from infopt.files import PathLike, user_path
 from infopt.forecast import Forecast, Work, auto_range, forecast

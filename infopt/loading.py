@@ -1,18 +1,19 @@
 """Makes a model of an artifact: finds its build, opens an executor and gives it its drafters."""
 
-from pathlib import Path
 from typing import NoReturn
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from infopt.artifact.builds import current_build
+from infopt.artifact.builds import Build, current_build
 from infopt.artifact.folder import WEIGHTS, Artifact, read_draft_tables
 from infopt.artifact.tensors import map_tensors
-from infopt.backend import Backend, choose_backend, choose_threads
+from infopt.backend import Backend, choose_backend
+from infopt.cpus import choose_threads
 from infopt.errors import UsageError
 from infopt.files import PathLike
 from infopt.model import Model
 from infopt.runtime.executor import Executor
+from infopt.runtime.mapped_file import MappedFile
 from infopt.runtime.speculation.draft_model import DraftModel
 from infopt.runtime.speculation.drafter import Drafter
 from infopt.runtime.speculation.echo import Echo
@@ -39,7 +40,7 @@ def load(
     """Open an artifact.
 
     Args:
-        threads: The default is every CPU that the process may run on.
+        threads: The default is one for each physical core that the process may use, within any CPU quota.
         backend: "auto" is the one that the artifact was compiled for. Another is built now.
         device: "cpu" or "cuda". Any artifact runs on either, and is built for it now if need be.
         rebuild: Ignore the artifact's build and make a new one. A TVM build is native code, so use this for an
@@ -75,14 +76,13 @@ def open_model(
         drafters.append(Layers(executor))
     if draft:
         drafters.append(DraftModel(_open_executor(draft, backend, threads, rebuild)[0], executor.signature.vocabulary))
-    return Model(artifact, executor, build, backend, threads, drafters, cache_memory)
+    return Model(artifact, executor, build.folder, build.backend, threads, drafters, cache_memory)
 
 
 def model_to_save(artifact: Artifact, backend: Backend, threads: int) -> Model:
     """For a build that was made for another machine."""
-    return Model(
-        artifact, _Absent(artifact.manifest.signature, 0), current_build(artifact, backend), backend, threads, []
-    )
+    build = current_build(artifact, backend)
+    return Model(artifact, _Absent(artifact.manifest.signature, 0), build.folder, backend, threads, [])
 
 
 class _Absent(Executor):
@@ -99,9 +99,12 @@ def parse_memory(size: int | str) -> int:
         raise UsageError(f"cache_memory must be a number of bytes or a size like '4GiB', not {size!r}.") from None
 
 
-def _open_executor(artifact: Artifact, backend: Backend, threads: int, rebuild: bool) -> tuple[Executor, Path]:
-    build = current_build(artifact, backend, rebuild)
-    return backend.open(build, artifact.manifest.signature, map_tensors(artifact.folder / WEIGHTS), threads), build
+def _open_executor(artifact: Artifact, backend: Backend, threads: int, rebuild: bool) -> tuple[Executor, Build]:
+    build, weights = current_build(artifact, backend, rebuild), artifact.folder / WEIGHTS
+    mapped_files = [MappedFile(path) for path in build.backend.mapped_files(build.folder, weights)]
+    executor = build.backend.open(build.folder, artifact.manifest.signature, map_tensors(weights), threads)
+    executor.mapped_files = mapped_files
+    return executor, build
 
 
 def _require_same_vocabulary(main: Artifact, draft: Artifact) -> None:

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from infopt.artifact.folder import Artifact
@@ -41,8 +42,8 @@ def temporary_model(
         raise UsageError(f"Cannot write to {cache_folder()}: {error.strerror}. Set INFOPT_CACHE to another.") from error
     try:
         with staged(home / "model") as folder:
-            manifest = write(folder).manifest
-        model = load(Artifact(home / "model", manifest), backend, threads)
+            artifact = write(folder)
+        model = load(replace(artifact, folder=home / "model"), backend, threads)
     except BaseException:
         shutil.rmtree(home, ignore_errors=True)
         raise

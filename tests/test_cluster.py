@@ -10,8 +10,8 @@ import openai
 import psutil
 import pytest
 
-from infopt.backend import usable_cpus
 from infopt.cluster import Layout, _layout
+from infopt.cpus import usable_cpus
 from infopt.errors import UsageError
 from tests.serve.servers import command, served_by_command, wait_until
 

@@ -15,7 +15,7 @@ from infopt.runtime.executor import Executor
 from infopt.runtime.signature import Signature
 from infopt.runtime.speculation.layers import LAYERS
 
-from .plan import PLAN, Plan
+from .plan import DATA, PLAN, Plan
 
 if TYPE_CHECKING:
     from infopt.ir import Program
@@ -62,6 +62,12 @@ class OrtBackend(Backend):
         if LAYERS in program.graphs:
             _log.warning("ONNX Runtime keeps a second copy of the weights that 'draft-layers' reads. TVM shares them.")
         return lower_for_cpu(program, folder)
+
+    def kernels(self, folder: Path) -> str:
+        return f"ONNX Runtime's own, for {self.device.upper()}"
+
+    def mapped_files(self, folder: Path, weights: Path) -> list[Path]:
+        return [folder / DATA]
 
     def open(self, folder: Path, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int) -> Executor:
         from .cache import HostCache

@@ -1,11 +1,14 @@
-"""The TVM backend: a Relax function for each graph, over kernels that are generated for the host's CPU."""
+"""The TVM backend: a Relax function for each graph, over kernels that are generated for a CPU.
 
-import hashlib
-from collections.abc import Mapping
+Running a build takes only TVM's runtime libraries. The modules that import TVM's compiler are imported to build.
+"""
+
+import logging
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import tvm
 from numpy.typing import NDArray
 
 from infopt.backend import Backend, Sample
@@ -13,40 +16,83 @@ from infopt.progress import Progress
 from infopt.runtime.executor import Executor
 from infopt.runtime.signature import Signature
 
-from . import library
-from .codegen import Cpu, compile_module
+from . import executable, libraries, targets
 from .executor import TvmExecutor
-from .plan import Plan
+from .plan import PLAN, Plan
+from .targets import Target
 
 if TYPE_CHECKING:
     from infopt.ir import Program
 
-_PLAN = "plan.json"
+_log = logging.getLogger("infopt")
 
 
 class TvmBackend(Backend):
+    """With no `target`, it builds for this machine's very CPU."""
+
     name = "tvm"
 
+    def __init__(self, target: Target | None = None) -> None:
+        self.target = target
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}-{self.target.name}" if self.target else self.name
+
     def fingerprint(self) -> dict[str, str]:
-        cpu = Cpu.host()
-        features = hashlib.sha256(",".join(cpu.features).encode()).hexdigest()[:8]
-        return {"TVM version": tvm.__version__, "CPU": f"{cpu.name} {cpu.triple} {features}"}
+        cpu = self.target.name if self.target else targets.host_identity()
+        system = sys.platform if self._architecture == targets.host_architecture() else "linux"
+        return {"TVM version": libraries.tvm_version(), "CPU": cpu, "system": system}
 
     def on_cuda(self, arch: str) -> Backend:
         from .cuda import TvmCudaBackend
 
         return TvmCudaBackend(arch)
 
+    def for_cpus(self, names: Sequence[str]) -> list[Backend]:
+        return [TvmBackend(target) for target in targets.named(list(names))]
+
+    def substitutes(self) -> list[Backend]:
+        return [TvmBackend(target) for target in targets.fitting()]
+
+    def misfit(self, labels: Sequence[str]) -> str | None:
+        built = [target for target in targets.TARGETS.values() if TvmBackend(target).label in labels]
+        if not built or not all(target.missing() for target in built):
+            return None
+        has = "; ".join(f"{target.name}, for which this CPU lacks {', '.join(target.missing())}" for target in built)
+        needs = f"This CPU needs --cpu {fitting[0].name}" if (fitting := targets.fitting()) else "No target fits it"
+        return f"none of its builds fits this CPU. It has {has}. {needs}"
+
+    def require_build_tools(self) -> None:
+        if self.target:
+            from .linking import require_linker
+
+            require_linker(self.target.architecture)
+
     def build(self, program: "Program", folder: Path, sample: Sample, progress: Progress) -> None:
-        from .kernels.isa import best_isa
+        from .codegen import Cpu, compile_module
+        from .kernels.isa import Isa, best_isa
+        from .linking import save
         from .lower import lower
 
-        with progress.working("Building kernels"):
-            cpu = Cpu.host()
-            module, plan = lower(program, best_isa(cpu.enabled))
-            library.save(compile_module(module, cpu), folder)
-            (folder / _PLAN).write_text(plan.model_dump_json(), encoding="utf-8")
+        cpu = Cpu.of(self.target) if self.target else Cpu.host()
+        if type(isa := best_isa(cpu.enabled)) is Isa and not self.target:
+            _log.warning("This CPU has neither AVX2 nor Arm's dot product, so it gets the slow portable kernels.")
+        with progress.working(f"Building kernels for {self.target.name}" if self.target else "Building kernels"):
+            module, plan = lower(program, isa)
+            save(compile_module(module, cpu), folder, self._architecture)
+            plan = plan.model_copy(update={"kernels": f"{isa.name}, built for {(self.target or cpu).name}"})
+            (folder / PLAN).write_text(plan.model_dump_json(), encoding="utf-8")
+
+    def kernels(self, folder: Path) -> str:
+        return Plan.read(folder).kernels
+
+    def mapped_files(self, folder: Path, weights: Path) -> list[Path]:
+        return [weights]
 
     def open(self, folder: Path, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int) -> Executor:
-        plan = Plan.model_validate_json((folder / _PLAN).read_bytes())
-        return TvmExecutor(library.load(folder), plan, signature, tensors, threads)
+        return TvmExecutor(executable.load(folder), Plan.read(folder), signature, tensors, threads)
+
+    @property
+    def _architecture(self) -> str:
+        return self.target.architecture if self.target else targets.host_architecture()

@@ -11,6 +11,9 @@ import tvm
 from tvm import relax, tirx
 from tvm.tirx import compilation_pipeline
 
+from .kernels.threads import pool_functions
+from .targets import Target, host_architecture, host_features
+
 _PIPELINE = "infopt"
 
 
@@ -29,8 +32,16 @@ class Cpu:
             tvm.get_global_func(f"tvm.codegen.llvm.{query}")()
             for query in ("GetProcessTriple", "GetHostCPUName", "GetHostCPUFeatures")
         )
-        signed = (("+" if int(present) else "-") + str(feature) for feature, present in features.items())
-        return cls(str(triple), str(name), tuple(sorted(signed)))
+        present = {str(feature): bool(int(has)) for feature, has in features.items()}
+        present |= dict.fromkeys(host_features(), True)
+        return cls(str(triple), str(name), tuple(sorted("-+"[has] + feature for feature, has in present.items())))
+
+    @classmethod
+    def of(cls, target: Target) -> "Cpu":
+        """Under this machine's system if it has the target's architecture, and otherwise under Linux."""
+        is_foreign = target.architecture != host_architecture()
+        triple = f"{target.architecture}-unknown-linux-gnu" if is_foreign else cls.host().triple
+        return cls(triple, target.llvm_cpu, tuple(f"+{feature}" for feature in target.features))
 
     @property
     def enabled(self) -> set[str]:
@@ -58,6 +69,9 @@ def compile_kernel(kernel: tirx.PrimFunc, cpu: Cpu) -> tvm.runtime.Module:
 
 
 def compile_module(module: tvm.IRModule, cpu: Cpu) -> tvm.runtime.Executable:
+    """With the thread pool linked in."""
+    module = module.clone()
+    module.update(tvm.IRModule(pool_functions(cpu.triple)))
     passes = [
         relax.transform.LowerRuntimeBuiltin(),
         relax.transform.ComputePrimValue(),

@@ -4,34 +4,30 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tvm
-import tvm_ffi
 from numpy.typing import NDArray
 
 from infopt.runtime.executor import Placement, Result
 from infopt.runtime.memory import lazy_zeros
 from infopt.runtime.signature import Signature
 
+from . import ffi
 from .cache import PagedCache, PagedExecutor
 from .plan import MAX_THREADS, Place, Plan, Stored
-from .threads import use_threads
+from .thread_pool import ThreadPool
 
 
-def _for_vm(arrays: list[NDArray[Any]]) -> Any:
-    """Tensors over the same memory. The kernels take 64-byte alignment for granted, so it is checked here."""
-    return tvm_ffi.Array(
-        [tvm_ffi.from_dlpack(array, require_alignment=64, require_contiguous=True) for array in arrays]
-    )
+def _for_vm(arrays: list[NDArray[Any]]) -> ffi.Object:
+    return ffi.array(map(ffi.Tensor.over, arrays))
 
 
 class TvmExecutor(PagedExecutor):
     def __init__(
-        self, module: Any, plan: Plan, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int
+        self, module: ffi.Object, plan: Plan, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int
     ) -> None:
         super().__init__(signature, PagedCache(plan.pools))
         self._plan, self._threads = plan, min(threads, MAX_THREADS)
-        self._machine = tvm.runtime.vm.VirtualMachine(module, tvm.cpu())
-        self._functions = {name: self._machine[name] for name in signature.graphs}
+        self._machine, self._thread_pool = ffi.virtual_machine(module, ffi.CPU), ThreadPool(module, self._threads)
+        self._functions = {name: ffi.module_function(self._machine, name) for name in signature.graphs}
         self._arrays = [
             tensors[slot.name] if isinstance(slot, Stored) else lazy_zeros(slot.shape, slot.dtype)
             for slot in plan.tensors
@@ -56,7 +52,7 @@ class TvmExecutor(PagedExecutor):
                 pages += self._describe_cache(placement, span, pages)
             tokens, rows = span.stop, rows + len(placement.wanted)
 
-        use_threads(self._threads)
+        self._thread_pool.start()
         self._functions[graph](self._tensors, self._cache_tensors(), self._threads, tokens, rows, top_k)
 
         outputs = self._plan.outputs[graph]
@@ -86,7 +82,7 @@ class TvmExecutor(PagedExecutor):
                 arrays[index][span] = placement.out_of_window(window)
         return len(table)
 
-    def _cache_tensors(self) -> Any:
+    def _cache_tensors(self) -> ffi.Object:
         if self._bound_cache[0] is not self._cache.arrays:
             self._bound_cache = (self._cache.arrays, _for_vm(self._cache.arrays))
         return self._bound_cache[1]

@@ -5,9 +5,12 @@ Every tensor is allocated once, for the largest step, so a step allocates nothin
 
 from dataclasses import dataclass
 from enum import IntEnum
+from pathlib import Path
+from typing import Self
 
 from pydantic import BaseModel
 
+PLAN = "plan.json"
 PAGE = 32
 """Cache entries in a page."""
 MAX_THREADS = 256
@@ -88,3 +91,9 @@ class Plan(BaseModel, frozen=True):
     pools: list[Pool]
     io: Io
     outputs: dict[str, Outputs]
+    kernels: str = ""
+    """Their instruction set and CPU, for people."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls.model_validate_json((folder / PLAN).read_bytes())

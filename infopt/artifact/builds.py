@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
-from infopt import plugins
+from infopt import installation, plugins
 from infopt.artifact.checksums import Checksum
 from infopt.artifact.folder import BUILDS, STAMP, Artifact
 from infopt.artifact.manifest import damaged
@@ -27,6 +28,13 @@ if TYPE_CHECKING:
 _log = logging.getLogger("infopt")
 
 
+@dataclass(frozen=True)
+class Build:
+    backend: Backend
+    """The one that made it, which may be a substitute for the one that was asked for."""
+    folder: Path
+
+
 class _Stamp(BaseModel):
     fingerprint: dict[str, str]
     files: dict[str, Checksum]
@@ -41,32 +49,8 @@ def write_build(
     (folder / STAMP).write_text(stamp.model_dump_json(indent=1), encoding="utf-8")
 
 
-def current_build(artifact: Artifact, backend: Backend, rebuild: bool = False) -> Path:
-    """The folder of a build that is good here, made now if there is none."""
-    wanted = _fingerprint(artifact, backend)
-    own = artifact.folder.resolve() / BUILDS / backend.label
-    cached = cache_folder() / "builds" / content_key([repr(wanted)])[:32]
-    reason = "a rebuild was asked for" if rebuild else _unusable(own, wanted)
-    if reason is None:
-        return own
-    if not rebuild and _unusable(cached, wanted) is None:
-        return cached
-    if find_spec("torch") is None:
-        raise ArtifactError(
-            f"{artifact.folder} needs a new {backend.label} build ({reason}). Install torch to make it."
-        )
-
-    is_writable = all(os.access(folder, os.W_OK) for folder in (artifact.folder, own.parent) if folder.exists())
-    # What a link leads to is not ours to replace.
-    destination = own if is_writable and own.resolve() == own else cached
-    with lock_for(destination):
-        if rebuild or _unusable(destination, wanted):  # Another process may have just made it.
-            _log.warning("Building for %s in %s, since %s.", backend.label, destination, reason)
-            _build_again(artifact, backend, destination)
-    return destination
-
-
-def _build_again(artifact: Artifact, backend: Backend, destination: Path) -> None:
+def build_saved(artifact: Artifact, backends: dict[Path, Backend], progress: Progress) -> None:
+    """Build an artifact's program with each backend, replacing the folder that it stands under."""
     from infopt.artifact.programs import read_program
     from infopt.calibration import Calibration
     from infopt.ir.analysis import signature
@@ -76,8 +60,45 @@ def _build_again(artifact: Artifact, backend: Backend, destination: Path) -> Non
     if signature(program) != artifact.manifest.signature:
         raise damaged(artifact.folder, "the sizes in its manifest are not those of its graphs")
     sample = partial(Calibration(None).at_hand, artifact.text_files, program, artifact.manifest.seed)
-    with staged(destination) as folder:
-        write_build(artifact, backend, fuse(program), folder, sample, Progress())
+    for destination, backend in backends.items():
+        with staged(destination) as folder:
+            write_build(artifact, backend, fuse(program), folder, sample, progress)
+
+
+def existing_build(artifact: Artifact, backend: Backend) -> Build | None:
+    """The best that is good here: one made for this very machine, or else one for a CPU target that fits it."""
+    builds = [Build(backend, folder) for folder in (_own(artifact, backend), _cached(artifact, backend))]
+    builds += [Build(substitute, _own(artifact, substitute)) for substitute in backend.substitutes()]
+    return next((build for build in builds if _unusable(artifact, build.backend, build.folder) is None), None)
+
+
+def current_build(artifact: Artifact, backend: Backend, rebuild: bool = False) -> Build:
+    """A build that is good here, made now if there is none."""
+    if not rebuild and (build := existing_build(artifact, backend)):
+        return build
+    own = _own(artifact, backend)
+    reason = "a rebuild was asked for" if rebuild else _why_none_is_usable(artifact, backend)
+    if installation.IS_BUNDLE:
+        raise ArtifactError(f"This bundle cannot run {artifact.folder}: {reason}. Make the bundle again.")
+    if find_spec("torch") is None:
+        raise ArtifactError(f"{artifact.folder} needs a new {backend.label} build, since {reason}. Install torch.")
+
+    is_writable = all(os.access(folder, os.W_OK) for folder in (artifact.folder, own.parent) if folder.exists())
+    # What a link leads to is not ours to replace.
+    destination = own if is_writable and own.resolve() == own else _cached(artifact, backend)
+    with lock_for(destination):
+        if rebuild or _unusable(artifact, backend, destination):  # Another process may have just made it.
+            _log.warning("Building for %s in %s, since %s.", backend.label, destination, reason)
+            build_saved(artifact, {destination: backend}, Progress())
+    return Build(backend, destination)
+
+
+def _own(artifact: Artifact, backend: Backend) -> Path:
+    return artifact.folder.resolve() / BUILDS / backend.label
+
+
+def _cached(artifact: Artifact, backend: Backend) -> Path:
+    return cache_folder() / "builds" / content_key([repr(_fingerprint(artifact, backend))])[:32]
 
 
 def _fingerprint(artifact: Artifact, backend: Backend) -> dict[str, str]:
@@ -86,19 +107,29 @@ def _fingerprint(artifact: Artifact, backend: Backend) -> dict[str, str]:
 
 
 def _code_digest(name: str) -> str:
-    """A hash of a backend's source, so that installs from different commits never share a build."""
-    module = Path(inspect.getfile(plugins.load("backend", name)))
-    is_package = module.name == "__init__.py"
-    return (code_digest(module.parent) if is_package else content_key([module.read_bytes()]))[:12]
+    """Of all that a build goes through: the core, the fusions and the backend, which may be another package's."""
+    kind, digests = plugins.load("backend", name), [installation.digest()]
+    if not kind.__module__.startswith("infopt."):
+        module = Path(inspect.getfile(kind))
+        digests.append(code_digest(module.parent) if module.name == "__init__.py" else module.read_bytes().hex())
+    return content_key(digests)[:12]
 
 
-def _unusable(folder: Path, wanted: dict[str, str]) -> str | None:
+def _why_none_is_usable(artifact: Artifact, backend: Backend) -> str:
+    labels = artifact.build_labels
+    for candidate in (backend, *backend.substitutes()):
+        if candidate.label in labels and (reason := _unusable(artifact, candidate, _own(artifact, candidate))):
+            return reason
+    return backend.misfit(labels) or f"it has no build for {backend.label}, only for {', '.join(labels) or 'nothing'}"
+
+
+def _unusable(artifact: Artifact, backend: Backend, folder: Path) -> str | None:
     """Why the build in `folder` cannot be used, if it cannot."""
     try:
         stamp = _Stamp.model_validate_json((folder / STAMP).read_bytes())
     except (OSError, ValueError):
-        return "the artifact has no such build"
-    for key, value in wanted.items():
+        return f"the build's {STAMP} cannot be read"
+    for key, value in _fingerprint(artifact, backend).items():
         if stamp.fingerprint.get(key) != value:
             return f"the artifact's build is for another {key}"
     for name, checksum in stamp.files.items():

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import safetensors.numpy
-
 from infopt.artifact.manifest import MANIFEST, Manifest, damaged
 from infopt.artifact.staging import require_space, staged
 from infopt.cache import content_key
@@ -32,12 +30,16 @@ _OWN_NAMES = {MANIFEST, GRAPHS, WEIGHTS, DRAFT_TABLES, TOKENIZER, CHAT_TEMPLATE,
 class Artifact:
     folder: Path
     manifest: Manifest
+    other_builds: tuple[str, ...] = ()
+    """The labels of the builds for other CPUs that this process wrote with it. Only those are trusted in a copy."""
 
     @classmethod
     def open(cls, path: PathLike) -> Self:
         """Read the manifest and check every file against it."""
         folder = user_path(path)
         manifest = Manifest.read(folder)
+        if unlisted := {GRAPHS, WEIGHTS} - manifest.files.keys():
+            raise damaged(folder, f"{MANIFEST} does not list {min(unlisted)}")
         for name, checksum in manifest.files.items():
             if fault := checksum.fault(folder / name):
                 raise damaged(folder, f"{name} {fault}")
@@ -50,6 +52,10 @@ class Artifact:
         return content_key([*files, repr(self.manifest.signature)])
 
     @property
+    def build_labels(self) -> list[str]:
+        return sorted(path.name for path in self.folder.glob(f"{BUILDS}/[!.]*"))
+
+    @property
     def text_files(self) -> TextFiles:
         tokenizer, template = (
             (self.folder / name).read_bytes().decode() if name in self.manifest.files else None
@@ -58,22 +64,32 @@ class Artifact:
         return TextFiles(tokenizer, template, self.manifest.special_tokens)
 
     def copy_to(self, path: PathLike, force: bool, build: Path, label: str) -> None:
-        """Copy the program with the one build that is in use, which may lie in the user's cache."""
+        """Copy the program with the build that is in use, which may lie in the user's cache."""
         destination = checked_destination(path, force)
-        if not self.folder.is_dir() or Manifest.read(self.folder) != self.manifest:
+        if not self.folder.is_dir() or Artifact.open(self.folder).manifest != self.manifest:
             raise UsageError(f"Cannot save this model: its artifact {self.folder} has been replaced or removed.")
+        builds = {other: self.folder / BUILDS / other for other in self.other_builds} | {label: build}
         with staged(destination) as folder:
-            require_space(folder, sum(checksum.size for checksum in self.manifest.files.values()))
-            for name in (*self.manifest.files, MANIFEST, *(x for x in _FOR_PEOPLE if (self.folder / x).is_file())):
-                shutil.copyfile(self.folder / name, folder / name)
-            (folder / BUILDS / label).mkdir(parents=True)
-            for file in build.iterdir():
-                shutil.copyfile(file, folder / BUILDS / label / file.name)
+            self.copy_program(folder)
+            for name, source in builds.items():
+                shutil.copytree(source, folder / BUILDS / name, copy_function=shutil.copyfile)
+                (folder / BUILDS / name).chmod(folder.stat().st_mode)  # Not that of a read-only source.
+
+    def copy_program(self, folder: Path) -> None:
+        """All but the builds, into an empty folder."""
+        require_space(folder, sum(checksum.size for checksum in self.manifest.files.values()))
+        for name in (*self.manifest.files, MANIFEST, *(x for x in _FOR_PEOPLE if (self.folder / x).is_file())):
+            shutil.copyfile(self.folder / name, folder / name)
 
 
 def read_draft_tables(folder: Path) -> DraftTables | None:
+    import safetensors.numpy
+
     path = folder / DRAFT_TABLES
-    return DraftTables(**safetensors.numpy.load_file(path)) if path.exists() else None
+    try:
+        return DraftTables(**safetensors.numpy.load_file(path)) if path.exists() else None
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise damaged(folder, f"{DRAFT_TABLES} does not hold draft tables") from error
 
 
 def write_text_files(text: TextFiles, folder: Path) -> None:

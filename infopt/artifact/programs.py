@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import fx
 
 from infopt.artifact.folder import DRAFT_TABLES, GRAPHS, WEIGHTS, read_draft_tables
+from infopt.artifact.manifest import damaged
 from infopt.artifact.tensors import map_tensors, write_tensors
 from infopt.errors import InvalidProgramError
 from infopt.ir import FloatWeight, Program, QuantizedWeight, Weight, WeightName, ops, verify
@@ -36,6 +37,13 @@ def write_program(program: Program, folder: Path) -> None:
 
 
 def read_program(folder: Path) -> Program:
+    try:
+        return _read(folder)
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, InvalidProgramError) as error:
+        raise damaged(folder, f"{GRAPHS} and its weights are not a program ({error!r})") from error
+
+
+def _read(folder: Path) -> Program:
     description, arrays = json.loads((folder / GRAPHS).read_bytes()), map_tensors(folder / WEIGHTS)
     graphs = {name: _make_graph(graph) for name, graph in description["graphs"].items()}
     weights = {name: _make_weight(name, weight, arrays) for name, weight in description["weights"].items()}

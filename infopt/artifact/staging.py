@@ -7,11 +7,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import FileLock
+from typing import TYPE_CHECKING
 
 from infopt.cache import content_key
 from infopt.errors import ArtifactError
+
+if TYPE_CHECKING:
+    from filelock import FileLock
 
 
 @contextmanager
@@ -54,6 +56,8 @@ def _flush(folder: Path) -> None:
                 os.fsync(file.fileno())
 
 
-def lock_for(path: Path) -> FileLock:
+def lock_for(path: Path) -> "FileLock":
     """Among this machine's processes. Its file lies elsewhere, so that nothing is left beside `path`."""
+    from filelock import FileLock  # It imports asyncio, which a quick start has no time for.
+
     return FileLock(Path(tempfile.gettempdir()) / f"infopt-{content_key([str(path)])[:32]}.lock", mode=0o666)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from infopt.artifact.manifest import damaged
 from infopt.errors import ArtifactError
 
 if TYPE_CHECKING:
@@ -49,8 +50,16 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
 
 def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
     """Arrays over the file, with bfloat16 as uint16. The map is copy-on-write, since TVM refuses read-only memory."""
-    with path.open("rb") as file:
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    try:
+        with path.open("rb") as file:
+            return _arrays(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), path)
+    except OSError as error:
+        raise ArtifactError(f"Cannot map {path} into memory: {error.strerror}.") from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise damaged(path.parent, f"{path.name} is not a safetensors file") from error
+
+
+def _arrays(data: mmap.mmap, path: Path) -> dict[str, NDArray[Any]]:
     start = 8 + int.from_bytes(data[:8], "little")
     arrays = {}
     for name, entry in json.loads(data[8:start]).items():

@@ -54,9 +54,10 @@ def write_artifact(
             files={path.name: Checksum.of(path) for path in sorted(folder.iterdir())},
         )
         (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    artifact, build = Artifact(folder, manifest), folder / BUILDS / backend.label
-    build.mkdir(parents=True)
-    write_build(artifact, backend, fuse(program, dump), build, sample, progress)
+    artifact, fused = Artifact(folder, manifest, tuple(other.label for other in backend.others)), fuse(program, dump)
+    for each in (backend, *backend.others):
+        (build := folder / BUILDS / each.label).mkdir(parents=True)
+        write_build(artifact, each, fused, build, sample, progress)
     return artifact
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from typer import Argument, Option
 
-from infopt.artifact.folder import BUILDS, RECIPE, REPORT_DATA, REPORT_PAGE, Artifact
+from infopt.artifact.folder import RECIPE, REPORT_DATA, REPORT_PAGE, Artifact
 from infopt.cache import MAX_CACHE_BYTES, cache_folder
 from infopt.cli.display import Bars, Device, JsonFlag, Threads, print_fields, print_json
 from infopt.cli.reporting import print_forecasts, print_report
@@ -135,16 +135,16 @@ def _summary(artifact: Artifact) -> list[tuple[str, str]]:
         ("Passes", resolved_spec(report.passes)),
         ("Weights", formats or mebibytes(sum(report.bytes_by_format.values()))),
         ("Context", f"{manifest.signature.max_context:,} tokens"),
-        ("Backend", f"{manifest.backend} (built: {', '.join(_builds(artifact)) or 'nothing'})"),
+        ("Backend", f"{manifest.backend} (built: {', '.join(artifact.build_labels) or 'nothing'})"),
     ]
 
 
-def _builds(artifact: Artifact) -> list[str]:
-    return sorted(path.name for path in artifact.folder.glob(f"{BUILDS}/[!.]*"))
-
-
 def _as_json(artifact: Artifact) -> dict[str, Any]:
-    return {"folder": str(artifact.folder), "builds": _builds(artifact), **artifact.manifest.model_dump(mode="json")}
+    return {
+        "folder": str(artifact.folder),
+        "builds": artifact.build_labels,
+        **artifact.manifest.model_dump(mode="json"),
+    }
 
 
 def _pairs(fields: dict[str, Any]) -> str:

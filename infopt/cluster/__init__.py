@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
-from infopt.backend import usable_cpus
+from infopt.cpus import usable_cpus
 from infopt.errors import UsageError, first_line
 
 _log = logging.getLogger("infopt")

@@ -7,6 +7,7 @@ is given. A token sees every entry from before the step, its ancestors within th
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infopt.errors import NumericalError, UsageError, unknown
+from infopt.runtime.mapped_file import MappedFile
 from infopt.runtime.signature import MAIN, Signature
 
 MAX_STEP_TOKENS = 256
@@ -99,6 +101,8 @@ class Executor(ABC):
     def __init__(self, signature: Signature, entry_bytes: int) -> None:
         self.signature, self.entry_bytes = signature, entry_bytes
         self._positions: dict[int, Integers] = {}
+        self.mapped_files: Sequence[MappedFile] = ()
+        """Those that its steps read from disk."""
 
     def length(self, slot: int) -> int:
         return len(self._positions.get(slot, _NO_ENTRIES))
@@ -124,7 +128,10 @@ class Executor(ABC):
         placements = [self._place(span, graph) for span in spans]
         caching = placements if self.signature.graphs[graph].uses_cache else []
         try:
-            result = self._run(graph, placements, min(top_k, self.signature.graphs[graph].logits))
+            with ExitStack() as guards:
+                for file in self.mapped_files:
+                    guards.enter_context(file)
+                result = self._run(graph, placements, min(top_k, self.signature.graphs[graph].logits))
             # Rounding to int8 may turn a NaN into a number, so the hidden states are checked as well.
             if not (np.isfinite(result.hidden).all() and np.isfinite(result.logits).all()):
                 raise NumericalError("The model computed NaN or infinite logits. Its weights or activations overflow.")

@@ -2,6 +2,10 @@ import errno
 import json
 import os
 import shutil
+import subprocess
+import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +15,9 @@ import torch
 import tvm
 
 import infopt
-from infopt.artifact import staging, writer
+from infopt import installation
+from infopt.artifact import checksums, staging, writer
+from infopt.artifact.checksums import Checksum
 from infopt.artifact.tensors import map_tensors, write_tensors
 from infopt.compiler import Job
 from infopt.errors import ArtifactError, UsageError
@@ -70,6 +76,80 @@ def test_damage_is_named(copy, damage, message):
     damage(copy)
     with pytest.raises(ArtifactError, match=message):
         infopt.load(copy)
+
+
+@pytest.mark.parametrize("content", [b"{}", b"[]", b"", b'{"graphs": {"main": {}}, "weights": 3}'])
+@pytest.mark.parametrize("name", ["graphs.json", "weights.safetensors"])
+def test_nonsense_with_a_good_checksum_is_damage_too(copy, name, content):
+    (copy / name).write_bytes(content)
+    files = json.loads((copy / "infopt.json").read_text())["files"]
+    edit_json(copy / "infopt.json", files=files | {name: Checksum.of(copy / name).model_dump()})
+    with pytest.raises(ArtifactError, match=f"damaged: {name}"):
+        infopt.load(copy)
+    edit_json(copy / "infopt.json", files={})
+    with pytest.raises(ArtifactError, match="does not list"):
+        infopt.load(copy)
+
+
+def test_weights_are_hashed_again_only_once_they_change(copy, monkeypatch):
+    weights, hashed = copy / "weights.safetensors", []
+    monkeypatch.setattr(checksums, "_WORTH_NOTING_BYTES", weights.stat().st_size)
+    monkeypatch.setattr(Checksum, "of", staticmethod(lambda path, of=Checksum.of: hashed.append(path) or of(path)))
+    while not checksums._has_settled(weights.stat(), time.time_ns()):
+        time.sleep(0.02)
+    for _ in range(3):
+        infopt.load(copy)
+    assert hashed.count(weights) == 1
+    before = weights.stat()
+    with weights.open("r+b") as file:
+        file.seek(-64, os.SEEK_END)
+        file.write(b"other")
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(ArtifactError, match="checksum"):
+        infopt.load(copy)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.skipif(sys.platform != "linux", reason="needs file leases")
+def test_files_that_are_overwritten_in_use_give_an_error_and_never_other_logits(copy, backend):
+    model = infopt.load(copy, backend=backend)
+    expected, files = model.logits(IDS), contents(copy)
+
+    def overwrite():
+        for path, data in files.items():
+            path.write_bytes(b"")
+            time.sleep(0.01)
+            path.write_bytes(data[::-1])
+
+    (writer := threading.Thread(target=overwrite)).start()
+    with pytest.raises(ArtifactError, match="overwritten while the model was using it"):
+        while True:
+            was_writing = writer.is_alive()
+            np.testing.assert_array_equal(model.logits(IDS), expected)
+            assert was_writing
+    writer.join()
+
+
+def test_an_overwritten_library_or_a_deleted_artifact_has_no_effect(copy):
+    expected = (model := infopt.load(copy)).logits(IDS)
+    (copy / "build/tvm/model.so").write_bytes(b"")
+    shutil.rmtree(copy)
+    np.testing.assert_array_equal(model.logits(IDS), expected)
+
+
+@pytest.mark.parametrize("changed", ["passes/fuse_norms.py", "ir/packing.py", "backends/tvm/thread_pool.ll"])
+def test_a_change_to_any_code_outdates_a_build(changed, copy, tmp_path):
+    for name, path in installation.files().items():
+        (tmp_path / "infopt" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, tmp_path / "infopt" / name)
+    script = (
+        "from infopt.artifact import builds, folder; from infopt.backend import choose_backend;"
+        "print(bool(builds.existing_build(folder.Artifact.open('copy'), choose_backend('tvm', 'cpu'))))"
+    )
+    for is_current in ("True", "False"):
+        assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).strip() == is_current
+        with (tmp_path / "infopt" / changed).open("a") as file:
+            file.write("\n")
 
 
 def test_a_moved_artifact_loads_without_building(copy, llama, caplog):

@@ -5,23 +5,24 @@ onto the GPU's threads, and `codegen` compiles them. Before `schedules`, the mod
 """
 
 import logging
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import tvm
 from numpy.typing import NDArray
 
 from infopt.artifact.tensors import map_tensors, write_tensors
 from infopt.backend import Backend, Sample
-from infopt.cuda import cannot_start
 from infopt.errors import DeviceError
 from infopt.progress import Progress
 from infopt.runtime.executor import Executor
 from infopt.runtime.signature import Signature
 
-from .codegen import Gpu
+from .. import libraries, targets
+from ..plan import PLAN
 from .executor import CudaExecutor
+from .gpu import Gpu
 from .plan import Plan
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("infopt")
 
-_PLAN, _WEIGHTS = "plan.json", "weights.safetensors"
+_WEIGHTS = "weights.safetensors"
 
 
 class TvmCudaBackend(Backend):
@@ -44,14 +45,14 @@ class TvmCudaBackend(Backend):
         return max(asked, 16)
 
     def fingerprint(self) -> dict[str, str]:
-        return {"TVM version": tvm.__version__, "GPU": self.gpu.arch, "CPU": self.gpu.host}
+        host = f"{targets.host_architecture()} {sys.platform}"
+        return {"TVM version": libraries.tvm_version(), "GPU": self.gpu.arch, "CPU": host}
 
     def require_build_tools(self) -> None:
         self.gpu.require_compilers()
 
     def require_device(self) -> None:
-        if not self.gpu.device().exist:
-            raise cannot_start("TVM cannot load the CUDA 13 runtime (libcudart.so.13). Run `pip install 'infopt[gpu]'`")
+        self.gpu.device()
 
     def build(self, program: "Program", folder: Path, sample: Sample, progress: Progress) -> None:
         from infopt.calibration.ranges import needing_float32, peaks
@@ -68,8 +69,15 @@ class TvmCudaBackend(Backend):
             module, plan = lower(program, weights, needing_float32(program, peaks(program, sample())))
             write_tensors(folder / _WEIGHTS, weights.tensors)
             self.gpu.save(module, folder)
-            (folder / _PLAN).write_text(plan.model_dump_json(), encoding="utf-8")
+            (folder / PLAN).write_text(plan.model_dump_json(), encoding="utf-8")
+
+    def kernels(self, folder: Path) -> str:
+        return f"CUDA, built for {self.gpu.arch}"
+
+    def mapped_files(self, folder: Path, weights: Path) -> list[Path]:
+        return []
 
     def open(self, folder: Path, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int) -> Executor:
-        plan = Plan.model_validate_json((folder / _PLAN).read_bytes())
-        return CudaExecutor(self.gpu.load(folder), self.gpu.device(), plan, signature, map_tensors(folder / _WEIGHTS))
+        plan = Plan.model_validate_json((folder / PLAN).read_bytes())
+        device = self.gpu.device()
+        return CudaExecutor(self.gpu.load(folder), device, plan, signature, map_tensors(folder / _WEIGHTS))

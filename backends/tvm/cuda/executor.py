@@ -1,17 +1,16 @@
 """Runs a CUDA build: uploads a step's tables, calls the VM, and fetches only what was asked for."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
-import tvm
-import tvm_ffi
 from numpy.typing import NDArray
 
 from infopt.runtime.executor import MAX_STEP_TOKENS, Integers, Placement, Result
 from infopt.runtime.signature import MAIN, Signature
 
+from .. import ffi
 from ..cache import PagedCache, PagedExecutor
 from ..plan import PAGE, Pool
 from .plan import MOVE, Column, Plan, Size
@@ -22,16 +21,16 @@ _KEPT_INPUTS = 64
 class _Uploader:
     """Allocating on the device is slow, so each input's memory is kept for the next of its shape."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: ffi.Device) -> None:
         self.device = device
-        self._memory = lru_cache(_KEPT_INPUTS)(lambda _, shape, dtype: tvm.runtime.empty(shape, dtype, device))
+        self._memory = lru_cache(_KEPT_INPUTS)(lambda _, shape, dtype: ffi.Tensor.empty(shape, dtype, device))
 
-    def __call__(self, name: object, array: NDArray[Any]) -> Any:
-        return self._memory(name, array.shape, array.dtype.name).copyfrom(array)
+    def __call__(self, name: object, array: NDArray[Any]) -> ffi.Tensor:
+        return self._memory(name, array.shape, array.dtype.name).copy_from(array)
 
 
 class _DeviceCache(PagedCache):
-    def __init__(self, layers: list[Pool], move: Any, upload: _Uploader) -> None:
+    def __init__(self, layers: list[Pool], move: ffi.Function, upload: _Uploader) -> None:
         self._mover, self._upload = move, upload
         super().__init__(layers)
 
@@ -45,13 +44,13 @@ class _DeviceCache(PagedCache):
         self._transfer(self.arrays, sources, self.arrays, targets)
 
     def _on_host(self, entries: Integers) -> tuple[Sequence[NDArray[Any]], Integers, Integers]:
-        arrays = [array.numpy() for array in self._gathered(-(-len(entries) // PAGE), entries)]
+        arrays = [array.numpy() for array in ffi.items(self._gathered(-(-len(entries) // PAGE), entries))]
         return arrays, *np.divmod(np.arange(len(entries)), PAGE)
 
-    def _gathered(self, pages: int, entries: Integers) -> Any:
+    def _gathered(self, pages: int, entries: Integers) -> ffi.Object:
         """New arrays that start with these entries."""
         device = self._upload.device
-        arrays = tvm_ffi.Array([tvm.runtime.empty((pages, *shape), kind, device) for shape, kind in self._page_arrays])
+        arrays = ffi.array(ffi.Tensor.empty((pages, *shape), kind, device) for shape, kind in self._page_arrays)
         self._transfer(self.arrays, entries, arrays, np.arange(len(entries)))
         return arrays
 
@@ -64,12 +63,18 @@ class _DeviceCache(PagedCache):
 
 class CudaExecutor(PagedExecutor):
     def __init__(
-        self, module: Any, device: Any, plan: Plan, signature: Signature, tensors: Mapping[str, NDArray[Any]]
+        self,
+        module: ffi.Object,
+        device: ffi.Device,
+        plan: Plan,
+        signature: Signature,
+        tensors: Mapping[str, NDArray[Any]],
     ) -> None:
         self._plan, self._upload = plan, _Uploader(device)
-        self._machine = tvm.runtime.vm.VirtualMachine(module, device)
-        self._weights = tvm_ffi.Array([tvm.runtime.tensor(tensors[name], device) for name in plan.weights])
-        super().__init__(signature, _DeviceCache(plan.layers, self._machine[MOVE], self._upload))
+        self._function = cache(partial(ffi.module_function, ffi.virtual_machine(module, device)))
+        weights = (tensors[name] for name in plan.weights)
+        self._weights = ffi.array(ffi.Tensor.empty(x.shape, x.dtype, device).copy_from(x) for x in weights)
+        super().__init__(signature, _DeviceCache(plan.layers, self._function(MOVE), self._upload))
 
     def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:
         plan, sizes = self._plan, self.signature.graphs
@@ -93,13 +98,13 @@ class CudaExecutor(PagedExecutor):
             start = span.stop
 
         inputs = [tokens, np.array(wanted or [0]), states, *(_padded(lists, count) for lists in seen.values())]
-        step, rows = self._machine[plan.step_name(graph, Size.of(count))], len(wanted)
-        hidden, logits = step(*(self._upload(*each) for each in enumerate(inputs)), self._cache.arrays, self._weights)
+        step, rows = self._function(plan.step_name(graph, Size.of(count))), len(wanted)
+        uploaded = (self._upload(*each) for each in enumerate(inputs))
+        hidden, logits = ffi.items(step(*uploaded, self._cache.arrays, self._weights))
         if not top_k:
             return Result(hidden.numpy()[:rows], logits.numpy()[:rows])
-        return Result(
-            hidden.numpy()[:rows], *(x.numpy()[:rows, :top_k] for x in self._machine[plan.top_name(graph)](logits))
-        )
+        top = ffi.items(self._function(plan.top_name(graph))(logits))
+        return Result(hidden.numpy()[:rows], *(x.numpy()[:rows, :top_k] for x in top))
 
 
 def _seen(placement: Placement, entries: Integers, window: int) -> list[Integers]:

@@ -4,6 +4,9 @@ A page holds `PAGE` entries of one sequence. Its keys are stored transposed, so 
 horizontal sum. A token in a tree gathers its ancestors' scores to where they would lie in a chain before the softmax,
 and so sums in the same order, and to the same bits, as if it had been decoded alone.
 
+What a token sees is cut into segments of a fixed length. Each has a softmax of its own, and they are merged in order
+(Flash-Decoding, Dao et al., 2023). So threads can share out one head's context without changing a bit.
+
 In int8, each key and each value has a scale of its own. It goes into the score or the weight, not the inner loops.
 """
 
@@ -20,7 +23,7 @@ from infopt.runtime.executor import MAX_STEP_TOKENS
 
 from ..plan import PAGE, Place, Pool
 from . import dsl, functions
-from .dsl import Array, Buffer, Expr, Register, bitcast, cast, fma, let, like, load, loop, splat, store, sweep
+from .dsl import Array, Buffer, Expr, Register, bitcast, cast, fma, let, like, load, loop, splat, store, sweep, when
 from .isa import Isa
 from .sharing import shared_loop, small_or_shared
 
@@ -28,6 +31,11 @@ _SUMS = 96
 """Floats that fit in twelve AVX2 registers."""
 _FLOAT16_MAX = 65504.0
 _SERIAL_TOKENS = 8
+_SEGMENT = 8 * PAGE
+_TASKS_PER_THREAD = 4
+"""With fewer heads and tokens than this for each thread, the threads share out the segments too."""
+_TRAILER = 16
+"""Columns after a partial result's weighted values. The first two are its greatest score and its weights' total."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,24 @@ class _Sequence:
 
     def locate(self, entry: Expr) -> tuple[Expr, Expr]:
         return self.page(tirx.truncdiv(entry, PAGE)), let(tirx.truncmod(entry, PAGE))
+
+
+@dataclass(frozen=True)
+class _Segment:
+    """From `start` to `stop` of what a token sees: the first `run` entries of its slot, and then its row of `paths`."""
+
+    token: Expr
+    base: Expr
+    """The entry whose score comes first in the scratch memory."""
+    start: Expr
+    stop: Expr
+    run: Expr
+    entry: Expr
+    """The token's own."""
+    paths: Buffer
+
+    def on_path(self, step: Expr) -> Expr:
+        return let(dsl.index(load(self.paths, self.token, step - self.run)))
 
 
 def _head_part(rows: Buffer, token: Expr, start: Expr, column: Expr, count: int) -> Expr:
@@ -123,31 +149,99 @@ class Attention:
             with loop(tokens) as token:
                 self._append(sequence(token, head), place(token, Place.ENTRY), key, value, token, head)
 
-        group = self.heads // self.kv_heads
-        with shared_loop(self.kv_heads * tokens, threads) as task:
-            head, token = let(tirx.truncdiv(task, tokens)), let(tirx.truncmod(task, tokens))
-            cache, first = sequence(token, head), let(dsl.index(load(too_old, token)))
-            entry, run, length = (place(token, field) for field in (Place.ENTRY, Place.RUN, Place.LENGTH))
-            # After a row of scores for each query, int8 has one of the values' scales.
-            scores = dsl.scratch(min(group, _SUMS // PAGE) + len(rest), (tirx.truncdiv(entry, PAGE) + 2) * PAGE)
-            for member, count in sweep(group, _SUMS // PAGE):
-                columns = [let((head * group + member + offset) * self.head_size) for offset in range(count)]
-                self._score(cache, scores, query, token, columns, first, entry)
-                with loop(run, length) as step:
-                    for row in range(count + len(rest)):
-                        store(scores, row, step, value=load(scores, row, load(paths, token, step - run)))
-                inverses = [self._exponentiate(scores, row, count, first, length) for row in range(count)]
-                for start, width in sweep(self.head_size, _SUMS // count // 32 * 32):
-                    sums = _Sums(count, width, isa.lanes)
-                    self._mix_run(cache, scores, sums, start, first, run)
-                    with loop(tirx.max(first, run), length) as step:
-                        page, line = cache.locate(dsl.index(load(paths, token, step - run)))
-                        sums.add(
-                            [load(scores, row, step) for row in range(count)], values, (page, cache.head, line), start
-                        )
-                    for row, offset, mixed in sums:
-                        mean = mixed * splat(inverses[row], dsl.lanes(mixed))
-                        store(result, token, self.result.start + columns[row] + start + offset, value=mean)
+        def segments(token: Expr) -> tuple[Expr, Expr]:
+            first = dsl.index(load(too_old, token))
+            return let(tirx.truncdiv(first, _SEGMENT)), let(tirx.truncdiv(place(token, Place.LENGTH) - 1, _SEGMENT) + 1)
+
+        def segment(token: Expr, number: Expr) -> _Segment:
+            base, first = let(number * _SEGMENT), dsl.index(load(too_old, token))
+            start, stop = let(tirx.max(base, first)), let(tirx.min(base + _SEGMENT, place(token, Place.LENGTH)))
+            return _Segment(token, base, start, stop, place(token, Place.RUN), place(token, Place.ENTRY), paths)
+
+        pairs, most, shape = let(self.kv_heads * tokens), Register(dsl.index(1)), self._partial_shape
+        with when(tirx.all(threads > 1, pairs < threads * _TASKS_PER_THREAD)), loop(tokens) as token:
+            most.value = tirx.max(most.value, operator.sub(*reversed(segments(token))))
+        parts = let(most.value)
+        is_split = let(parts > 1)
+        handed_over = dsl.scratch(tirx.Select(is_split, pairs * parts, dsl.index(1)), *shape)
+
+        with shared_loop(pairs * parts, threads) as task:
+            pair, part = let(tirx.truncdiv(task, parts)), let(tirx.truncmod(task, parts))
+            head, token = let(tirx.truncdiv(pair, tokens)), let(tirx.truncmod(pair, tokens))
+            cache, (first, stop), own = sequence(token, head), segments(token), dsl.scratch(*shape)
+            where = tirx.Select(is_split, dsl.address(handed_over, task, 0, 0), dsl.address(own, 0, 0))
+            partials, merged = dsl.buffer_at(let(where), shape, "float32"), dsl.scratch(*shape)
+            with loop(first + part, tirx.Select(is_split, tirx.min(first + part + 1, stop), stop)) as number:
+                self._attend(cache, segment(token, number), query, head, partials)
+                with when(tirx.Not(is_split)):
+                    self._merge(merged, partials, is_first=number == first)
+            with when(tirx.Not(is_split)):
+                self._finish(merged, result, token, head)
+
+        with when(is_split), shared_loop(pairs, threads) as pair:
+            head, token = let(tirx.truncdiv(pair, tokens)), let(tirx.truncmod(pair, tokens))
+            (first, stop), merged = segments(token), dsl.scratch(*shape)
+            with loop(stop - first) as part:
+                partials = dsl.buffer_at(dsl.address(handed_over, pair * parts + part, 0, 0), shape, "float32")
+                self._merge(merged, partials, is_first=part == 0)
+            self._finish(merged, result, token, head)
+
+    @property
+    def _group(self) -> int:
+        """The queries that share a key-value head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def _partial_shape(self) -> tuple[int, int]:
+        return self._group, self.head_size + _TRAILER
+
+    def _attend(self, cache: _Sequence, segment: _Segment, query: Buffer, head: Expr, partials: Buffer) -> None:
+        """One segment's partial result for each query of the group."""
+        has_scales, base, run = cache.scales is not None, segment.base, segment.run
+        # After a row of scores for each query, int8 has one of the values' scales. A path may lead past the segment.
+        scores = dsl.scratch(min(self._group, _SUMS // PAGE) + has_scales, _SEGMENT + MAX_STEP_TOKENS + 2 * PAGE)
+        on_path = (let(tirx.max(segment.start, run)), segment.stop)
+        for member, count in sweep(self._group, _SUMS // PAGE):
+            columns = [let((head * self._group + member + offset) * self.head_size) for offset in range(count)]
+            self._score(cache, segment, scores, query, columns)
+            with loop(*on_path) as step:
+                for row in range(count + has_scales):
+                    store(scores, row, step - base, value=load(scores, row, segment.on_path(step) - base))
+            for row in range(count):
+                greatest, total = self._exponentiate(scores, row, count, segment.start - base, segment.stop - base)
+                store(partials, member + row, self.head_size, value=greatest)
+                store(partials, member + row, self.head_size + 1, value=total)
+            for start, width in sweep(self.head_size, _SUMS // count // 32 * 32):
+                sums = _Sums(count, width, cache.lanes)
+                self._mix_run(cache, segment, scores, sums, start)
+                with loop(*on_path) as step:
+                    page, line = cache.locate(segment.on_path(step))
+                    weights = [load(scores, row, step - base) for row in range(count)]
+                    sums.add(weights, cache.values, (page, cache.head, line), start)
+                for row, offset, mixed in sums:
+                    store(partials, member + row, start + offset, value=mixed)
+
+    def _merge(self, merged: Buffer, partials: Buffer, is_first: Expr) -> None:
+        """Add a segment's partial results to those before it, each side weighted by how far its scores lie below."""
+        size = self.head_size
+        with when(is_first), loop(self._group) as row:
+            for column, count in sweep(size + _TRAILER, 16):
+                store(merged, row, column, value=load(partials, row, column, count=count))
+        with when(tirx.Not(is_first)), loop(self._group) as row:
+            greatest = let(tirx.Max(load(merged, row, size), load(partials, row, size)))
+            old, new = (let(functions.exp(load(side, row, size) - greatest)) for side in (merged, partials))
+            for column, count in itertools.chain(sweep(size, 16), [(size + 1, 1)]):
+                earlier, later = (load(side, row, column, count=count) for side in (merged, partials))
+                store(merged, row, column, value=fma(later, splat(new, count), earlier * splat(old, count)))
+            store(merged, row, size, value=greatest)
+
+    def _finish(self, merged: Buffer, result: Buffer, token: Expr, head: Expr) -> None:
+        with loop(self._group) as row:
+            start = let(self.result.start + (head * self._group + row) * self.head_size)
+            inverse = let(splat(1, 1) / load(merged, row, self.head_size + 1))
+            for column, count in sweep(self.head_size, 16):
+                mean = load(merged, row, column, count=count) * splat(inverse, count)
+                store(result, token, start + column, value=mean)
 
     def _append(self, cache: _Sequence, entry: Expr, key: Buffer, value: Buffer, token: Expr, head: Expr) -> None:
         page, line = cache.locate(entry)
@@ -184,19 +278,12 @@ class Attention:
             return cast(functions.round_to_int32(x * splat(inverse_scale, dsl.lanes(x))), "int8")
         return x if self.cache == "float32" else cast(functions.clamp(x, -_FLOAT16_MAX, _FLOAT16_MAX), self.cache)
 
-    def _score(
-        self,
-        cache: _Sequence,
-        scores: Buffer,
-        query: Buffer,
-        token: Expr,
-        columns: list[Expr],
-        first: Expr,
-        entry: Expr,
-    ) -> None:
-        """The scores of the queries at `columns` for every entry of the pages that hold `first` to `entry`."""
-        last = let(tirx.truncdiv(entry, PAGE))
-        with loop(tirx.truncdiv(first, PAGE), last + 1) as number:
+    def _score(self, cache: _Sequence, segment: _Segment, scores: Buffer, query: Buffer, columns: list[Expr]) -> None:
+        """The scores of the queries at `columns` for every entry of the pages that hold the segment."""
+        token, last = segment.token, let(tirx.truncdiv(segment.entry, PAGE))
+        end = tirx.Select(segment.stop > segment.run, last, tirx.truncdiv(segment.stop - 1, PAGE))
+        with loop(tirx.truncdiv(segment.start, PAGE), end + 1) as number:
+            at = let(number * PAGE - segment.base)
             page, following = cache.page(number), cache.page(tirx.min(number + 1, last))
             sums = _Sums(len(columns), PAGE, cache.lanes)
             with loop(self.head_size) as column:
@@ -206,38 +293,39 @@ class Attention:
             if cache.scales is not None:
                 for part, line in itertools.product(range(2), range(0, PAGE, 16)):
                     dsl.prefetch(dsl.address(cache.scales, following, cache.head, part, line))
-                store(scores, len(columns), number * PAGE, value=load(cache.scales, page, cache.head, 1, 0, count=PAGE))
+                store(scores, len(columns), at, value=load(cache.scales, page, cache.head, 1, 0, count=PAGE))
             for row, offset, total in sums:
                 if cache.scales is not None:
                     total *= load(cache.scales, page, cache.head, 0, offset, count=dsl.lanes(total))
                 score = total * like(self.scale / (self.softcap or 1), total)
                 capped = functions.tanh(score) * like(self.softcap, score) if self.softcap else score
-                store(scores, row, number * PAGE + offset, value=capped)
+                store(scores, row, at + offset, value=capped)
 
-    def _exponentiate(self, scores: Buffer, row: int, scales_row: int, first: Expr, length: Expr) -> Expr:
-        """Turn the scores from `first` to `length` into softmax's numerators, and return one over their sum."""
+    def _exponentiate(self, scores: Buffer, row: int, scales_row: int, first: Expr, length: Expr) -> tuple[Expr, Expr]:
+        """Turn the scores from `first` to `length` into softmax's numerators. Returns the greatest, and their sum."""
         store(scores, row, length, value=splat(float("-inf"), PAGE))
         steps = let(tirx.truncdiv(length - first + 15, 16))
         greatest, total = Register(splat(float("-inf"), 16)), Register(splat(0, 16))
         with loop(steps) as step:
             greatest.value = tirx.Max(greatest.value, load(scores, row, first + step * 16, count=16))
-        shift = let(splat(dsl.fold(tirx.Max, greatest.value), 16))
+        shift = dsl.fold(tirx.Max, greatest.value)
         with loop(steps) as step:
-            weights = let(functions.exp(load(scores, row, first + step * 16, count=16) - shift))
+            weights = let(functions.exp(load(scores, row, first + step * 16, count=16) - splat(shift, 16)))
             total.value += weights
             if self.cache == "int8":
                 weights *= load(scores, scales_row, first + step * 16, count=16)
             store(scores, row, first + step * 16, value=weights)
-        return let(splat(1, 1) / dsl.fold(operator.add, total.value))
+        return shift, dsl.fold(operator.add, total.value)
 
-    def _mix_run(self, cache: _Sequence, scores: Buffer, sums: _Sums, start: Expr, first: Expr, run: Expr) -> None:
-        """Add the values of the consecutive entries from `first` to `run`, a page at a time."""
-        count = let(tirx.truncdiv(run + (PAGE - 1), PAGE))
-        with loop(tirx.truncdiv(first, PAGE), count) as number:
-            page, following = cache.page(number), cache.page(tirx.min(number + 1, count - 1))
+    def _mix_run(self, cache: _Sequence, segment: _Segment, scores: Buffer, sums: _Sums, start: Expr) -> None:
+        """Add the values of the segment's consecutive entries, a page at a time."""
+        first, stop = segment.start, let(tirx.min(segment.stop, segment.run))
+        last = let(tirx.truncdiv(segment.entry, PAGE))
+        with loop(tirx.truncdiv(first, PAGE), tirx.truncdiv(stop + (PAGE - 1), PAGE)) as number:
+            page, following = cache.page(number), cache.page(tirx.min(number + 1, last))
             base = let(number * PAGE)
-            with loop(tirx.max(first - base, 0), tirx.min(run - base, PAGE)) as line:
+            with loop(tirx.max(first - base, 0), tirx.min(stop - base, PAGE)) as line:
                 for column in range(0, sums.width, 64 if self.cache == "int8" else 32):
                     dsl.prefetch(dsl.address(cache.values, following, cache.head, line, start + column))
-                weights = [load(scores, row, base + line) for row in range(sums.rows)]
+                weights = [load(scores, row, base - segment.base + line) for row in range(sums.rows)]
                 sums.add(weights, cache.values, (page, cache.head, line), start)

@@ -149,7 +149,7 @@ def address(buffer: Buffer, *at: Expr | int) -> Expr:
     return tirx.reinterpret("int64", tirx.address_of(load(buffer, *at)))
 
 
-def buffer_at(location: Expr, shape: Sequence[Expr], element: str) -> Buffer:
+def buffer_at(location: Expr, shape: Sequence[Expr | int], element: str) -> Buffer:
     pointer = tvm.ir.PointerType(tvm.ir.PrimType(element), "global")
     data = let(tirx.reinterpret(pointer, location))
     return T.decl_buffer([index(extent) for extent in shape], element, data=data, layout=None)

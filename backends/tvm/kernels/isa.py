@@ -17,6 +17,7 @@ from .dsl import Expr, bitcast, dtype, intrinsic, let, like, splat
 class Isa:
     """The portable fallback, which the others specialize."""
 
+    name = "portable"
     lanes = 8
     """32-bit lanes in a register."""
     rows = 2
@@ -73,6 +74,7 @@ def _signed(codes: Expr) -> Expr:
 class Avx2(Isa):
     """`pmaddubsw` multiplies unsigned by signed bytes and sums pairs into int16, which narrow codes fill slowly."""
 
+    name = "AVX2"
     lanes, rows, registers = 8, 4, "v"
 
     def zero(self, bits: int) -> Expr:
@@ -100,6 +102,7 @@ class Avx2(Isa):
 class AvxVnni(Isa):
     """`vpdpbusd` multiplies unsigned by signed bytes and sums each lane's four into int32."""
 
+    name = "AVX-VNNI"
     lanes, rows, registers = 8, 4, "v"
 
     def operand(self, codes: Expr, bits: int) -> Expr:
@@ -113,12 +116,14 @@ class AvxVnni(Isa):
 
 
 class Avx512Vnni(AvxVnni):
+    name = "AVX-512 VNNI"
     lanes, rows, registers = 16, 8, ""  # A whole block of weights fits beside the sums.
 
 
 class NeonDot(Isa):
     """`sdot` multiplies signed bytes and sums each lane's four into int32."""
 
+    name = "NEON dot product"
     lanes, rows, registers = 4, 4, "w"
 
     def dot(self, total: Expr, operand: Expr, quad: Expr) -> Expr:

@@ -8,8 +8,8 @@ import tvm
 import tvm_ffi
 from infopt.backends.ort import cuda as ort_cuda
 from infopt.backends.tvm import cuda as tvm_cuda
-from infopt.backends.tvm import library
-from infopt.backends.tvm.cuda import codegen, schedules
+from infopt.backends.tvm import executable, ffi, linking, targets
+from infopt.backends.tvm.cuda import codegen, gpu, schedules
 from tvm import tirx
 
 import infopt.cuda
@@ -21,32 +21,29 @@ CUDA_ENGINES = [
 ]
 
 
-class Unscheduled(codegen.Gpu):
-    host = "rehearsal"
-
+class Unscheduled(gpu.Gpu):
     def device(self):
-        return tvm.cpu()
+        return ffi.CPU
 
     def require_compilers(self):
         pass
 
     def save(self, module, folder):
-        library.save(codegen.build(module, tvm.target.Target({"kind": "llvm", "opt-level": 1})), folder)
+        built = codegen.build(module, tvm.target.Target({"kind": "llvm", "opt-level": 1}))
+        linking.save(built, folder, targets.host_architecture())
 
     def load(self, folder):
-        return library.load(folder)
+        return executable.load(folder)
 
 
 class Serialized(Unscheduled):
     """The scheduled kernels, with each thread's loop run in turn. Tensor cores have no such form."""
 
-    host = "serialized"
-
     def save(self, module, folder):
         for name, function in module.functions_items():
             if isinstance(function, tirx.PrimFunc):
                 module[name] = function.with_attr("dlight.do_not_tensorize", True)
-        module = schedules.schedule(module, self.target)
+        module = schedules.schedule(module, codegen.target_for(self.arch))
         for name, function in module.functions_items():
             if isinstance(function, tirx.PrimFunc):
                 module[name] = serial(function)
@@ -61,12 +58,13 @@ def serial(function):
 
 
 @contextmanager
-def rehearsal(gpu=Unscheduled):
+def rehearsal(kind=Unscheduled):
     """Within it, `device="cuda"` is the CPU."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(infopt.cuda, "device_arch", lambda: "sm_80")
         patch.setattr(ort_cuda, "Provider", partial(ort_cuda.Provider, "CPUExecutionProvider", "cpu"))
-        patch.setattr(tvm_cuda, "Gpu", gpu)
+        patch.setattr(tvm_cuda, "Gpu", kind)
+        patch.setattr(tvm_cuda.TvmCudaBackend, "fingerprint", lambda _: {"GPU": kind.__name__})
         yield
 
 

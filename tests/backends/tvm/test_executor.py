@@ -1,17 +1,14 @@
 """What the TVM backend promises beyond the executor contract."""
 
-import os
-import signal
-import threading
-
 import numpy as np
 import pytest
-import tvm
+from infopt.backends.tvm import TvmBackend
 
 import infopt
-from infopt.backend import usable_cpus
+from infopt.artifact.folder import Artifact
+from infopt.loading import open_model
 from infopt.runtime.executor import Span
-from tests.tiny import random_ids, tiny_model
+from tests.tiny import DATA, SLIDING, random_ids, relative_error, source_logits, tiny_model
 
 
 @pytest.fixture(scope="module", params=["none", "quantize:bits=4:method=rtn"])
@@ -47,28 +44,23 @@ def test_cache_memory_follows_the_tokens_in_use(folder):
     assert size() == empty
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs CPU affinity")
-def test_each_calling_thread_gets_the_models_threads_and_keeps_its_affinity(artifact):
-    seen = []
-
-    def run(threads):
-        before = os.sched_getaffinity(0)
-        infopt.load(artifact, threads=threads).generate([5], 2)
-        seen.append((tvm.runtime.num_threads(), os.sched_getaffinity(0) == before))
-
-    run(1)
-    run(None)
-    worker = threading.Thread(target=run, args=[None])
-    worker.start()
-    worker.join()
-    assert seen == [(1, True), (usable_cpus(), True), (usable_cpus(), True)]
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_can_generate(model):
-    expected = model.generate([5], 4).token_ids
-    if (child := os.fork()) == 0:
-        signal.alarm(30)
-        os._exit(model.generate([5], 4).token_ids != expected)
-    assert os.waitpid(child, 0)[1] == 0
+@pytest.mark.parametrize("cache", ["float32", "int8"])
+def test_threads_share_out_a_long_context_without_changing_a_bit(cache, tmp_path):
+    """One layer sees all and one a window, of several segments each. The tree straddles the end of one."""
+    sizes = {"max_position_embeddings": 1024, "sliding_window": 300, "num_hidden_layers": 2, "layer_types": SLIDING[:2]}
+    source, ids = tiny_model("gemma2", **sizes), random_ids(800)
+    infopt.optimize(source, "compress-kv" if cache == "int8" else "none", calibration=DATA[:1]).save(tmp_path)
+    alone, many = (open_model(Artifact.open(tmp_path), TvmBackend(), threads)._executor for threads in (1, 16))
+    expected = np.concatenate(
+        [alone.step([Span(0, ids[at : at + 200], range(200))]).logits for at in range(0, 800, 200)]
+    )
+    assert relative_error(expected, source_logits(source, ids)) < (0.05 if cache == "int8" else 1e-4)
+    for start in range(0, 750, 250):
+        many.step([Span(0, ids[start : start + 250], ())])
+    for index in range(750, 762):
+        found = many.step([Span(1, [9]), Span(0, [ids[index]])]).logits
+        np.testing.assert_array_equal(found[1], expected[index])
+    tokens = [token for true in ids[762:774] for token in (9, true)]
+    parents = [index - 1 - index % 2 for index in range(len(tokens))]
+    tree = many.step([Span(0, tokens, range(1, len(tokens), 2), parents)]).logits
+    np.testing.assert_array_equal(tree, expected[762:774])

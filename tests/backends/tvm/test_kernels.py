@@ -19,7 +19,6 @@ from infopt.backends.tvm.kernels.rowwise import Operand, Pointwise, Round, RowKe
 from infopt.backends.tvm.kernels.sparse import PARTIAL_ROWS, SparseMatmul
 from infopt.backends.tvm.lower import lower
 from infopt.backends.tvm.selection import _format
-from infopt.backends.tvm.threads import use_threads
 
 import infopt
 from infopt.artifact.programs import read_program
@@ -46,8 +45,16 @@ class EmulatedVnni(isa.Avx512Vnni):
         return total
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_unpinned_thread():
+    """A lone kernel runs on TVM's own pool, which would otherwise pin this thread to a core."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TVM_NUM_THREADS", "1")
+        patch.setenv("TVM_BIND_THREADS", "0")
+        yield
+
+
 def run_here(function, *arguments):
-    use_threads(1)
     tensors = [x if isinstance(x, int) else tvm.runtime.tensor(x) for x in arguments]
     compile_kernel(function, HOST)["main"](*tensors)
     return [x if isinstance(x, int) else x.numpy() for x in tensors]

@@ -1,0 +1,198 @@
+; A thread pool that never waits for a thread to arrive. It is linked into every CPU build; thread_pool.py runs it.
+;
+; A launch offers one task for each thread, and the caller takes every task that no worker has claimed. So a worker that
+; the system has set aside delays a launch only if it is in the middle of a task. A thread with nothing to do spins
+; briefly and then sleeps, which frees its core for that worker, or for other programs.
+;
+; This is LLVM IR, so that building it needs no C compiler. Threads sleep on Python's locks, which every system has.
+
+%Group = type { ptr, i32 }              ; TVM's TVMParallelGroupEnv: a barrier, which no kernel uses, and the task count.
+%Seat = type { i64, ptr, [6 x i64] }    ; A cache line for each thread: whether it sleeps, and its lock. The caller's is first.
+
+@__TVMBackendParallelLaunch = external global ptr
+; TVM keeps imported functions only by inlining them. The one whose address is taken is wrapped by kernels/threads.py.
+declare i32 @infopt_launch_by_pointer(ptr, ptr, i32)
+declare void @llvm.trap()
+
+@group = internal global %Group zeroinitializer, align 64
+@seats = internal global ptr null
+@spins = internal global i64 0
+@acquire_lock = internal global ptr null
+@release_lock = internal global ptr null
+
+; The current launch. A thread reads the first two only while it holds one of its tasks.
+@task = internal global ptr null, align 64
+@closure = internal global ptr null
+@unclaimed = internal global i32 0, align 64    ; Falls below 0 when threads race for the last task.
+@finished = internal global i32 0, align 64     ; Counts up from 1 - threads, and so is positive when all are done.
+
+; Returns once `counter` is positive.
+define void @infopt_await(ptr %seat, ptr %counter) {
+entry:
+  %spins = load i64, ptr @spins
+  br label %check
+check:
+  %left = phi i64 [ %spins, %entry ], [ %fewer, %spin ], [ %spins, %sleep ]
+  %count = load atomic i32, ptr %counter acquire, align 4
+  %is_ready = icmp sgt i32 %count, 0
+  br i1 %is_ready, label %done, label %spin
+spin:
+  call void asm sideeffect "PAUSE_INSTRUCTION", ""()
+  %fewer = sub i64 %left, 1
+  %goes_on = icmp sgt i64 %fewer, 0
+  br i1 %goes_on, label %check, label %announce
+announce:
+  ; Whoever raises the counter looks at the seat afterwards, so one of the two sees the other's write.
+  store atomic i64 1, ptr %seat seq_cst, align 8
+  %last_count = load atomic i32, ptr %counter seq_cst, align 4
+  %was_just_raised = icmp sgt i32 %last_count, 0
+  br i1 %was_just_raised, label %withdraw, label %sleep
+withdraw:
+  ; If a waker has cleared the flag, it releases the lock, and that has to be taken again.
+  %flag = atomicrmw xchg ptr %seat, i64 0 seq_cst
+  %is_being_woken = icmp eq i64 %flag, 0
+  br i1 %is_being_woken, label %sleep, label %done
+sleep:
+  %acquire = load ptr, ptr @acquire_lock
+  %lock_field = getelementptr %Seat, ptr %seat, i64 0, i32 1
+  %lock = load ptr, ptr %lock_field
+  call i32 %acquire(ptr %lock, i32 1)
+  br label %check
+done:
+  ret void
+}
+
+define void @infopt_wake(ptr %seat) {
+entry:
+  %glance = load atomic i64, ptr %seat seq_cst, align 8
+  %is_awake = icmp eq i64 %glance, 0
+  br i1 %is_awake, label %done, label %clear
+clear:
+  %flag = atomicrmw xchg ptr %seat, i64 0 seq_cst
+  %woke_by_itself = icmp eq i64 %flag, 0
+  br i1 %woke_by_itself, label %done, label %wake
+wake:
+  %release = load ptr, ptr @release_lock
+  %lock_field = getelementptr %Seat, ptr %seat, i64 0, i32 1
+  %lock = load ptr, ptr %lock_field
+  call void %release(ptr %lock)
+  br label %done
+done:
+  ret void
+}
+
+define i32 @infopt_threads() {
+  %field = getelementptr %Group, ptr @group, i64 0, i32 1
+  %threads = load i32, ptr %field
+  ret i32 %threads
+}
+
+; Offers `count` tasks, and wakes the workers that sleep.
+define void @infopt_offer(ptr %task, ptr %closure, i32 %count) {
+entry:
+  store ptr %task, ptr @task
+  store ptr %closure, ptr @closure
+  store atomic i32 %count, ptr @unclaimed seq_cst, align 4
+  %threads = call i32 @infopt_threads()
+  %seats = load ptr, ptr @seats
+  br label %next
+next:
+  %number = phi i32 [ 1, %entry ], [ %following, %wake ]
+  %is_worker = icmp slt i32 %number, %threads
+  br i1 %is_worker, label %wake, label %done
+wake:
+  %seat = getelementptr %Seat, ptr %seats, i32 %number
+  call void @infopt_wake(ptr %seat)
+  %following = add i32 %number, 1
+  br label %next
+done:
+  ret void
+}
+
+; Runs tasks until all are claimed. Returns false if it claims a null one, which closes the pool.
+define i1 @infopt_run_unclaimed() {
+entry:
+  br label %glance
+glance:
+  %seen = load atomic i32, ptr @unclaimed monotonic, align 4
+  %may_have_one = icmp sgt i32 %seen, 0
+  br i1 %may_have_one, label %claim, label %done
+claim:
+  %left = atomicrmw sub ptr @unclaimed, i32 1 acq_rel
+  %has_one = icmp sgt i32 %left, 0
+  br i1 %has_one, label %read, label %done
+read:
+  %task = load ptr, ptr @task
+  %is_closing = icmp eq ptr %task, null
+  br i1 %is_closing, label %closed, label %run
+run:
+  %closure = load ptr, ptr @closure
+  %threads = call i32 @infopt_threads()
+  %number = sub i32 %threads, %left
+  %status = call i32 %task(i32 %number, ptr @group, ptr %closure)
+  %has_failed = icmp ne i32 %status, 0
+  br i1 %has_failed, label %fail, label %count
+fail:
+  ; Kernels check their arguments before they launch, so no task fails. One that did would leave wrong numbers behind.
+  call void @llvm.trap()
+  unreachable
+count:
+  %before = atomicrmw add ptr @finished, i32 1 seq_cst
+  %was_last = icmp eq i32 %before, 0
+  br i1 %was_last, label %wake_caller, label %glance
+wake_caller:
+  %caller = load ptr, ptr @seats
+  call void @infopt_wake(ptr %caller)
+  br label %done
+done:
+  ret i1 true
+closed:
+  ret i1 false
+}
+
+; Takes the place of TVMBackendParallelLaunch.
+define i32 @infopt_launch(ptr %task, ptr %closure) {
+  %threads = call i32 @infopt_threads()
+  %none_finished = sub i32 1, %threads
+  store atomic i32 %none_finished, ptr @finished monotonic, align 4
+  call void @infopt_offer(ptr %task, ptr %closure, i32 %threads)
+  call i1 @infopt_run_unclaimed()
+  %caller = load ptr, ptr @seats
+  call void @infopt_await(ptr %caller, ptr @finished)
+  ret i32 0
+}
+
+; The rest are called from Python.
+
+define i32 @infopt_pool_open(i64 %threads, i64 %seats, i64 %spins, i64 %acquire_lock, i64 %release_lock) {
+  %field = getelementptr %Group, ptr @group, i64 0, i32 1
+  %count = trunc i64 %threads to i32
+  store i32 %count, ptr %field
+  store i64 %seats, ptr @seats
+  store i64 %spins, ptr @spins
+  store i64 %acquire_lock, ptr @acquire_lock
+  store i64 %release_lock, ptr @release_lock
+  store atomic i32 0, ptr @unclaimed seq_cst, align 4
+  store ptr @infopt_launch_by_pointer, ptr @__TVMBackendParallelLaunch
+  ret i32 0
+}
+
+; A worker's whole life.
+define i32 @infopt_pool_work(i64 %number) {
+entry:
+  %seats = load ptr, ptr @seats
+  %seat = getelementptr %Seat, ptr %seats, i64 %number
+  br label %work
+work:
+  call void @infopt_await(ptr %seat, ptr @unclaimed)
+  %is_open = call i1 @infopt_run_unclaimed()
+  br i1 %is_open, label %work, label %done
+done:
+  ret i32 0
+}
+
+define i32 @infopt_pool_close() {
+  %threads = call i32 @infopt_threads()
+  call void @infopt_offer(ptr null, ptr null, i32 %threads)
+  ret i32 0
+}

@@ -1,0 +1,80 @@
+import gc
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from infopt.backends.tvm import TvmBackend, thread_pool
+
+import infopt
+from infopt.artifact.folder import Artifact
+from infopt.loading import open_model
+from tests.tiny import random_ids
+
+IDS = random_ids(40)
+
+
+@pytest.fixture(scope="module")
+def expected(artifact):
+    return infopt.load(artifact, threads=1).logits(IDS)
+
+
+def with_threads(artifact, count):
+    """However few CPUs there are, so that threads are set aside at every point."""
+    return open_model(Artifact.open(artifact), TvmBackend(), count)
+
+
+def new_workers(model):
+    before = set(threading.enumerate())
+    model.logits(IDS)
+    return set(threading.enumerate()) - before
+
+
+def test_a_step_does_not_wait_for_workers_that_never_run(artifact, expected, monkeypatch):
+    monkeypatch.setattr(thread_pool._Workers, "work", lambda *_: None)
+    np.testing.assert_array_equal(with_threads(artifact, 8).logits(IDS), expected)
+
+
+@pytest.mark.parametrize("spins", [1, 20])
+def test_models_and_callers_at_once_lose_no_task_and_no_wake_up(artifact, expected, spins, monkeypatch):
+    monkeypatch.setattr(thread_pool, "_SPINS", spins)
+    models = [with_threads(artifact, count) for count in (2, 3, 7)]
+    with ThreadPoolExecutor(6) as callers:
+        for found in callers.map(lambda model: model.logits(IDS), models * 60, timeout=300):
+            np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="needs each thread's CPU time")
+def test_workers_work_and_then_use_no_cpu_and_end_with_their_model(artifact):
+    workers = new_workers(model := with_threads(artifact, 3))
+    assert len(workers) == 2
+
+    def cpu_times():
+        time.sleep(0.05)
+        return [time.clock_gettime_ns(time.pthread_getcpuclockid(worker.ident)) for worker in workers]
+
+    idle = next(times for _ in range(200) if (times := cpu_times()) == cpu_times())
+    model.logits(IDS)
+    assert any(cpu_times() != idle for _ in range(200))
+    del model
+    gc.collect()
+    for worker in workers:
+        worker.join(60)
+        assert not worker.is_alive()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_workers_of_its_own(artifact, expected):
+    new_workers(model := with_threads(artifact, 3))
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        try:
+            os._exit(len(new_workers(model)) != 2 or not np.array_equal(model.logits(IDS), expected))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    np.testing.assert_array_equal(model.logits(IDS), expected)
