@@ -19,6 +19,7 @@ from infopt.errors import UsageError
 from infopt.files import PathLike, user_path
 from infopt.ir import MAIN, Program
 from infopt.pipeline.run import fuse
+from infopt.runtime.sampling import default_options
 from infopt.runtime.speculation.head import HEAD
 from infopt.runtime.text import TextFiles, Tokenizer
 from infopt.version import VERSION
@@ -79,10 +80,12 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def _settings(manifest: Manifest, text: TextFiles) -> dict[str, Any]:
-    ids = Tokenizer(text).vocabulary() if text.tokenizer else {}
-    special = {name: text.special_tokens.get(name) for name in ("bos_token", "pad_token")}
-    settings: dict[str, Any] = {f"{name}_id": ids[token] for name, token in special.items() if token in ids}
-    settings |= manifest.generation | {"do_sample": bool(manifest.generation.get("temperature"))}
+    tokenizer = Tokenizer(text) if text.tokenizer else None
+    special = {f"{role}_id": tokenizer and tokenizer.special_id(role) for role in ("bos_token", "pad_token")}
+    settings: dict[str, Any] = {name: token for name, token in special.items() if token is not None}
+    settings |= default_options(manifest.generation, tokenizer) | {
+        "do_sample": bool(manifest.generation.get("temperature"))
+    }
     return {"top_k": 0} | settings if settings["do_sample"] else settings  # Others take a missing top_k for 50.
 
 

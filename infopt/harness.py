@@ -19,7 +19,7 @@ try:
     from lm_eval.models.utils import normalize_gen_kwargs
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 except ImportError as error:
-    raise UsageError("This needs lm-evaluation-harness: pip install 'infopt[eval]'.") from error
+    raise UsageError("This needs lm-evaluation-harness: pip install '.[eval]' in infopt's folder.") from error
 from tqdm import tqdm
 
 __all__ = ["HarnessModel"]
@@ -63,17 +63,13 @@ class HarnessModel(TemplateLM):
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the harness wants the last message continued, so that is left open."""
-        text, last = self._tokenizer.render_chat(chat_history, add_generation_prompt), chat_history[-1]["content"]
-        if add_generation_prompt:
-            return text
-        last = last if last in text else last.strip()
-        return text[: text.rindex(last) + len(last)]
+        return self._tokenizer.render_chat(chat_history, add_generation_prompt, continues=not add_generation_prompt)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **unused: Any) -> list[int]:
         if add_special_tokens is None:  # A chat template may have written the BOS already.
             bos = self._model._artifact.manifest.special_tokens.get("bos_token")
             add_special_tokens = not (bos and string.startswith(bos))
-        return self._tokenizer.encode(string, add_special_tokens)
+        return self._tokenizer.encode_rendered(string, add_special_tokens)
 
     def _loglikelihood_tokens(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         return [self._score(context, ending) for _, context, ending in tqdm(requests, disable=disable_tqdm)]
@@ -103,6 +99,8 @@ class HarnessModel(TemplateLM):
     def _generate(self, context: str, settings: dict[str, Any]) -> str:
         options = dict(normalize_gen_kwargs(settings, default_max_gen_toks=256))
         count, stop = options.pop("max_gen_toks"), [text for text in options.pop("until") if text]
+        if eos := self._model._artifact.manifest.special_tokens.get("eos_token"):  # As the harness does for others.
+            stop.append(eos)
         if not options.pop("do_sample"):
             options["temperature"] = 0
         if options.get("num_beams") == 1:
@@ -111,13 +109,14 @@ class HarnessModel(TemplateLM):
         if (room := self._model.max_context - count) < 1:
             raise UsageError(f"The task asks for {count} new tokens, and the context holds {self._model.max_context}.")
         prompt = self.tok_encode(context)[-room:] or [self.prefix_token_id]
-        return self._model.generate(prompt, count, stop=stop, **options).text
+        out = self._model.generate(prompt, count, stop=stop, **options)
+        # Tasks are written for an answer that is decoded alone, for which some tokenizers drop the first space.
+        return out.text if self._tokenizer.decode(out.token_ids).startswith(" ") else out.text.removeprefix(" ")
 
     def _special_token(self, *roles: str) -> int:
-        special = self._model._artifact.manifest.special_tokens
         for role in roles:
-            if role in special:
-                return self._tokenizer.encode(special[role], special_tokens=False)[0]
+            if (token := self._tokenizer.special_id(role)) is not None:
+                return token
         raise UsageError(f"The task needs the tokenizer's {' or '.join(roles)}, and it has none.")
 
 

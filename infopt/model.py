@@ -1,8 +1,8 @@
 """A compiled model."""
 
+import itertools
 import operator
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, overload
@@ -14,21 +14,20 @@ from infopt.backend import Backend
 from infopt.errors import ContextError, UsageError
 from infopt.files import PathLike
 from infopt.runtime.executor import Executor, Floats, Span
+from infopt.runtime.locks import Lock
+from infopt.runtime.messages import Messages
 from infopt.runtime.request import Generation, Request
-from infopt.runtime.sampling import GenerationOptions
+from infopt.runtime.sampling import GenerationOptions, default_options
 from infopt.runtime.scheduler import Scheduler
 from infopt.runtime.signature import MAIN
 from infopt.runtime.speculation import Speculator
 from infopt.runtime.speculation.drafter import Drafter
-from infopt.runtime.text import Messages, Tokenizer
+from infopt.runtime.text import Tokenizer
 
 Prompt = str | Messages | Sequence[int]
 """Text that is used as it is, chat messages for the model's template, or token ids."""
 
 MAX_SAMPLES = 128
-_WAIT_SECONDS = 0.02
-_MOST_CHARACTERS_PER_TOKEN = 256
-"""A text longer than the context could hold at this rate is refused without being tokenized."""
 
 
 class Model:
@@ -51,9 +50,10 @@ class Model:
         self._artifact, self._executor, self._build, self._label = artifact, executor, build, backend.label
         self._speculator = Speculator(executor, drafters)
         self._scheduler = Scheduler(executor, self._speculator, cache_memory)
-        self._lock = threading.RLock()
+        self._lock = Lock(in_child=self._scheduler.drop_requests, survives_fork=self.device == "cpu")
         text = artifact.text_files
         self._tokenizer = Tokenizer(text) if text.tokenizer else None
+        self._defaults = default_options(artifact.manifest.generation, self._tokenizer)
 
     @property
     def max_context(self) -> int:
@@ -102,9 +102,12 @@ class Model:
         ids = self._encode(token_ids)
         if last is not None and not 0 < last <= len(ids):
             raise UsageError(f"last must be 1 to {len(ids)}, the number of tokens, not {last}.")
-        logits = np.empty((last or len(ids), self._executor.signature.graphs[MAIN].logits), np.float32)
-        first, filled = len(ids) - len(logits), 0
-        with self._spare_slot() as slot:
+        return self._lock.run(lambda: self._logits(ids, last or len(ids)))
+
+    def _logits(self, ids: list[int], last: int) -> Floats:
+        logits = np.empty((last, self._executor.signature.graphs[MAIN].logits), np.float32)
+        first, filled = len(ids) - last, 0
+        with self._scheduler.spare_slot() as slot:
             while (start := self._executor.position(slot)) < len(ids):
                 chunk = ids[start : start + self._scheduler.evictor.make_room(slot)]
                 wanted = range(max(first - start, 0), len(chunk))
@@ -115,9 +118,7 @@ class Model:
 
     def reset(self) -> None:
         """Forget the cached prefixes and whatever the drafters have learned, and free their memory."""
-        with self._lock:
-            self._scheduler.slots.forget()
-            self._speculator.reset()
+        self._lock.run(self._scheduler.reset)
 
     def save(self, path: PathLike, force: bool = False) -> None:
         """Write the artifact to a folder. `force` replaces an artifact that is there, but never anything else."""
@@ -129,15 +130,16 @@ class Model:
     def _requests(self, prompt: Prompt, samples: int, given: Mapping[str, Any]) -> list[Request]:
         if not isinstance(samples, int) or not 1 <= samples <= MAX_SAMPLES:
             raise UsageError(f"n must be a whole number from 1 to {MAX_SAMPLES}, not {samples!r}.")
-        defaults: dict[str, Any] = self._artifact.manifest.generation
-        options = GenerationOptions(**defaults | {name: value for name, value in given.items() if value is not None})
+        given = {name: value for name, value in given.items() if value is not None}
+        options = GenerationOptions(**self._defaults | given)
         if options.stop:
             self._require_tokenizer("A stop string")
         for name in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"):
-            if given.get(name) is not None:
+            if name in given:
                 self._require_known(np.hstack([0, *getattr(options, name)]).tolist(), f" in {name}")
         ids = self._encode(prompt, options.continue_final_message)
-        return [Request(ids, options, self._tokenizer, self.max_context, sample) for sample in range(samples)]
+        is_reply = _is_chat(prompt) and not options.continue_final_message
+        return [Request(ids, options, self._tokenizer, self.max_context, sample, is_reply) for sample in range(samples)]
 
     def _finish(self, request: Request) -> None:
         while not (request.has_left and request.finish_reason):
@@ -158,12 +160,7 @@ class Model:
 
         The thread that is stepping tends to keep the lock, which is as well, since each has its own kernel threads.
         """
-        if self._lock.acquire(timeout=_WAIT_SECONDS):
-            try:
-                if not request.has_left:
-                    self._scheduler.step()
-            finally:
-                self._lock.release()
+        self._lock.run_if_free(lambda: self._scheduler.step_for(request))
         has_left = request.has_left
         if has_left and request.error:
             raise request.error
@@ -171,45 +168,55 @@ class Model:
 
     @contextmanager
     def _submitted(self, requests: list[Request]) -> Iterator[None]:
+        """As one group, which shares the steps fairly with those of other calls."""
+        for request in requests:
+            request.group = requests[0].group
         try:
             self._scheduler.arrivals.extend(requests)
             yield
         finally:
-            for request in requests:
-                if not request.has_left:
-                    with self._lock:
-                        self._scheduler.release(request)
+            self._scheduler.departures.extend([request for request in requests if not request.has_left])
 
     @contextmanager
     def _spare_slot(self) -> Iterator[int]:
         """An empty slot, and the sole use of the executor."""
-        with self._lock:
-            slot = self._scheduler.slots.unused()
-            try:
-                yield slot
-            finally:
-                self._executor.keep(slot, ())
+        with self._lock, self._scheduler.spare_slot() as slot:
+            yield slot
 
     def _encode(self, prompt: Any, continues: bool = False) -> list[int]:
-        if isinstance(prompt, str):
-            ids = self._tokenize(prompt, special_tokens=True) if prompt else []
-        elif isinstance(prompt, bytes):
-            raise UsageError("A prompt cannot be bytes. Decode it first.")
-        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            ids = self._tokenize(
-                self._require_tokenizer("A chat").render_chat(prompt, not continues, continues), special_tokens=False
-            )
+        if _is_chat(prompt):
+            ids = self._require_tokenizer("A chat").encode_chat(prompt, True, continues, self.max_context)
+        elif continues:
+            raise UsageError("continue_final_message needs chat messages. Any other prompt is continued anyway.")
+        elif isinstance(prompt, str):
+            ids = self._tokenize(prompt) if prompt else []
         else:
-            try:
-                ids = [operator.index(token) for token in prompt]
-            except TypeError:
-                raise UsageError("A prompt is a string, a list of chat messages or a flat list of token ids.") from None
+            ids = self._token_ids(prompt)
         if not ids:
             raise UsageError("The prompt is empty.")
         if len(ids) > self.max_context:
-            raise ContextError(f"The prompt has {len(ids)} tokens, and the model's context holds {self.max_context}.")
+            raise self._overlong(len(ids))
         self._require_known(ids)
         return ids
+
+    def _tokenize(self, text: str) -> list[int]:
+        tokenizer = self._require_tokenizer("A text prompt")
+        tokenizer.refuse_overlong(text, self.max_context)
+        return tokenizer.encode(text)
+
+    def _token_ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, bytes):
+            raise UsageError("A prompt cannot be bytes. Decode it first.")
+        try:
+            ids = [operator.index(token) for token in itertools.islice(prompt, self.max_context + 1)]
+        except TypeError:
+            raise UsageError("A prompt is a string, a list of chat messages or a flat list of token ids.") from None
+        if len(ids) > self.max_context:
+            raise self._overlong(len(prompt) if isinstance(prompt, Sized) else f"over {self.max_context}")
+        return ids
+
+    def _overlong(self, tokens: int | str) -> ContextError:
+        return ContextError(f"The prompt has {tokens} tokens, and the model's context holds {self.max_context}.")
 
     def _require_known(self, ids: Iterable[int], place: str = "") -> None:
         vocabulary = self._executor.signature.vocabulary
@@ -218,15 +225,11 @@ class Model:
                 f"Token id {wrong}{place} is out of range: the model's ids run from 0 to {vocabulary - 1}."
             )
 
-    def _tokenize(self, text: str, special_tokens: bool) -> list[int]:
-        tokenizer, glance = self._require_tokenizer("A text prompt"), 16 * self.max_context
-        if len(text) > self.max_context * _MOST_CHARACTERS_PER_TOKEN or (
-            len(text) > glance and len(tokenizer.encode(text[:glance])) > 2 * self.max_context
-        ):
-            raise ContextError(f"The prompt's {len(text):,} characters cannot fit {self.max_context} tokens.")
-        return tokenizer.encode(text, special_tokens)
-
     def _require_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
             raise UsageError(f"{purpose} needs a tokenizer, and this model has none. Pass tokenizer= to optimize.")
         return self._tokenizer
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)

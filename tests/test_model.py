@@ -1,5 +1,6 @@
 """Generation through the public interface."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -28,6 +29,27 @@ def test_greedy_output_is_the_sources_and_as_long_as_asked(model, greedy, count)
 def test_a_repetition_penalty_is_that_of_transformers(model, llama):
     expected = llama.generate(torch.tensor([PROMPT]), max_new_tokens=30, repetition_penalty=3.0, eos_token_id=None)
     assert model.generate(PROMPT, 30, repetition_penalty=3, ignore_eos=True).token_ids == expected[0, 7:].tolist()
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda greedy: {"suppress_tokens": greedy[1:4], "begin_suppress_tokens": greedy[:1]},
+        lambda greedy: {"min_new_tokens": 6, "min_length": 30, "eos_token_id": greedy[2:9]},
+        lambda greedy: {"min_length": 11, "eos_token_id": greedy[2:9]},
+        lambda greedy: {"bad_words_ids": [greedy[2:5], [greedy[8]]], "no_repeat_ngram_size": 1},
+    ],
+)
+def test_banned_tokens_give_what_transformers_gives_with_drafts_and_in_a_batch(
+    model, llama, greedy, choose, cheap_steps
+):
+    options = {"eos_token_id": [2]} | choose(greedy)
+    expected = llama.generate(torch.tensor([PROMPT]), max_new_tokens=30, **options)[0, 7:].tolist()
+    expected = [token for token in expected if token not in options["eos_token_id"]]
+    model.generate(PROMPT, 30)  # Teaches the drafters the tokens that are then banned.
+    out = model.generate(PROMPT, 30, **options)
+    assert out.token_ids == expected and out.stats.drafting.proposed
+    assert model.generate_batch([[5, 6], PROMPT], 30, **options)[1].token_ids == expected
 
 
 def test_any_of_several_eos_ids_stops_after_save_and_load(greedy, tmp_path):
@@ -124,6 +146,14 @@ def test_ids_may_be_arrays_or_tensors(model, greedy):
         (b"Hi", {}, "bytes"),
         (None, {}, "A prompt is"),
         ("x" * 10**6, {}, "cannot fit 256"),
+        ([{"role": "user", "content": " " * 10**6}], {}, "cannot fit 256"),
+        (range(10**15), {}, "1000000000000000 tokens"),
+        (itertools.repeat(5), {}, "over 256 tokens"),
+        ("Hi", {"continue_final_message": True}, "needs chat messages"),
+        ("Hi", {"repetition_penalty": 1e-45}, "repetition_penalty=1e-45"),
+        ("Hi", {"bad_words_ids": [[5, 300]]}, "300 in bad_words_ids is out of range"),
+        ("Hi", {"bad_words_ids": [[]]}, "bad_words_ids"),
+        ("Hi", {"suppress_tokens": [None] * 10**5}, r"^.{,200}$"),
         ("Hi", {"temprature": 1}, "Did you mean 'temperature'"),
         ("Hi", {"temperature": -1}, "temperature=-1"),
         ("Hi", {"top_p": float("nan")}, "top_p"),

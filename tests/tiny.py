@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 300
@@ -94,6 +94,37 @@ def tiny_tokenizer():
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT_TEMPLATE, **special)
+
+
+def marking_tokenizer(legacy=False, **rules):
+    """Marks spaces and falls back to bytes, as Llama 2's does. `rules` are those of its control tokens' `AddedToken`.
+
+    A `legacy` one puts a space after each control token too.
+    """
+    words = ["once", "upon", "a", "time", "there"]
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        "<|end|>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        "▁",
+        *sorted({*"".join(words)}),
+    ]
+    merges = list(dict.fromkeys(("▁" + word[:end], word[end]) for word in words for end in range(len(word))))
+    pieces += ["".join(merge) for merge in merges]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    if legacy:
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.add_special_tokens([AddedToken(piece, **{"normalized": False} | rules) for piece in pieces[:4]])
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "<|end|>"}
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT_TEMPLATE, **special)
 
 

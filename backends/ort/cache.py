@@ -58,6 +58,11 @@ class DenseCache(ABC):
         if self.shrinks and not self._slots and (self.rows, self.capacity) != (1, _FIRST_CAPACITY):
             self._resize(1, _FIRST_CAPACITY)
 
+    def clear(self) -> None:
+        self._slots, self.lengths = {}, {}
+        if self.shrinks:
+            self._resize(1, _FIRST_CAPACITY)
+
     def move(self, slot: int, sources: Integers, targets: Integers) -> None:
         self._transfer(self.arrays, self._slots[slot], sources, self.arrays, self._slots[slot], targets)
 

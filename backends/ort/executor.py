@@ -100,6 +100,9 @@ class OrtExecutor(Executor):
     def _truncate(self, slot: int, length: int) -> None:
         self._cache.truncate(slot, length)
 
+    def _clear(self) -> None:
+        self._cache.clear()
+
     def _copy(self, source: int, target: int, length: int) -> None:
         self._cache.copy(source, target, length)
 

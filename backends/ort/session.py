@@ -1,5 +1,8 @@
 """One graph with its inputs and outputs bound. The cache is bound as both, so the runtime writes it in place."""
 
+import ctypes
+import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +11,8 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
+
+from infopt.errors import ArtifactError
 
 from .cache import DenseCache, host_binding
 from .plan import PARTS, Graph, cache_name
@@ -56,13 +61,35 @@ class Session(ABC):
 
 
 class HostSession(Session):
+    """A forked process has the runtime's session but not its threads, so it opens another."""
+
     def __init__(self, folder: Path, graph: Graph, cache: DenseCache, threads: int) -> None:
-        session = onnxruntime.InferenceSession(folder / graph.file, session_options(threads), ["CPUExecutionProvider"])
+        self._path, self._threads = folder / graph.file, threads
+        self._written = self._path.stat().st_mtime_ns
+        self._open(graph, cache)
+        if threads > 1:
+            _WITH_THREADS.add(self)
+
+    def abandon(self) -> None:
+        """The session is never freed, since that waits for its threads to end."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
+        self._is_abandoned = True
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: type = np.int64) -> NDArray[Any]:
+        if self._is_abandoned:
+            if not self._path.is_file() or self._path.stat().st_mtime_ns != self._written:
+                raise ArtifactError(f"A forked process must open {self._path} again, and it is gone or has changed.")
+            self._open(self._graph, self._cache)
+        return super().array(name, shape, dtype)
+
+    def _open(self, graph: Graph, cache: DenseCache) -> None:
+        session = onnxruntime.InferenceSession(self._path, session_options(self._threads), ["CPUExecutionProvider"])
         super().__init__(session, graph, cache)
         self._binding = session.io_binding()
         self._binders = dict.fromkeys(self.inputs, self._binding.bind_input)
         self._binders |= {value.name: self._binding.bind_output for value in session.get_outputs()}
         self._bound: tuple[object, range] | None = None
+        self._is_abandoned = False
 
     def _new_array(self, name: str, shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
         array = super()._new_array(name, shape, dtype)
@@ -78,3 +105,15 @@ class HostSession(Session):
         arrays = {name: self.array(name, *kind) for name, kind in outputs.items()}
         self._session.run_with_iobinding(self._binding)
         return [arrays[name] for name in wanted]
+
+
+_WITH_THREADS = weakref.WeakSet[HostSession]()
+
+
+def _after_fork() -> None:
+    for session in _WITH_THREADS:
+        session.abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

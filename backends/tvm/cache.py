@@ -60,6 +60,10 @@ class PagedCache:
         if self._capacity > _FIRST_PAGES and not any(self._tables.values()):
             self._resize(_FIRST_PAGES)
 
+    def clear(self) -> None:
+        self._tables, self._users = {}, Counter()
+        self._resize(_FIRST_PAGES)
+
     def share(self, source: int, target: int, length: int) -> None:
         self._users.update(pages := self._tables[source][: -(-length // PAGE)])
         self._tables[target] = pages
@@ -137,6 +141,9 @@ class PagedExecutor(Executor):
 
     def _truncate(self, slot: int, length: int) -> None:
         self._cache.truncate(slot, length)
+
+    def _clear(self) -> None:
+        self._cache.clear()
 
     def _copy(self, source: int, target: int, length: int) -> None:
         self._cache.share(source, target, length)

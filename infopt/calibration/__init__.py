@@ -13,6 +13,7 @@ from infopt.ir import Program, QuantizedWeight
 from infopt.ir.analysis import signature
 from infopt.model import Model
 from infopt.pipeline.base import Context
+from infopt.runtime.bans import NO_BANS
 from infopt.runtime.signature import Signature
 from infopt.runtime.text import TextFiles, Tokenizer
 from infopt.samples import Sample, as_prompts, as_samples, read_rows
@@ -148,7 +149,7 @@ def _written_by_model(text: TextFiles, context: Context, backend: str, seed: int
         written = []
         for first in context.progress.track(range(0, len(starts), _BATCH), "Writing calibration text"):
             batch = starts[first : first + _BATCH]
-            results = model.generate_batch(batch, count, seed=seed + first, speculate=False, **sampling)
+            results = model.generate_batch(batch, count, seed=seed + first, speculate=False, **sampling, **NO_BANS)
             written += [start + result.token_ids for start, result in zip(batch, results, strict=True)]
             model.reset()
         return json.dumps(written).encode()

@@ -135,7 +135,7 @@ class Executor(ABC):
             # Rounding to int8 may turn a NaN into a number, so the hidden states are checked as well.
             if not (np.isfinite(result.hidden).all() and np.isfinite(result.logits).all()):
                 raise NumericalError("The model computed NaN or infinite logits. Its weights or activations overflow.")
-        except BaseException:
+        except Exception:  # An interrupt may have cut off the bookkeeping itself, which only `clear` mends.
             for placement in caching:
                 self._truncate(placement.slot, placement.cached)
             raise
@@ -167,6 +167,11 @@ class Executor(ABC):
         elif length < self.length(slot):
             self._positions[slot] = self._positions[slot][:length]
             self._truncate(slot, length)
+
+    def clear(self) -> None:
+        """Free every slot, even if an interrupt cut off an earlier call at any line."""
+        self._clear()
+        self._positions = {}
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
         """Make `target` hold the first `length` entries of `source`, and nothing else."""
@@ -207,6 +212,11 @@ class Executor(ABC):
         return Placement(
             span.slot, len(before), span.tokens, positions, wanted, entry_positions, paths, span.states, prompt
         )
+
+    def _clear(self) -> None:
+        """A backend that keeps books of its own should start them anew instead."""
+        for slot in self._positions:
+            self._truncate(slot, 0)
 
     @abstractmethod
     def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:

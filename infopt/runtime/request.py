@@ -1,7 +1,7 @@
 """One prompt on its way to a result: what has been generated, and whether to stop."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -64,8 +64,17 @@ class Request:
     """The hidden state from which the last token was chosen, once there is one."""
 
     def __init__(
-        self, prompt: list[int], options: GenerationOptions, tokenizer: Tokenizer | None, context: int, sample: int = 0
+        self,
+        prompt: list[int],
+        options: GenerationOptions,
+        tokenizer: Tokenizer | None,
+        context: int,
+        sample: int = 0,
+        is_reply: bool = False,
     ) -> None:
+        """The text of a reply stands alone. Any other goes on from the prompt's."""
+        self.group: Hashable = object()
+        """The requests of one group share one caller's part of the slots. It must be set before they are submitted."""
         self.tokens = list(prompt)
         """The prompt and then the output."""
         self.pieces: list[str] = []
@@ -78,7 +87,8 @@ class Request:
         self.prompt_length = len(prompt)
         self._limit = min(len(prompt) + options.max_new_tokens, context)
         self._eos = set(options.ending_tokens)
-        self._text = TextStream(tokenizer, options.stop) if tokenizer else None
+        self._tokenizer, self._is_reply = tokenizer, is_reply
+        self._text = self._new_text()
         self.cached = self._choices = 0
         self._started = self._first_choice = self._last_choice = 0.0
         self.finish_reason: FinishReason | None = "length" if len(prompt) >= self._limit else None
@@ -116,21 +126,38 @@ class Request:
         token = self._sampler.choose(result.logits[row], token_ids, self.tokens)
         self.hidden = result.hidden[row]
         if token not in self._eos:
-            self.tokens.append(token)
             if self._options.logprobs is not None:
                 self.logprobs.append(Logprob.of(token, result.logits[row], self._options.logprobs))
+            self.tokens.append(token)  # From here on, `recover` keeps the token.
             if self._text:
                 self.pieces.append(self._text.push(token))
-        if token in self._eos or (self._text and self._text.stopped):
-            self.finish_reason = "stop"
-        elif len(self.tokens) >= self._limit:
-            self.finish_reason = "length"
-        if self.finish_reason and self._text:
-            self.pieces.append(self._text.finish())
         self._last_choice, self._choices = time.perf_counter(), self._choices + 1
         if self._choices == 1:
             self._first_choice = self._last_choice
+        self._finish_if_due(is_eos=token in self._eos)
         return token
+
+    def recover(self) -> None:
+        """Make all else agree with `tokens` again, in case an interrupt cut off `advance`."""
+        if self._started and not self.is_done:
+            output, text = self.tokens[self.prompt_length :], self._new_text()
+            self._sampler.rewind(len(output))
+            del self.logprobs[len(output) :]
+            self.pieces, self._text = [text.push(token) for token in output] if text else [], text
+            self._choices, self._last_choice = len(output), time.perf_counter()
+            self._first_choice = self._first_choice or self._last_choice
+            self._finish_if_due(is_eos=False)
+
+    def _new_text(self) -> TextStream | None:
+        before = () if self._is_reply else self.tokens[: self.prompt_length]
+        return TextStream(self._tokenizer, self._options.stop, before) if self._tokenizer else None
+
+    def _finish_if_due(self, is_eos: bool) -> None:
+        is_stopped = is_eos or (self._text and self._text.stopped)
+        if is_stopped or len(self.tokens) >= self._limit:
+            if self._text:
+                self.pieces.append(self._text.finish())
+            self.finish_reason = "stop" if is_stopped else "length"
 
     def result(self) -> Generation:
         if self.error:

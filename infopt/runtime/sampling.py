@@ -1,8 +1,8 @@
 """Chooses the next token. Options have the names, meanings and order of application that transformers gives them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field
@@ -11,9 +11,10 @@ from infopt.errors import UsageError
 from infopt.options import Many, Options
 from infopt.runtime.bans import Bans
 from infopt.runtime.executor import MAX_TOP_K, Floats, Integers
+from infopt.runtime.text import Tokenizer
 
 MAX_LOGPROBS = 20
-_RUN = 256
+_RUN, _NUMBERS_PER_DRAW = 256, 2
 _MOST_SCALE = 1e9
 """Logits that are scaled by this, or by its inverse, stay finite in float32."""
 _MOST_BANNED_TOKENS, _MOST_BAD_WORDS, _LONGEST_SEQUENCE = 2**18, 2**13, 256
@@ -69,6 +70,14 @@ class GenerationOptions(Options):
     @property
     def ending_tokens(self) -> tuple[int, ...]:
         return () if self.ignore_eos else self.eos_token_id
+
+
+def default_options(generation: Mapping[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """An artifact's `generation`, with a chat model's EOS as its tokenizer has it, which often ends the turns."""
+    eos = tokenizer.special_id("eos_token") if tokenizer and tokenizer.has_chat_template else None
+    configured = generation.get("eos_token_id", [])
+    ids = configured if isinstance(configured, list) else [configured]
+    return dict(generation) if eos is None or eos in ids else {**generation, "eos_token_id": [*ids, eos]}
 
 
 @dataclass(frozen=True)
@@ -127,6 +136,13 @@ class Sampler:
             kept, probabilities = self.distribution(logits, history)
             best = int(kept[self._draw(probabilities)])
         return best if token_ids is None else int(token_ids[best])
+
+    def rewind(self, choices: int) -> None:
+        """Go back to where it was after so many."""
+        self._random = None
+        if self._options.temperature and self.top_k != 1:
+            for _ in range(_NUMBERS_PER_DRAW * choices):
+                self._uniform()
 
     def distribution(self, logits: Floats, history: Sequence[int]) -> tuple[Integers, Floats]:
         """The indexes into `logits` that may be drawn, and their probabilities."""

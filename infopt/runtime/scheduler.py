@@ -2,17 +2,23 @@
 
 Decoding tokens go first, and then a chunk of prompt that is small enough not to stall them (Sarathi-Serve, Agrawal et
 al., 2024). A small batch with no prompt to read fills its step with drafts.
+
+The requests of one call are a group. When slots or memory run short, the groups get equal numbers of slots. A request
+that gives up its slot goes on later from what the cache has kept of it.
 """
 
 import itertools
 import logging
-from collections import OrderedDict, deque
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from infopt.runtime.eviction import Evictor
 from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Span
 from infopt.runtime.request import Request, top_k_for
 from infopt.runtime.slots import Slots
 from infopt.runtime.speculation import MAX_DRAFTING, Speculator
+from infopt.runtime.waiting import Waiting
 
 _log = logging.getLogger("infopt")
 
@@ -22,55 +28,132 @@ _SHARED_STEP_TOKENS = 64
 
 
 class Scheduler:
-    """When memory runs out, the latest request gives up its slot and reads its tokens again later."""
+    """Ctrl-C can cut off a change to the cache's books at any line. So after one, the next call empties the cache and
+    starts each request again from its tokens.
+    """
 
     def __init__(self, executor: Executor, speculator: Speculator, memory: int | None = None) -> None:
         self._executor, self._speculator = executor, speculator
         self.evictor = Evictor(executor)
         self.slots = Slots(executor, self.evictor, memory)
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.waiting = Waiting()
         self.arrivals: deque[Request] = deque()
-        """To be submitted at the next step. Only this may be used while another thread steps."""
-        self._turns = itertools.cycle((True, False))
+        self.departures: deque[Request] = deque()
+        """To be submitted, and released, at the next step. Only these may be used while another thread steps."""
+        self._requests: dict[Request, None] = {}
+        """All that have been submitted and have not left, wherever they are."""
+        self._is_changing = False
+        self._turns = itertools.cycle(("shortest", "oldest", "shortest", "smallest group"))
 
     def submit(self, request: Request) -> None:
-        request.has_left = request.is_done
-        if not request.is_done:
-            self.waiting[request] = None
+        if request.is_done:
+            request.has_left = True
+        elif request not in self._requests:
+            self._requests[request] = None
+            self.waiting.add(request)
 
     def release(self, request: Request) -> None:
         """Stop working on a request, finished or not."""
-        self._take_arrivals()
-        self.waiting.pop(request, None)
-        for slot in [slot for slot, running in self.slots.running.items() if running is request]:
-            self.slots.release(slot)
+        with self._changing():
+            self._release(request)
 
     def step(self, only: Request | None = None) -> None:
         """A request that fails is given its `error`, and the others go on. With `only`, the others wait."""
-        self._admit()
-        if not self.slots.running:
-            return
-        requests = {slot: each for slot, each in self.slots.running.items() if only in (None, each)}
-        try:
-            self._try(requests or dict(self.slots.running))  # `only` may be waiting for their memory.
-        finally:
-            for slot in [slot for slot, each in self.slots.running.items() if each.is_done]:
-                self.slots.release(slot).has_left = True
+        with self._changing():
+            self._admit()
+            if self.slots.running:
+                requests = {slot: each for slot, each in self.slots.running.items() if only in (None, each)}
+                self._try(requests or dict(self.slots.running))  # `only` may be waiting for their memory.
+            for request in [each for each in self.slots.running.values() if each.is_done]:
+                request.has_left = True
+                self._release(request)
 
-    def _take_arrivals(self) -> None:
-        while self.arrivals:
-            self.submit(self.arrivals.popleft())
+    def step_for(self, request: Request) -> None:
+        """Take a step unless `request` has left. One that `drop_requests` dropped is taken up again."""
+        if not request.has_left:
+            if request not in self._requests:
+                self.arrivals.append(request)
+            self.step()
+
+    def drop_requests(self) -> None:
+        """For a forked process, which lacks the threads that were waiting for them."""
+        self.arrivals.clear()
+        if self._requests:
+            self._requests, self._is_changing = {}, True
+
+    def reset(self) -> None:
+        with self._changing():
+            self.slots.forget()
+            self._speculator.reset()
+
+    @contextmanager
+    def spare_slot(self) -> Iterator[int]:
+        with self._changing():
+            yield (slot := self.slots.unused())
+            self._executor.keep(slot, ())
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        if self._is_changing:
+            self._recover()
+        self._is_changing = True
+        departures = len(self.departures)  # A later one might not have been taken from the arrivals yet.
+        while self.arrivals:  # Each is taken off only once it has been dealt with.
+            self.submit(self.arrivals[0])
+            self.arrivals.popleft()
+        for _ in range(departures):
+            self._release(self.departures[0])
+            self.departures.popleft()
+        yield
+        self._is_changing = False
+
+    def _recover(self) -> None:
+        self._executor.clear()
+        self.slots.clear()
+        self._speculator.recover()
+        self.waiting = Waiting()
+        for request in list(self._requests):
+            request.recover()
+            if request.is_done:
+                request.has_left = True
+                del self._requests[request]
+            else:
+                self.waiting.add(request)
+
+    def _release(self, request: Request) -> None:
+        self._requests.pop(request, None)
+        self.waiting.discard(request)
+        for slot in [slot for slot, running in self.slots.running.items() if running is request]:
+            self.slots.release(slot)
 
     def _admit(self) -> None:
-        self._take_arrivals()
-        for request in list(itertools.islice(self.waiting, MAX_RUNNING - len(self.slots.running))):
-            if not self.slots.would_gain_by_waiting(request):
-                if not self.slots.take(request):
-                    break
-                del self.waiting[request]
+        promised = 0  # Slots that are left free for requests that wait for a prefix.
+        for request in self.waiting.next(MAX_RUNNING, self.slots.shares()) if self.waiting else ():
+            is_full = len(self.slots.running) + promised >= MAX_RUNNING
+            if is_full and self._slot_owed_to(request) is None:
+                break
+            if self.slots.would_gain_by_waiting(request):
+                promised += 1
+            elif not self._start(request, is_full):
+                break
         for request in self.slots.make_room():
-            self.waiting[request] = None
-            self.waiting.move_to_end(request, last=False)
+            self.waiting.add(request, first=True)
+
+    def _start(self, request: Request, is_full: bool) -> bool:
+        while is_full or not self.slots.take(request):
+            if (slot := self._slot_owed_to(request)) is None:
+                return False
+            self.waiting.add(self.slots.release(slot), first=True)
+            is_full = False
+        self.waiting.discard(request)
+        return True
+
+    def _slot_owed_to(self, request: Request) -> int | None:
+        """One of a group that would still have as many as the request's own, after giving it up."""
+        if not self.slots.running:
+            return None
+        slot, shares = self.slots.first_to_stop(), self.slots.shares()
+        return slot if shares[self.slots.running[slot].group] > shares[request.group] + 1 else None
 
     def _try(self, requests: dict[int, Request]) -> None:
         try:
@@ -88,7 +171,7 @@ class Scheduler:
     def _advance(self, requests: dict[int, Request]) -> None:
         executor, rooms, pending = self._executor, {}, {}
         for slot, request in requests.items():
-            if (lost := executor.position(slot) + 1 - len(request.tokens)) > 0:  # To an interrupt or an error.
+            if (lost := executor.position(slot) + 1 - len(request.tokens)) > 0:  # To an error.
                 executor.truncate(slot, executor.length(slot) - lost)
             rooms[slot], pending[slot] = self.evictor.make_room(slot), len(request.tokens) - executor.position(slot)
         decoding = sum(pending[slot] == 1 and len(each.tokens) > each.prompt_length for slot, each in requests.items())
@@ -97,8 +180,7 @@ class Scheduler:
             return
 
         spans, room = [], _SHARED_STEP_TOKENS if decoding else MAX_STEP_TOKENS
-        # By turns the shortest prompt goes first, for a quick answer, and the oldest, so that none starves.
-        for slot in sorted(requests, key=pending.__getitem__ if next(self._turns) else lambda slot: pending[slot] > 1):
+        for slot in self._in_turn(requests, pending):
             if count := min(pending[slot], rooms[slot], room):
                 request, start, room = requests[slot], executor.position(slot), room - count
                 wanted = (-1,) if count == pending[slot] else ()
@@ -109,3 +191,14 @@ class Scheduler:
         result = executor.step(spans, top_k_for(choosing))
         for row, request in enumerate(choosing):
             request.advance(result, row)
+
+    def _in_turn(self, requests: dict[int, Request], pending: dict[int, int]) -> list[int]:
+        """By turns the shortest prompt goes first, for a quick answer, or the oldest, so that none starves, or that of
+        the smallest group, so that it need not wait for all the prompts of a large one.
+        """
+        turn, shares = next(self._turns), self.slots.shares()
+        if turn == "shortest":
+            return sorted(requests, key=pending.__getitem__)
+        if turn == "oldest":
+            return sorted(requests, key=lambda slot: pending[slot] > 1)
+        return sorted(requests, key=lambda slot: (pending[slot] > 1, shares[requests[slot].group]))

@@ -1,6 +1,8 @@
 """Shares the cache's memory among running requests and the prefixes that finished ones leave behind."""
 
 import math
+from collections import Counter
+from collections.abc import Hashable
 
 from infopt.runtime.eviction import Evictor
 from infopt.runtime.executor import Executor, shared_length
@@ -37,6 +39,19 @@ class Slots:
     def unused(self) -> int:
         taken = self.running.keys() | self._idle.keys()
         return min(set(range(len(taken) + 1)) - taken)
+
+    def shares(self) -> Counter[Hashable]:
+        """How many running requests each group has."""
+        return Counter(request.group for request in self.running.values())
+
+    def first_to_stop(self) -> int:
+        """The latest slot of the groups that have the most."""
+        shares = self.shares()
+        return max(reversed(self.running), key=lambda slot: shares[self.running[slot].group])
+
+    def clear(self) -> None:
+        """For an executor that has been cleared."""
+        self.running, self._idle = {}, {}
 
     def would_gain_by_waiting(self, request: Request) -> bool:
         """Whether a running request is about to read a part of this one's prompt."""
@@ -80,10 +95,10 @@ class Slots:
         return request
 
     def make_room(self) -> list[Request]:
-        """For a step. Returns the requests that lost their slots to it, latest first."""
+        """For a step. Returns the requests that lost their slots to it, in that order."""
         stopped = []
         while not self._drop_until_fits(0, _ROOM_TO_GO_ON) and len(self.running) > 1:
-            stopped.append(self.release(next(reversed(self.running))))
+            stopped.append(self.release(self.first_to_stop()))
         return stopped
 
     def forget(self, keeping: int = 0) -> None:

@@ -1,5 +1,6 @@
 """A job's requests, and their progress as plain data that can cross threads and machines."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from infopt.model import Model
@@ -48,9 +49,12 @@ class Update:
 class Work:
     """Making one checks and tokenizes the prompts, which any thread may do."""
 
-    def __init__(self, model: Model, job: Job) -> None:
+    def __init__(self, model: Model, job: Job, group: Hashable = None) -> None:
+        """Each job gets its own share of the slots, unless it is given a `group` in common with others."""
         self.job, self._tokenizer = job, model._require_tokenizer("Text")
         self.requests = [each for prompt in job.prompts for each in model._requests(prompt, job.samples, job.options)]
+        for request in self.requests:
+            request.group = self.requests[0].group if group is None else group
         self._told = dict.fromkeys(range(len(self.requests)), (0, 0))
         """For each choice whose end is yet to be told, how many of its pieces and logprobs have been."""
 

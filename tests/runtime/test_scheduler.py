@@ -12,6 +12,8 @@ from infopt.errors import NumericalError, UsageError
 from infopt.runtime.executor import shared_length
 from infopt.runtime.speculation.controller import Controller
 from infopt.runtime.speculation.costs import SIZES
+from infopt.serve.protocol import Job
+from infopt.serve.work import Work
 from tests.conftest import BACKENDS
 from tests.serve.servers import wait_until
 from tests.tiny import random_ids, source_greedy, tiny_model
@@ -22,6 +24,7 @@ SAMPLINGS = [
     {"temperature": 0.7, "top_p": 0.9},
     {"repetition_penalty": 1.5},
     {"logprobs": 2},
+    {"no_repeat_ngram_size": 3, "suppress_tokens": range(100), "min_new_tokens": 20},
     {"speculate": False},
 ]
 
@@ -119,6 +122,79 @@ def test_short_prompts_do_not_starve_a_long_one(model):
         model._scheduler.submit(model._request(random_ids(63, seed), max_new_tokens=1))
         model._scheduler.step()
     assert long.finish_reason
+
+
+def submit_group(model, prompts, **options):
+    requests = [model._request(prompt, ignore_eos=True, speculate=False, **options) for prompt in prompts]
+    for request in requests:
+        request.group = requests[0].group
+        model._scheduler.submit(request)
+    return requests
+
+
+def steps_until_done(model, requests):
+    steps = 0
+    while not all(request.is_done for request in requests):
+        model._scheduler.step()
+        steps += 1
+    return steps
+
+
+@pytest.mark.parametrize(("backend", "entries"), [("tvm", None), ("ort", None), ("tvm", 900)])
+def test_a_large_group_shares_its_slots_and_gives_the_same_tokens(artifact, model, backend, entries):
+    shared = infopt.load(artifact, backend=backend, cache_memory=entries and entries * model._executor.entry_bytes)
+    prompts = [random_ids(5, seed) for seed in range(66)]
+    large = submit_group(shared, prompts[:64], max_new_tokens=60)
+    for _ in range(10):
+        shared._scheduler.step()
+    small = submit_group(shared, prompts[64:], max_new_tokens=8)
+    assert steps_until_done(shared, small) == 8
+    steps_until_done(shared, large)
+    expected = model.generate_batch(prompts, 60, ignore_eos=True, speculate=False)
+    for request, out, count in zip(large + small, expected, [60] * 64 + [8] * 2, strict=True):
+        assert request.result().token_ids == out.token_ids[:count]
+
+
+def test_two_large_groups_get_half_each_and_nothing_is_read_twice(model, monkeypatch):
+    steps, groups = spy_on_steps(model, monkeypatch), []
+    for first in (3, 100):
+        groups.append(submit_group(model, [[token] for token in range(first, first + 64)], max_new_tokens=20))
+        model._scheduler.step()
+    assert list(model._scheduler.slots.shares().values()) == [16, 16]
+    steps_until_done(model, groups[0] + groups[1])
+    assert sum(len(span.tokens) for spans in steps for span in spans) == 128 * 20
+    assert len(steps) <= 128 * 20 // 32 + 2
+
+
+def test_a_prompt_does_not_wait_for_all_those_of_a_large_group(model):
+    submit_group(model, [random_ids(200, seed) for seed in range(40)], max_new_tokens=1)
+    model._scheduler.step()
+    assert steps_until_done(model, submit_group(model, [random_ids(220, 99)], max_new_tokens=1)) <= 4
+
+
+def test_each_job_of_a_server_is_a_group(model):
+    works = [Work(model, Job(["one"], samples, {"max_new_tokens": 9, "ignore_eos": True})) for samples in (64, 1)]
+    for work in works:
+        for request in work.requests:
+            model._scheduler.submit(request)
+        model._scheduler.step()
+    assert works[1].has_output
+
+
+def test_a_thread_is_answered_while_another_runs_a_large_batch(model, monkeypatch):
+    def step_once_both_have_come(*given):
+        wait_until(lambda: len(steps) != 1 or model._scheduler.arrivals)
+        return step(*given)
+
+    steps, options = spy_on_steps(model, monkeypatch), {"ignore_eos": True, "speculate": False}
+    step = model._executor.step
+    monkeypatch.setattr(model._executor, "step", step_once_both_have_come)
+    with ThreadPoolExecutor() as pool:
+        batch = pool.submit(model.generate_batch, [[token] for token in range(64)], 20, **options)
+        wait_until(lambda: steps)
+        model.generate([200, 201, 202], 1, **options)
+    assert len(batch.result()) == 64
+    assert any(list(span.tokens) == [200, 201, 202] for span in steps[2])
 
 
 def test_a_thread_joins_and_leaves_while_another_keeps_stepping(model):

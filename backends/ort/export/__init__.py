@@ -1,5 +1,6 @@
 """The export formats: for each, its graph's ops, its files' names and its config."""
 
+import reprlib
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +16,16 @@ from ..writer import DataFile, Writer
 from .graphs import Decoder, DraftHead, FusedDecoder, StandardDecoder, WebDecoder
 
 _MOST_WEB_BYTES = 2**31 - 1
-_GENAI_SEARCH = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+_GENAI_SEARCH = (
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "repetition_penalty",
+    "min_length",
+    "no_repeat_ngram_size",
+)
+_NOT_IN_GENAI = ("min_p", "min_new_tokens", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
 
 
 class Standard(Format):
@@ -50,8 +60,11 @@ class GenAi(Standard):
 
     def configure(self, decoder: Decoder, settings: dict[str, Any], folder: Path) -> list[str]:
         config, notes = _config(decoder, settings), super().configure(decoder, settings, folder)
-        if "min_p" in settings:
-            notes.append(f"GenAI has no min_p, so the model's default of {settings['min_p']} is left out.")
+        notes += [
+            f"GenAI has no {name}, so the model's default of {reprlib.repr(settings[name])} is left out."
+            for name in _NOT_IN_GENAI
+            if settings.get(name)
+        ]
         if (eos := settings.get("eos_token_id")) is None:
             notes.append("GenAI needs an end-of-text token, and the model has none. It is given token 0.")
         first_eos = (eos[0] if isinstance(eos, list) else eos) if eos else 0

@@ -24,7 +24,8 @@ class Speculator:
     def __init__(self, executor: Executor, drafters: Sequence[Drafter]) -> None:
         self._executor, self._drafters = executor, drafters
         self._panel = Panel(drafters)
-        self._controllers = {sequences: Controller(sequences) for sequences in range(1, MAX_DRAFTING + 1)}
+        self._controllers: dict[int, Controller] = {}
+        """By the number of sequences in a step."""
 
     def reset(self) -> None:
         """Forget what was learned about text. What steps cost on this machine still holds."""
@@ -32,11 +33,18 @@ class Speculator:
             drafter.reset()
         self._panel = Panel(self._drafters)
 
+    def recover(self) -> None:
+        """Forget everything, since an interrupt may have cut off an update."""
+        self._controllers = {}
+        self.reset()
+
     def step(self, requests: dict[int, Request], rooms: dict[int, int]) -> None:
         """Decode one or more tokens for each request, whose slot must hold all of its tokens but the last.
 
         `rooms` has the most entries that each slot may gain.
         """
+        if len(requests) not in self._controllers:
+            self._controllers[len(requests)] = Controller(len(requests))
         controller, began = self._controllers[len(requests)], time.perf_counter()
         cached = {slot: self._executor.length(slot) for slot in requests}
         try:
@@ -53,9 +61,10 @@ class Speculator:
                 paths.append(taken := self._follow(request, nodes, own))
                 self._keep(slot, cached[slot], taken)
                 del cached[slot]
-        finally:  # A later step, or a prompt that shares a prefix, must not see rejected tokens.
+        except Exception:  # A later step, or a prompt that shares a prefix, must not see rejected tokens.
             for slot, length in cached.items():
                 self._executor.truncate(slot, length)
+            raise
         size, choosing = 1 + sum(len(nodes) - 1 for nodes in trees), time.perf_counter() - start - seconds
         controller.record(size, sum(map(len, paths)), start - began, seconds)
         for request, nodes, taken in zip(requests.values(), trees, paths, strict=True):

@@ -32,7 +32,7 @@ class DraftModel(Drafter):
     def reset(self) -> None:
         self._tokens: list[int] = []
         self._cached: list[int] = []
-        self._executor.keep(_SLOT, ())
+        self._executor.clear()
 
     def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         self._tokens = tokens
