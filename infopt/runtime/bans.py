@@ -4,7 +4,7 @@ They depend only on the tokens so far, so they are the same with drafts and in a
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from infopt.runtime.executor import Integers
 if TYPE_CHECKING:
     from infopt.runtime.sampling import GenerationOptions
 
-NO_BANS = {
+NO_BANS: dict[str, Any] = {
     "min_new_tokens": 0,
     "min_length": 0,
     "no_repeat_ngram_size": 0,

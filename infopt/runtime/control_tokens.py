@@ -78,7 +78,8 @@ class ControlTokens:
     @made_once
     def _aliased(self) -> tuple[Any, dict[int, int]]:
         """The copy, which shares the original's vocabulary, and the original's id for each of its added tokens."""
-        copy, names, added = tokenizers.Tokenizer(self._tokenizer.model), {}, []
+        copy: Any = tokenizers.Tokenizer(self._tokenizer.model)
+        names, added = {}, []
         for stage in ("normalizer", "pre_tokenizer", "post_processor"):
             setattr(copy, stage, getattr(self._tokenizer, stage))
         for token_id, token in self._added.items():

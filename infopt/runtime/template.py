@@ -11,7 +11,7 @@ import json
 import re
 import string
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
@@ -86,7 +86,7 @@ class _Meter:
                 total += len(each) + 1
             elif id(each) in self._known:
                 total += self._known[id(each)]
-            elif isinstance(each, list | tuple | set | dict | MappingView):
+            elif isinstance(each, Collection):
                 pending += each.items() if isinstance(each, dict) else each
                 total += len(each) + 1
             else:
@@ -158,7 +158,7 @@ class _AddMeter(jinja2.visitor.NodeTransformer):
     visit_Concat = visit_List = visit_Tuple = visit_Dict = _visit_builder
 
 
-def _through(function: Callable[..., Any], node: nodes.Expr) -> nodes.Expr:
+def _through(function: Callable[..., Any], node: nodes.Node) -> nodes.Expr:
     return nodes.Filter(node, function.__name__, [], [], None, None, lineno=node.lineno, environment=node.environment)
 
 
@@ -209,7 +209,10 @@ def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _foresee(name: str, subject: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> None:
-    """Refuse a filter or a method before it builds too much."""
+    """Refuse a filter or a method before it builds too much.
+
+    An estimate that may be far too high is held to the total for all values. The result is measured afterwards.
+    """
     meter, given = _meter.get(), [*arguments, *(value for key, value in options.items() if key[:1] != "_")]
     count = max((abs(each) for each in given if isinstance(each, int)), default=0)
     if name in _TAKE_A_SIZE:
@@ -217,11 +220,9 @@ def _foresee(name: str, subject: Any, arguments: Sequence[Any], options: Mapping
     elif name in _REPEAT_AN_ARGUMENT:
         meter.check(meter.size(subject) * max(count, meter.size(given)) // _MOST_IN_ALL)
     elif name == "replace" and given:
-        text = subject if isinstance(subject, bytes) else str(subject)
         old = options.get("old", given[0])
-        meter.check(
-            text.count(old if isinstance(old, bytes) else str(old)) * (meter.size(given) - meter.size(old)) // 8
-        )
+        places = subject.count(old) if isinstance(subject, bytes) else str(subject).count(str(old))
+        meter.check(places * (meter.size(given) - meter.size(old)) // _MOST_IN_ALL)
     elif name == "join" and given:
         meter.check(len(subject) * len(given[0]))
     elif name in ("format", "format_map"):

@@ -122,7 +122,7 @@ class Tokenizer:
 
     def added_bytes(self, previous: int | None, token: int) -> bytes:
         """What `token` adds to a text. Tokenizers that mark spaces drop the one that a text starts with."""
-        piece, alone = self._tokenizer.id_to_token(token), self.decode([token])
+        piece, alone = self._tokenizer.id_to_token(token) or "", self.decode([token])
         if alone != piece and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         if _UNFINISHED in alone and set(piece) <= _BYTES.keys():
