@@ -64,12 +64,12 @@ class _Meter:
         self._known = {id(message): self.size(message, 2**62) for message in messages}
         self.most = MAX_ADDED + MAX_GROWTH * sum(self._known[id(message)] for message in messages)
         self._total, self._seconds = 0, MAX_SECONDS + SECONDS_PER_MESSAGE * len(messages)
-        self._deadline = time.thread_time() + self._seconds
+        self._deadline, self._cpu_deadline = time.monotonic() + self._seconds, time.thread_time() + self._seconds
 
     def check(self, size: int = 0) -> None:
         if size > self.most:
             self._refuse_size()
-        if time.thread_time() > self._deadline:
+        if time.monotonic() > self._deadline and time.thread_time() > self._cpu_deadline:  # The first is quicker.
             raise _OverLimit(f"The model's chat template was stopped after running for {self._seconds:.0f} s.")
 
     def spend(self, size: int) -> None:
@@ -171,7 +171,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self.filters = {name: _checked(name, each) for name, each in (self.filters | {"tojson": _to_json}).items()}
         self.filters |= {each.__name__: each for each in (_built, _printed, _looped)}
         self.globals |= {"raise_exception": _refuse, "strftime_now": _now, "namespace": _Namespace}
-        self.globals |= {"tools": None, "documents": None}
+        self.globals |= {"dict": _Dict(), "tools": None, "documents": None}
         del self.globals["lipsum"]
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -240,7 +240,26 @@ def _field_widths(form: str) -> list[str]:
     return re.findall(r"\d+|[*{]", " ".join(specs))
 
 
+class _Dict:
+    """Given the class itself, a template could reach the methods that change a dict."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *pairs: Any, **items: Any) -> dict[Any, Any]:
+        return dict(*pairs, **items)
+
+
 class _Namespace(jinja2.utils.Namespace):
+    def __init__(self, /, *pairs: Any, **items: Any) -> None:
+        super().__init__()
+        for name, value in dict(*pairs, **items).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):  # Python and Jinja look such names up, and call what they find.
+            raise jinja2.sandbox.SecurityError(f"the name {name!r} is unsafe in a namespace")
+        super().__setitem__(name, value)
+
     def __repr__(self) -> str:
         return "<Namespace>"  # It can change after it was measured.
 

@@ -25,7 +25,7 @@ def test_calibration_text_is_written_without_the_bans_that_generate_applies(monk
     source, written, sequences = tiny_model(num_hidden_layers=1), [], Calibration.sequences
     source.generation_config.update(suppress_tokens=list(range(3, 290)), no_repeat_ngram_size=2, min_new_tokens=5)
     monkeypatch.setattr(Calibration, "sequences", lambda *given: written.extend(sequences(*given)) or written)
-    model = infopt.optimize(source, "prune-mlp", backend="ort", max_context=32)
+    model = infopt.optimize(source, "prune-mlp:ratio=0.4", backend="ort", max_context=32)
     assert {len(ids) for ids in written} == {32} and len({token for ids in written for token in ids[1:]}) > 100
     out = model.generate([5], 5)
     assert len(out.token_ids) == 5 and not {*out.token_ids} & {*range(3, 290)}

@@ -26,6 +26,7 @@ def doubling(start, step):
         "{% for x in [[1, [2]], 3] recursive %}{{ loop(x) if x is iterable else x }}{% endfor %}{{ missing }}",
         "{% for x in range(9) if x is odd %}{% if x > 5 %}{% break %}{% endif %}{{ x }}{% else %}-{% endfor %}",
         "{{ messages[0].content | indent(2) | replace('<b>', 5) | e }}{{ messages[0].content.replace(' ', '')[::-1] }}",
+        "{{ dict.fromkeys('ab', 1) }}{{ dict(c=1) }}{{ namespace({'a': 1}, b=2).b }}",
         "{{ messages | selectattr('role', 'eq', 'user') | list | length }}{{ (messages | reverse | first).role }}",
     ],
 )
@@ -97,6 +98,8 @@ def test_a_template_that_runs_on_or_builds_too_much_is_stopped(source, monkeypat
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{{ range(10**9) }}", "Range too big"),
         ("{{ 1 / 0 }}", "division"),
+        ("{{ namespace(__html__=1) }}", "unsafe"),
+        ("{{ dict['x'].update(messages[0], a=1) }}", "no attribute"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
     ],
     ids=lambda value: value[:20],
