@@ -1,16 +1,16 @@
 """Reads calibration data and prompts in the forms that people have them in."""
 
-import csv
-import io
 import itertools
 import json
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from infopt.errors import UsageError, first_line
 from infopt.files import read_text
+from infopt.tables import read_table
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_SAMPLES = 4096
@@ -26,6 +26,8 @@ _Rows = Iterator[Row]
 _DATASET = "hf:"
 _PROMPT_FIELDS = ("turns", "prompt", "question")
 _ROLES = {"human": "user", "gpt": "assistant"}
+_PROSE = re.compile("[ \n\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+"""A space, or a letter of a script that has none: Thai, Lao, Burmese, Khmer, Japanese or Chinese."""
 
 
 def read_rows(source: Any, encoding: str | None = None) -> list[Row]:
@@ -100,7 +102,7 @@ def _file_rows(path: Path, what: str, plain: Callable[[str, Path], _Rows], encod
     if kind in (".json", ".jsonl", ".ndjson"):
         return _json_items(text, path)
     if kind in (".csv", ".tsv"):
-        return _table_rows(text, path)
+        return ((f"Line {line} of {path}", row) for line, row in read_table(text, path))
     return plain(text, path)
 
 
@@ -119,6 +121,8 @@ def _json_lines(text: str, path: Path) -> _Rows:
                 yield f"Line {number} of {path}", json.loads(line)
             except json.JSONDecodeError as error:
                 raise UsageError(f"Line {number} of {path} is not JSON: {error.msg}.") from None
+            except RecursionError:
+                raise UsageError(f"Line {number} of {path} is nested too deeply.") from None
 
 
 def _json_items(text: str, path: Path) -> _Rows:
@@ -128,6 +132,8 @@ def _json_items(text: str, path: Path) -> _Rows:
         if error.msg == "Extra data":
             return _json_lines(text, path)
         raise UsageError(f"Line {error.lineno} of {path} is not JSON: {error.msg}.") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply.") from None
     if isinstance(items, dict) and not _is_one_row(items):
         lists = [value for value in items.values() if isinstance(value, list)]
         items = lists[0] if len(lists) == 1 else items
@@ -138,33 +144,6 @@ def _json_items(text: str, path: Path) -> _Rows:
 def _is_one_row(fields: dict[str, Any]) -> bool:
     has_text = any(isinstance(fields.get(key), str) for key in ("text", *_PROMPT_FIELDS))
     return has_text or "messages" in fields or "turns" in fields
-
-
-def _table_rows(text: str, path: Path) -> _Rows:
-    """The first row names the columns. A title above it, or Excel's `sep=` line, is passed over if `text` is one."""
-    lines = text.lstrip().split("\n")
-    for skipped, delimiter in itertools.product(range(min(len(lines), 5)), ",;\t|"):
-        if "text" in (name.strip(' "').lower() for name in lines[skipped].split(delimiter)):
-            break
-    else:
-        skipped, delimiter = 0, max(",;\t|", key=lines[0].count)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
-    reader = csv.reader(
-        io.StringIO("\n".join(lines[skipped:])), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
-    first_line = text.count("\n") + 1 - len(lines) + skipped
-    try:
-        names = [name.strip().lower() for name in next(reader)]
-        for cells in reader:
-            place = f"Line {first_line + reader.line_num} of {path}"
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise UsageError(
-                    f"{place} has more cells than the header. Put quotes around text with '{delimiter}' in it."
-                )
-            if any(cell.strip() for cell in cells):
-                yield place, dict(zip(names, cells, strict=False))
-    except csv.Error as error:
-        raise UsageError(f"Line {first_line + reader.line_num} of {path} is not CSV: {error}.") from None
 
 
 def _is_conversation(row: Any) -> bool:
@@ -204,5 +183,5 @@ def _content(row: Mapping[str, Any], place: str) -> Any:
     texts = [value.strip() for value in values if isinstance(value, str)]
     if not texts:
         raise UsageError(f"{place} has no text. Give it a field called 'text' or 'messages'.")
-    longest = max(texts, key=len)  # Ids and labels are single words, but so is Chinese prose.
-    return "\n".join(text for text in texts if " " in text or text is longest)
+    # Ids and labels are single words. They are used only where there is nothing else, and a number last of all.
+    return "\n".join(filter(_PROSE.search, texts)) or max(texts, key=lambda text: (not text.isdigit(), len(text)))

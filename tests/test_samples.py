@@ -57,6 +57,8 @@ def test_iterables_may_mix_forms_and_need_not_end():
         ("numbers.jsonl", '{"text": "a"}\n{"n": 1}\n', "Line 2 of .* has no text"),
         ("bad.json", '[\n"a",\nb]', "Line 3 of"),
         ("ragged.csv", "\nid,text\n1,a b\n2,a, b\n", "Line 4 of .* more cells"),
+        pytest.param("deep.jsonl", '{"text": ' + "[" * 10**4, "Line 1 of .* nested too deeply", id="deep"),
+        ("words.csv", "red,apple\ngreen,pear\n", "Cannot tell whether line 1 .* names the columns"),
         ("binary.txt", "\0\1\2\3\0\0\0\7\0" * 9, "not text"),
     ],
 )
