@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from infopt.bulk.ledger import open_ledger
-from infopt.bulk.rows import Row, Settings, by_prefix, read_rows
-from infopt.errors import UsageError
+from infopt.bulk.rows import Row, Settings, by_prefix, keyed_row
 from infopt.files import user_path
 from infopt.progress import Progress
 
@@ -23,26 +22,23 @@ class Summary:
 
 
 def run_job(
-    source: Path,
+    lines: dict[int, str],
     output: Path,
     settings: Settings,
     answer: Callable[[list[Row]], Iterator[str]],
     progress: Progress,
-    encoding: str | None = None,
 ) -> Summary:
     """`answer` gives an output line for each row, in any order. It is not called if nothing is left to do."""
-    rows, output = read_rows(source, settings, encoding), user_path(output).resolve()
-    if output.exists() and output.samefile(user_path(source)):
-        raise UsageError("The output cannot be the input file.")
+    rows, output = [keyed_row(number, text, settings) for number, text in lines.items()], user_path(output).resolve()
     with open_ledger(output, rows) as ledger:
         left = by_prefix(ledger.unanswered)
         if len(left) < len(rows):
             progress.say(f"{len(rows) - len(left):,} of {len(rows):,} rows are in {output} already.")
         if left:
-            lines = answer(left)
-            ledger.append(next(lines))  # Whatever loading the model has to say comes before the bar.
+            answers = answer(left)
+            ledger.append(next(answers))  # Whatever loading the model has to say comes before the bar.
             for _ in progress.track(left[1:], "Answering"):
-                ledger.append(next(lines))
+                ledger.append(next(answers))
         if errors := ledger.finish():
             _log.warning("The first error is on line %d: %s", *errors[0])
         return Summary(len(rows), len(rows) - len(left), len(errors))

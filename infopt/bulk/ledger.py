@@ -29,8 +29,8 @@ class Ledger:
         self._path, self.unanswered = path, list[Row]()
         earlier, kept = self._earlier_answers(), []
         for row in rows:
-            if earlier[row.key]:
-                kept.append(_NUMBER.sub(b"%s%d" % (_START, row.line), earlier[row.key].popleft(), 1))
+            if answers := earlier[row.key] or earlier[row.former_key or row.key]:
+                kept.append(_NUMBER.sub(b"%s%d" % (_START, row.line), answers.popleft(), 1))
             else:
                 self.unanswered.append(row)
         if strays := sum(map(len, earlier.values())):

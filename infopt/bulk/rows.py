@@ -1,9 +1,12 @@
 """Reads a job's input. A row's faults are found only when it is answered, so that it gets an error row."""
 
+import heapq
 import json
 import logging
 import re
-from dataclasses import dataclass, field
+import reprlib
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,9 @@ from infopt.serve.protocol import ROUTES, ApiError, Body, ChatBody, CompletionBo
 _log = logging.getLogger("infopt")
 
 MAX_FILE_BYTES = 256 * 2**20
+MAX_ROW_CHARACTERS = 16 * 2**20
+_DEFAULT_TOKENS = 128
+"""For plain rows. Those of the Batch API have the server's defaults."""
 _KNOWN = {"id", "custom_id", "max_new_tokens", *ChatBody.model_fields, *CompletionBody.model_fields}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -23,10 +29,20 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 class Settings:
     """All that an answer depends on besides its row."""
 
-    model_name: str = field(repr=False)
+    model_name: str
     model_digest: str
-    defaults: Json
+    flags: Json
+    """The options of `generate` that the command was given."""
     as_chat: bool
+
+    def defaults(self, fields: Json) -> Json:
+        """For the options that a row leaves out."""
+        return self.flags if is_openai(fields) else {"max_new_tokens": _DEFAULT_TOKENS} | self.flags
+
+    def salt(self, fields: Json) -> str:
+        """Goes into the row's key. Outputs resume only while this is spelled as it was when they were written."""
+        defaults = dict(sorted(self.defaults(fields).items()))
+        return f"Settings(model_digest={self.model_digest!r}, defaults={defaults!r}, as_chat={self.as_chat})"
 
 
 @dataclass(frozen=True)
@@ -35,8 +51,12 @@ class Row:
     key: str
     """Stands for the row and the settings."""
     text: str
+    former_key: str | None = None
+    """Its key in outputs from when rows of the Batch API had the defaults of plain rows."""
 
     def fields(self) -> Json:
+        if len(self.text) > MAX_ROW_CHARACTERS:
+            raise ApiError(413, f"This row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.")
         if _UNDECODED.search(self.text):
             raise ApiError(400, "This line is not UTF-8, as the rest of the file is.", "invalid_json")
         found = parse_json(self.text)
@@ -75,23 +95,30 @@ def body_of(fields: Json, as_chat: bool) -> Body:
     return (ChatBody if "messages" in given else CompletionBody).parse(given)
 
 
-def read_rows(path: Path, settings: Settings, encoding: str | None) -> list[Row]:
-    """A row for each line that is not blank, or for each item of a JSON array."""
-    lines, salt = (text := _read_text(path, encoding)).split("\n"), repr(settings)
+def read_lines(path: Path, encoding: str | None) -> dict[int, str]:
+    """By number, the lines that are not blank, or the items of a JSON array."""
+    lines = (text := _read_text(path, encoding)).split("\n")
     if text.lstrip().startswith("["):
         try:
             lines = list(map(json.dumps, json.loads(text)))
         except (ValueError, RecursionError) as error:
             if not text.lstrip().partition("\n")[0].rstrip().endswith("]"):  # Or else it is just a bad first row.
                 raise UsageError(f"{path} starts as a JSON array, and is not a valid one: {error}.") from None
-    rows = [
-        Row(number, content_key([salt, _canonical(row)])[:16], row)
-        for number, line in enumerate(lines, 1)
-        if (row := line.strip().lstrip("\ufeff"))
-    ]
+    rows = {number: row for number, line in enumerate(lines, 1) if (row := line.strip().lstrip("\ufeff"))}
     if not rows:
         raise UsageError(f"{path} has no rows.")
     return rows
+
+
+def keyed_row(line: int, text: str, settings: Settings) -> Row:
+    """The key is the same however the row was spaced and escaped."""
+    found, canonical = None, ascii(text)
+    if len(text) <= MAX_ROW_CHARACTERS:
+        with suppress(ValueError, RecursionError):
+            canonical = json.dumps(found := json.loads(text), sort_keys=True)
+    salts = settings.salt(found if isinstance(found, dict) else {}), settings.salt({})
+    key, *former = (content_key([salt, canonical])[:16] for salt in dict.fromkeys(salts))
+    return Row(line, key, text, *former)
 
 
 def by_prefix(rows: list[Row]) -> list[Row]:
@@ -108,16 +135,9 @@ def by_prefix(rows: list[Row]) -> list[Row]:
 
     ordered = sorted(rows, key=prompt)
     if unknown:
-        _log.warning("These fields are not options, and are copied to 'extra': %s.", ", ".join(sorted(unknown)[:10]))
+        names = ", ".join(map(reprlib.repr, heapq.nsmallest(10, unknown)))
+        _log.warning("These fields are not options, and are copied to 'extra': %s.", names)
     return ordered
-
-
-def _canonical(row: str) -> str:
-    """The same however the row was spaced and escaped."""
-    try:
-        return json.dumps(json.loads(row), sort_keys=True)
-    except (ValueError, RecursionError):
-        return ascii(row)
 
 
 def _read_text(path: Path, encoding: str | None) -> str:

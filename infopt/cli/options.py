@@ -25,6 +25,9 @@ TopP = Annotated[float | None, Option(help="Sample among the likeliest tokens th
 MinP = Annotated[float | None, Option(help="Drop tokens less than this share as likely as the best.")]
 TopNSigma = Annotated[float | None, Option(help="Drop logits this many standard deviations below the best.")]
 Penalty = Annotated[float | None, Option(help="Above 1, discourages tokens already seen.")]
+MinNewTokens = Annotated[int | None, Option(help="Do not end before this many tokens.")]
+NoRepeat = Annotated[int | None, Option(help="Never repeat a run of this many tokens.")]
+Suppress = Annotated[list[int] | None, Option(metavar="ID", help="Never choose this token. May be repeated.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(help="End before this string. May be repeated.")]
 

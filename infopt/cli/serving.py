@@ -1,4 +1,7 @@
-"""The commands for many requests: a server, and a bulk job."""
+"""The commands for many requests: a server, and a bulk job.
+
+They import their packages when they run, so that the other commands do not wait for those.
+"""
 
 import logging
 import sys
@@ -7,15 +10,12 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
-from infopt import bulk, cluster
 from infopt.artifact.folder import TOKENIZER
 from infopt.artifact.manifest import Manifest
-from infopt.bulk.answers import answer
-from infopt.bulk.rows import Row, Settings
 from infopt.cache import content_key
 from infopt.cli import options
 from infopt.cli.display import (
@@ -31,8 +31,11 @@ from infopt.cli.display import (
     print_json,
 )
 from infopt.errors import UsageError
+from infopt.files import user_path
 from infopt.loading import load, parse_memory
-from infopt.serve.engine import Engine, LocalEngine
+
+if TYPE_CHECKING:
+    from infopt.cluster import Layout
 
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster. 'local' starts one here.")]
 Replicas = Annotated[int | None, Option(min=1, help="With --ray, copies of the model. [default: one for each node]")]
@@ -62,6 +65,7 @@ def serve(
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise UsageError("Serving needs more packages. Run `pip install 'infopt[serve]'`.")
     from infopt.serve import app, server
+    from infopt.serve.engine import Engine, LocalEngine
 
     if api_key is not None and not api_key.strip():
         raise UsageError("The API key is empty. Give one, or leave --api-key out.")
@@ -91,13 +95,18 @@ def batch(
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.jsonl", help="If it exists, the job resumes.")],
     chat: Annotated[bool, Option("--chat", help="Take each 'prompt' as a user's message, not as raw text.")] = False,
     encoding: Encoding = None,
-    max_new_tokens: options.MaxNewTokens = 128,
+    max_new_tokens: Annotated[
+        int | None, Option(help="The most tokens to generate. [default: 128; for Batch API rows, the server's]")
+    ] = None,
     temperature: options.Temperature = None,
     top_k: options.TopK = None,
     top_p: options.TopP = None,
     min_p: options.MinP = None,
     top_n_sigma: options.TopNSigma = None,
     repetition_penalty: options.Penalty = None,
+    min_new_tokens: options.MinNewTokens = None,
+    no_repeat_ngram_size: options.NoRepeat = None,
+    suppress_tokens: options.Suppress = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
     cache_memory: CacheMemory = None,
@@ -114,11 +123,18 @@ def batch(
     as_json: JsonFlag = False,
 ) -> None:
     """Answer a file of prompts. The sampling flags are for rows that do not give their own."""
-    defaults = dict(sorted(options.generation_options(context).items()))
+    from infopt import bulk
+    from infopt.bulk.answers import answer
+    from infopt.bulk.rows import Row, Settings, read_lines
+
+    flags = options.generation_options(context)
     _check_flags(context)
+    lines = read_lines(source, encoding)
+    if user_path(output).exists() and user_path(output).samefile(user_path(source)):
+        raise UsageError("The output cannot be the input file.")
     manifest = Manifest.read(folder := _artifact(context))
     digest = content_key([manifest.model_dump_json(include={"files", "generation", "special_tokens"})])
-    settings = Settings(options.model_spec(context).name, digest, defaults, chat)
+    settings = Settings(options.model_spec(context).name, digest, flags, chat)
 
     with ExitStack() as stack:
 
@@ -130,7 +146,7 @@ def batch(
 
             return stack.enter_context(closing(answer_on_ray(shipment, layout, rows, settings)))
 
-        summary = bulk.run_job(source, output, settings, answers, Bars(), encoding)
+        summary = bulk.run_job(lines, output, settings, answers, Bars())
     if as_json:
         print_json(summary)
     else:
@@ -166,7 +182,9 @@ def _log_requests() -> None:
     log.propagate = False
 
 
-def _ship(folder: Path, context: Context, stack: ExitStack) -> tuple[Any, cluster.Layout]:
+def _ship(folder: Path, context: Context, stack: ExitStack) -> tuple[Any, "Layout"]:
+    from infopt import cluster
+
     given = context.params
     layout = stack.enter_context(cluster.connect(given["ray"], given["replicas"], given["threads"], given["device"]))
     from infopt.cluster.shipment import Shipment

@@ -19,14 +19,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from infopt.errors import InfoptError
 from infopt.serve.engine import Engine
 from infopt.serve.metrics import Metrics
-from infopt.serve.protocol import ROUTES, ApiError, Body, Job, Json, parse_json
+from infopt.serve.protocol import MAX_BODY_BYTES, ROUTES, ApiError, Body, Job, Json, parse_json
 from infopt.serve.replies import Reply
 from infopt.serve.request_log import DISCONNECTED, STATUS, USAGE, RequestLog
 from infopt.serve.work import Update, Usage
 
 _log = logging.getLogger("infopt")
 
-MAX_BODY_BYTES = 4 * 2**20
 _STALLED_SECONDS = 60
 """A client that reads nothing of its stream for so long loses its place."""
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -106,7 +105,7 @@ class _Completions:
                     answer.cancel()
                     watch.cancel()
         except ClientDisconnect:
-            pass
+            status = scope.get(STATUS, status)  # The server may be the one that hung up.
         except Exception as error:
             status = (refusal := _logged(error)).status
             await _refusal(refusal)(scope, receive, send)

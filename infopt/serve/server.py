@@ -5,12 +5,15 @@ import ipaddress
 import signal
 import socket
 from contextlib import suppress
+from functools import partial
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
 from infopt.errors import UsageError
 from infopt.serve.app import Settings, create_app
+from infopt.serve.connections import IDLE_SECONDS, MAX_HEADER_BYTES, Connection, WaitingConnections
 from infopt.serve.engine import Engine
 from infopt.serve.protocol import ApiError
 
@@ -39,9 +42,15 @@ def _url(listener: socket.socket) -> str:
 
 class Server(uvicorn.Server):
     def __init__(self, engine: Engine, settings: Settings) -> None:
-        # Clients drop idle connections sooner than this, so none is closed just as it is used again.
+        connection: Any = partial(Connection, WaitingConnections())
         config = uvicorn.Config(
-            create_app(engine, settings), log_level="warning", lifespan="off", ws="none", timeout_keep_alive=75
+            create_app(engine, settings),
+            http=connection,
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+            timeout_keep_alive=IDLE_SECONDS,
+            ws="none",
+            lifespan="off",
+            log_level="warning",
         )
         super().__init__(config)
         self._engine, self._name = engine, settings.model_name

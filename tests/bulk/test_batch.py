@@ -2,6 +2,8 @@
 
 import json
 import random
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -12,16 +14,17 @@ from infopt.errors import UsageError
 from tests.serve.servers import command, wait_until
 
 CHAT = [{"role": "user", "content": "Hello"}]
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 @pytest.fixture
 def job(artifact, tmp_path, capsys):
     """Runs the command on rows or on a file's bytes, and returns the output's rows."""
 
-    def run(rows, *flags, output=tmp_path / "out.jsonl"):
+    def run(rows, *flags, output=tmp_path / "out.jsonl", folder=artifact, limit=("--max-new-tokens", 8)):
         data = rows if isinstance(rows, bytes) else "".join(json.dumps(row) + "\n" for row in rows).encode()
         (tmp_path / "in.jsonl").write_bytes(data)
-        words = ["batch", artifact, tmp_path / "in.jsonl", "-o", output, "--max-new-tokens", 8, "--json", *flags]
+        words = ["batch", folder, tmp_path / "in.jsonl", "-o", output, *limit, "--json", *flags]
         app(list(map(str, words)), standalone_mode=False)
         run.summary = json.loads(capsys.readouterr().out)
         return [json.loads(line) for line in output.read_text("utf-8").splitlines()]
@@ -60,6 +63,52 @@ def test_rows_of_every_kind_come_out_in_order(job, model, caplog):
         x.text for x in model.generate("Hi", 12, n=2, temperature=1, seed=5)
     ]
     assert found[4]["response"]["body"]["choices"][0]["message"]["content"] == model.generate(CHAT, 8).text
+
+
+def test_a_batch_api_row_has_the_servers_limit_unless_the_flag_gives_one(job, model):
+    chat, text = {"messages": CHAT, "ignore_eos": True}, {"prompt": "Hi", "ignore_eos": True}
+    rows = [{"url": "/v1/chat/completions", "body": chat}, {"url": "/v1/completions", "body": text}, chat]
+    first, second, plain = job(rows, limit=())
+    assert first["response"]["body"]["usage"]["total_tokens"] == model.max_context
+    assert second["response"]["body"]["usage"]["completion_tokens"] == 16
+    assert plain["usage"]["completion_tokens"] == 128
+    with pytest.raises(UsageError, match="holds 2 answers"):
+        job(rows, limit=("--max-new-tokens", 128))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("no-flags", []), ("flags", ["--chat", "--max-new-tokens", 3, "--stop", "é", "--seed", 1, "--temperature", 0.5])],
+)
+def test_an_output_of_the_first_release_resumes(job, tmp_path, name, flags):
+    folder = shutil.copytree(FIXTURES / "format-1/artifact", tmp_path / "model")
+    before = shutil.copyfile(FIXTURES / f"bulk-job/{name}.jsonl", job.output).read_bytes()
+    job(
+        (FIXTURES / "bulk-job/input.jsonl").read_bytes() + b'"New"', "--backend", "ort", *flags, folder=folder, limit=()
+    )
+    assert job.summary == {"rows": 5, "resumed": 4, "failed": 0} and job.output.read_bytes().startswith(before)
+
+
+def test_a_huge_or_deep_row_gets_an_error_row(job, monkeypatch):
+    monkeypatch.setattr(rows_module, "MAX_ROW_CHARACTERS", 2**21)
+    rows = [{"messages": [0] * 500_000}, {"prompt": [{}] * 400_000}, {"prompt": "Hi", "note": "x" * 2**21}, "Hi"]
+    deep = [f'{{"prompt": "Hi", "note": {"[" * depth}{"]" * depth}}}' for depth in (64, 900, 10**5)]
+    found = job("\n".join([*map(json.dumps, rows), *deep]).encode())
+    assert ["error" in row for row in found] == [True, True, True, False, True, True, True]
+    assert job.output.stat().st_size < 2000
+
+
+def test_rows_and_flags_can_ban_tokens_and_continue_a_message(job, model):
+    chat, ban = [*CHAT, {"role": "assistant", "content": "Well"}], model.generate("Hi", 1).token_ids
+    rows = [{"messages": chat, "continue_final_message": True}, {"prompt": "Hi", "suppress_tokens": ban}]
+    assert [row["text"] for row in job(rows, "--no-repeat-ngram-size", 1)] == [
+        model.generate(chat, 8, continue_final_message=True, no_repeat_ngram_size=1).text,
+        model.generate("Hi", 8, suppress_tokens=ban, no_repeat_ngram_size=1).text,
+    ]
+
+
+def test_the_encoding_can_be_given(job):
+    assert job('{"id": "Łódź", "prompt": "Hi"}'.encode("cp1250"), "--encoding", "cp1250")[0]["id"] == "Łódź"
 
 
 def test_a_data_frames_gaps_and_floats_read_as_the_plain_row_does(job):

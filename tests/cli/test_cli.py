@@ -60,6 +60,14 @@ def test_run_reads_standard_input(cli, artifact, model, stdin):
     assert cli("run", artifact, "--max-new-tokens", 5, stdin=stdin).out == model.generate(CHAT, 5).text + "\n"
 
 
+def test_run_bans_tokens(cli, artifact, model):
+    first = model.generate("Hi", 1).token_ids[0]
+    flags = ["--suppress-tokens", first, "--no-repeat-ngram-size", 1, "--min-new-tokens", 128]
+    expected = model.generate("Hi", suppress_tokens=[first], no_repeat_ngram_size=1, min_new_tokens=128).token_ids
+    assert json.loads(cli("run", artifact, "Hi", "--raw", "--json", *flags).out)["token_ids"] == expected
+    assert len({first, *expected}) == 129
+
+
 def test_run_takes_the_encoding_of_standard_input(cli, artifact, model):
     printed = cli("run", artifact, "--raw", "--json", "--encoding", "cp1250", stdin="Łódź".encode("cp1250"))
     assert json.loads(printed.out)["token_ids"] == model.generate("Łódź").token_ids
@@ -78,6 +86,7 @@ def test_chat_reuses_its_cache_and_survives_a_long_line(cli, artifact):
 def test_run_on_an_artifact_imports_nothing_to_draw_or_compile_with(artifact, model):
     words = ["infopt", "run", str(artifact), "Hello", "--max-new-tokens", "3", "--json"]
     heavy = ["rich", "prompt_toolkit", "charset_normalizer", "huggingface_hub", "torch", "transformers"]
+    heavy += ["infopt.serve", "infopt.bulk", "infopt.cluster"]
     result = python_without(heavy, f"sys.argv = {words}\nfrom infopt.cli import main\nmain()")
     assert json.loads(result.stdout or "{}").get("text") == model.generate(CHAT, 3).text, result.stderr
 

@@ -13,7 +13,7 @@ import pytest
 
 import infopt
 from infopt.errors import NumericalError
-from infopt.serve.app import MAX_BODY_BYTES
+from infopt.serve.protocol import MAX_BODY_BYTES
 from tests.serve.servers import command, served, served_by_command, wait_until
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello 🙂"}]
@@ -97,6 +97,40 @@ def test_what_clients_send_unasked_is_accepted(api, model):
     assert api.client.completions.create(model="", prompt="Hi", max_tokens=0).choices[0].finish_reason == "length"
 
 
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({"top_k": -1, "temperature": 1, "seed": 3}, {"top_k": 0, "temperature": 1, "seed": 3}),
+        ({"stop": ""}, {}),
+        ({"stop": ["", "e"]}, {"stop": "e"}),
+        ({"max_tokens": -1}, {"max_new_tokens": 999}),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "none"}, {}),
+        ({"functions": [{"name": "f"}], "function_call": "none", "add_generation_prompt": True}, {}),
+        ({"continue_final_message": True, "add_generation_prompt": False}, {"continue_final_message": True}),
+    ],
+    ids=lambda value: ascii(value)[:24],
+)
+def test_what_other_servers_accept_is_accepted(api, model, fields, options):
+    def chat(silence):
+        return [CHAT[1], {"role": "assistant", **silence}, CHAT[1], {"role": "assistant", "content": "Well"}]
+
+    expected = model.generate(chat({"content": ""}), **{"max_new_tokens": 20} | options).text
+    for silence in ({"content": None}, {}):
+        _, text = api.ask("/v1/chat/completions", {"messages": chat(silence), "max_tokens": 20} | fields)
+        assert json.loads(text)["choices"][0]["message"]["content"] == expected
+
+
+def test_tokens_can_be_banned(api, model):
+    free = model.generate("Hi", 60).token_ids
+    bans = {"suppress_tokens": free[:1]}, {"bad_words_ids": [free[1:3]]}, {"no_repeat_ngram_size": 1}
+    for ban in bans:
+        expected = model.generate("Hi", 60, min_new_tokens=60, **ban)
+        reply = api.client.completions.create(
+            model="tiny", prompt="Hi", max_tokens=60, extra_body=ban | {"min_new_tokens": 60}
+        )
+        assert reply.choices[0].text == expected.text and expected.token_ids != free
+
+
 @pytest.mark.parametrize("top_p", [0, 1e-50])
 def test_the_least_top_p_is_greedy(api, model, top_p):
     reply = api.client.completions.create(model="tiny", prompt="Hi", temperature=1, top_p=top_p)
@@ -140,6 +174,10 @@ def test_models_health_and_metrics(api):
             "context_length_exceeded",
             None,
         ),
+        ("completions", {"prompt": "a", "top_k": -2}, 400, "invalid_value", "top_k"),
+        ("completions", {"prompt": "a", "suppress_tokens": [300]}, 400, None, None),
+        ("completions", {"prompt": "a", "bad_words_ids": [[5]] * 1025}, 400, "invalid_value", "bad_words_ids"),
+        ("chat/completions", {"messages": [{"role": "user", "content": None}]}, 400, "invalid_value", "messages"),
         ("chat/completions", {"messages": []}, 400, "invalid_value", "messages"),
         (
             "chat/completions",
