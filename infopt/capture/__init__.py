@@ -5,8 +5,10 @@ import torch
 from infopt.capture.canonical import canonicalize
 from infopt.capture.check import check_against_source
 from infopt.capture.export import export
+from infopt.capture.masks import attention_windows
 from infopt.capture.twin import float32_twin
-from infopt.ir import Program, verify
+from infopt.ir import Program, ops, verify
+from infopt.ir.program import attributes
 from infopt.progress import Progress
 
 
@@ -17,6 +19,9 @@ def capture(model: torch.nn.Module, max_context: int | None = None, progress: Pr
     with torch.no_grad():
         with progress.working("Tracing the model"):
             program = canonicalize(export(twin), twin.max_context)
+            windows = attention_windows(twin)
+            for node in program.nodes(ops.attention):
+                node.update_kwarg("window", windows[attributes(node)["layer"]])
             verify(program)
         with progress.working("Checking the trace against the model"):
             check_against_source(program, twin)

@@ -137,7 +137,7 @@ class _Rewriter:
         return _View(self.emit(ops.rotary, view.node, self.positions, **given), view.width, view.index)
 
     def attention(self, term: Term) -> _View:
-        query, key, value, scale, window, softcap = term.args
+        query, key, value, scale, softcap = term.args
         views = [self.dense(x) for x in (query, key, value)]
         node = self.emit(
             ops.attention,
@@ -147,7 +147,7 @@ class _Rewriter:
             heads=query.shape[1],
             kv_heads=key.shape[1],
             scale=scale,
-            window=window if 0 < window < self.program.max_context else None,
+            window=None,  # Until the mask has been read.
             softcap=softcap or None,
             cache="float32",
         )

@@ -3,7 +3,6 @@
 transformers looks up its attention and mask functions in public registries, so no model's code is patched.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,25 +19,18 @@ _REFUSED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "an attention
 
 
 @torch.library.custom_op("infopt::attention", mutates_args=())
-def _attention(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float) -> Tensor:
+def _attention(query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float) -> Tensor:
     raise RuntimeError("infopt::attention marks a place in a trace; infopt.ir.ops.attention computes it")
 
 
 @_attention.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float) -> Tensor:
+def _(query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float) -> Tensor:
     batch, heads, tokens, _ = query.shape
     return query.new_empty(batch, tokens, heads, value.shape[-1])
 
 
-@dataclass(frozen=True)
 class _Mask:
-    """Stands in for a layer's mask. The mask, not an argument, is what decides a window in transformers."""
-
-    window: int | None
-
-
-def _mask(*_: Any, local_size: int | None = None, **__: Any) -> _Mask:
-    return _Mask(local_size)
+    """Stands in for a layer's mask, which `infopt.capture.masks` reads."""
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
@@ -50,11 +42,11 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *
     if query.shape[-1] != value.shape[-1]:
         raise UnsupportedModelError("its value heads differ in size from its query heads")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    return _attention(query, key, value, scale, mask.window or 0, options.get("softcap") or 0.0), None
+    return _attention(query, key, value, scale, options.get("softcap") or 0.0), None
 
 
 AttentionInterface.register("infopt", _attend)
-AttentionMaskInterface.register("infopt", _mask)
+AttentionMaskInterface.register("infopt", lambda *_, **__: _Mask())
 
 
 def export(twin: Twin) -> torch.export.ExportedProgram:
@@ -64,11 +56,9 @@ def export(twin: Twin) -> torch.export.ExportedProgram:
             f"Cannot compile this {family} model: its attention (ALiBi, recurrent or custom code) "
             "does not go through transformers' AttentionInterface."
         )
-    twin.model.set_attn_implementation("infopt")
     example = (torch.zeros(1, TOKENS, dtype=torch.long), torch.arange(TOKENS)[None])
     try:
-        return torch.export.export(twin, example, strict=False)
+        with twin.attending_by("infopt"):
+            return torch.export.export(twin, example, strict=False)
     except Exception as error:  # Tracing runs the model's own code, which may raise anything.
         raise UnsupportedModelError(f"Cannot trace this {family} model: {first_line(error)}") from error
-    finally:
-        twin.model.set_attn_implementation("eager")

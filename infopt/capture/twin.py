@@ -2,6 +2,8 @@
 
 import copy
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,6 +32,15 @@ class Twin(nn.Module):
 
     def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
         return self.model(input_ids=ids, position_ids=positions, use_cache=False).logits
+
+    @contextmanager
+    def attending_by(self, implementation: str) -> Iterator[None]:
+        """Use the attention and mask functions that are registered with transformers under this name."""
+        self.model.set_attn_implementation(implementation)
+        try:
+            yield
+        finally:
+            self.model.set_attn_implementation("eager")
 
 
 class _Widen(nn.Module):
