@@ -4,6 +4,7 @@ This keeps the cache in int8, and can hold it to a budget of tokens: the first f
 (StreamingLLM, Xiao et al., 2023), the latest, and those between that `infopt.runtime.eviction` scores highest.
 """
 
+import logging
 from typing import Any, Literal
 
 import torch
@@ -15,6 +16,10 @@ from infopt.ir.outline import Change
 from infopt.model import Model
 from infopt.pipeline.base import Context, Pass, Record, Stage
 from infopt.runtime.signature import TokenBudget
+
+from .key_outliers import narrow_caches
+
+_log = logging.getLogger("infopt")
 
 _SCORED, _TEXTS = 256, 4
 """The KL is over the last so many tokens of so many texts."""
@@ -54,8 +59,13 @@ class CompressKv(Pass):
     def run(self, program: Program, context: Context) -> Record:
         with context.progress.working("Building the model with its whole cache"):
             before = context.compile(program)
-        for node in program.nodes(ops.attention):
-            node.update_kwarg("cache", "int8" if self.bits == 8 else "float16")
+        wider = narrow_caches(program, "int8" if self.bits == 8 else "float16", context.calibration)
+        if wider:
+            _log.warning(
+                "compress-kv keeps %d of %d layers' caches in more than %d bits: their keys have a large bias that "
+                "turns with position. A shorter --max-context may avoid that.",
+                *(len(wider), len([*program.nodes(ops.attention)]), self.bits),
+            )
         program.token_budget = self._budget()
         with context.progress.working("Building it with the compressed cache"):
             after = context.compile(program)
@@ -66,6 +76,7 @@ class CompressKv(Pass):
             "kl_context": max(map(len, texts)),
             "bytes_per_token_before": before._executor.entry_bytes,
             "bytes_per_token_after": after._executor.entry_bytes,
+            "wider_layers": [*wider],
         }
 
     def _budget(self) -> TokenBudget | None:

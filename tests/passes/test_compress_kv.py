@@ -3,15 +3,18 @@
 import numpy as np
 import pytest
 import torch
+from infopt.passes.key_outliers import narrow_caches
 from scipy.stats import zscore
 from transformers import DynamicCache
 
 import infopt
+from infopt.capture import capture
 from infopt.errors import UsageError
+from infopt.ir import ops, sublayers
 from infopt.runtime.executor import Span
 from tests.backends.cuda.rehearsal import rehearsal
 from tests.conftest import record
-from tests.tiny import random_ids, tiny_model
+from tests.tiny import DATA, assert_close, random_ids, relative_error, source_logits, tiny_model
 
 IDS = random_ids(100)
 
@@ -118,3 +121,44 @@ def test_a_backend_without_an_int8_cache_says_so(llama, caplog):
 def test_bad_options_are_refused_early(llama, options, message, no_calibration):
     with pytest.raises(UsageError, match=message):
         compressed(llama, options)
+
+
+def qwen2(bias, theta=1e6, context=256):
+    """With a bias in both columns of each head's slowest rotary pair, in the first of two layers."""
+    rope = {"rope_type": "default", "rope_theta": theta}
+    sizes = {"num_hidden_layers": 2, "max_position_embeddings": context, "layer_types": ["full_attention"] * 2}
+    source = tiny_model("qwen2", rope_parameters=rope, **sizes)
+    source.model.layers[0].self_attn.k_proj.bias.view(2, 2, 8)[..., -1] += bias
+    return source
+
+
+@pytest.mark.parametrize(("theta", "context", "wider"), [(1e6, 256, []), (1e4, 2048, [0])])
+def test_a_large_bias_in_the_keys_costs_no_accuracy_at_any_position(theta, context, wider):
+    source, unbiased, ids = qwen2(300, theta, context), qwen2(0, theta, context), random_ids(context)
+    model = infopt.optimize(source, "compress-kv", calibration=DATA[:4])
+    ours = model.logits(ids), source_logits(source, ids)
+    usual = unbiased(torch.tensor([ids]), cache=RoundedCache()).logits[0], source_logits(unbiased, ids)
+    for part in (slice(128), slice(-128, None)):
+        assert relative_error(*(x[part] for x in ours)) < 1.3 * relative_error(*(x[part] for x in usual))
+    assert record(model)["wider_layers"] == wider
+
+
+def test_a_large_bias_in_the_keys_of_a_quantized_artifact(tmp_path):
+    infopt.optimize(source := qwen2(300), backend="ort").save(folder := tmp_path / "before")
+    before, after, exact = infopt.load(folder), compressed(folder), source_logits(source, IDS)
+    assert relative_error(after.logits(IDS), exact) < 1.2 * relative_error(before.logits(IDS), exact)
+    assert record(after, 1)["wider_layers"] == []
+    after.save(tmp_path / "after")
+    on_ort = infopt.load(tmp_path / "after", backend="ort")
+    assert relative_error(on_ort.logits(IDS), exact) < 1.2 * relative_error(before.logits(IDS), exact)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "phi", "opt"])
+@torch.no_grad()
+def test_taming_a_bias_changes_nothing_in_float(family):
+    """With a soft cap, with a rotary embedding on part of a head, and with none."""
+    source = tiny_model(family, num_hidden_layers=1, attention_bias=True)
+    next(x for name, x in source.named_parameters() if name.endswith("k_proj.bias"))[-1] += 12
+    narrow_caches(program := capture(source), "int8", DATA[:4])
+    assert any(program.nodes(ops.gain)) and len(sublayers(program.main)) == 2
+    assert_close(program.run(torch.tensor(IDS))[1], source_logits(source, IDS))
