@@ -1,15 +1,16 @@
 """The whole compilation, in order: check the request, capture, run the passes, write the artifact, build."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from infopt.artifact.folder import RECIPE, Artifact, checked_destination
-from infopt.artifact.manifest import MANIFEST, Source
+from infopt.artifact.manifest import MANIFEST, PassReport, Source
 from infopt.artifact.programs import read_program
 from infopt.artifact.staging import staged
 from infopt.artifact.writer import Contents, write_artifact
@@ -21,7 +22,7 @@ from infopt.calibration import Calibration
 from infopt.cpus import choose_threads
 from infopt.errors import DeviceError, UsageError
 from infopt.files import PathLike, user_path
-from infopt.forecast import Forecast, Work, auto_range, forecast
+from infopt.forecast import Forecast, Work, auto_range, forecast, needs
 from infopt.ir import Program
 from infopt.judge import Judge
 from infopt.loading import model_to_save, open_model
@@ -34,8 +35,13 @@ from infopt.progress import Progress
 from infopt.report.contents import Report
 from infopt.report.gathering import measured_report, plain_report
 from infopt.report.page import write_report
+from infopt.report.quality import COMPILED_KL, compiled_kl, graph_kl, is_lossy, warn_if_large
+from infopt.resources import Needs, require_resources
 from infopt.temporary import temporary_model, without_notices
 from infopt.torch_threads import torch_threads
+
+if TYPE_CHECKING:
+    from infopt.capture.checkpoint import Checkpoint
 
 _log = logging.getLogger("infopt")
 
@@ -49,7 +55,9 @@ def optimize(
     backend: str = "auto",
     device: str = "cpu",
     arch: str | None = None,
+    cpu: Sequence[str] = (),
     calibration: Any = None,
+    encoding: str | None = None,
     tokenizer: Any = None,
     max_context: int | None = None,
     seed: int = 0,
@@ -70,8 +78,10 @@ def optimize(
         backend: "tvm", which "auto" chooses, or "ort".
         device: "cpu" or "cuda".
         arch: With "cuda", a GPU to build for, such as "sm_80". None need be present, and the result can only be saved.
+        cpu: CPU targets to build for as well as this machine, such as "x86-64-v3".
         calibration: Text for the passes that learn from data: a file, "hf:DATASET[:CONFIG]", or an iterable of
             strings, chats or token ids.
+        encoding: That of the calibration file, such as "cp1252". The default is to detect it.
         tokenizer: A transformers tokenizer, or where to load one, if the source has none.
         max_context: The most tokens in a sequence. The default is the model's own limit, up to 32,768.
         dump_ir: A folder in which to list the program after each phase.
@@ -92,7 +102,9 @@ class Job:
     backend: str = "auto"
     device: str = "cpu"
     arch: str | None = None
+    cpu: Sequence[str] = ()
     calibration: Any = None
+    encoding: str | None = None
     tokenizer: Any = None
     max_context: int | None = None
     seed: int = 0
@@ -118,13 +130,13 @@ class Job:
             raise UsageError("A search or a report runs the model, which one built for another machine cannot do.")
         self._threads = choose_threads(self.threads)
         try:
-            self._backend = choose_backend(self.backend, self.device, self.arch)
+            self._backend = choose_backend(self.backend, self.device, self.arch, self.cpu)
         except DeviceError as error:
-            if self.arch:
+            if self.arch or self.device != "cuda":
                 raise
             raise DeviceError(f"{error} To build for another machine, name its GPU, as in --arch sm_80.") from error
         self._backend.require_build_tools()
-        self._calibration = Calibration(self.calibration, holds_out or self._auto is not None)
+        self._calibration = Calibration(self.calibration, holds_out or self._auto is not None, self.encoding)
 
     def model(self) -> Model:
         return temporary_model(self.write, model_to_save if self.arch else open_model, self._backend, self._threads)
@@ -136,7 +148,7 @@ class Job:
         with staged(destination) as folder:
             artifact = self.write(folder)
             checked_destination(path, force)  # Minutes may have passed.
-        return Artifact(destination.resolve(), artifact.manifest)
+        return replace(artifact, folder=destination.resolve())
 
     def forecast(self) -> list[Forecast]:
         """What compiling would give. Of a source model it reads only the config."""
@@ -150,23 +162,22 @@ class Job:
                 config = find_source(self.source, self.revision, self.trust_remote_code).config
                 program = hollow_program(config, self.max_context, self.trust_remote_code)
                 start = Contents(program, Source(name=str(self.source), model_type=config.model_type))
-        is_open = not any(Stage[each.stage] >= Stage.QUANTIZE for each in start.passes)
-        recipes = auto_range(self._auto, self._passes) if self._auto and is_open else [self._passes]
-        work = Work(writes_text=self.calibration is None, measures=bool(self._auto or self.report))
         compile_program = None if self.arch else self._context(start).compile
         with self.progress.working("Fitting the cost model"):
-            return forecast(start.program, recipes, self._backend, work, compile_program)
+            return forecast(start.program, self._recipes(start.passes), self._backend, self._work, compile_program)
 
     def write(self, folder: Path) -> Artifact:
         dump, clock = Dump(self.dump_ir), Clock(self.progress, self._auto.minutes) if self._auto else None
         # Passes take gradients and compute in float32, whatever modes the caller is in.
         float32 = torch.autocast("cpu", enabled=False)
         with torch_threads(self._threads), torch.inference_mode(False), float32, torch.no_grad():
-            start = self._starting_point()
+            start = self._starting_point(folder)
             dump("capture", start.program)
             run, report = self._rewrite(start, clock, dump)
             contents = replace(start, program=run.program, passes=run.reports, seed=self.seed)
             artifact = write_artifact(contents, self._backend, folder, self._sample(start), self.progress, dump)
+            if is_lossy(run.reports[len(start.passes) :]):
+                artifact, report = self._with_quality(artifact, start, run, report)
         write_report(report, folder)
         settings = f"--seed {self.seed} --max-context {run.program.max_context} --threads {self._threads}"
         recipe = recipe_text(run.reports[len(start.passes) :], self._calibration.holds_out, settings)
@@ -189,6 +200,28 @@ class Job:
             return run, measured_report(name, before, run, self._judge(start, context), {}, None)
         return run, plain_report(name, before, run)
 
+    def _with_quality(self, artifact: Artifact, start: Contents, run: Run, report: Report) -> tuple[Artifact, Report]:
+        """Puts the result's KL divergence in the report and the manifest. A search or a full report has measured it."""
+        kl = report.rows[-1].kl
+        if kl is None:
+            with self.progress.working("Measuring the KL divergence"):
+                if self.arch:
+                    kl = graph_kl(start.program, run.program, start.text)
+                    report = report.with_last_row(graph_kl=kl)
+                elif found := compiled_kl(start.program, self._open(artifact), start.text):
+                    kl, report = found[0], report.with_last_row(kl=found[0], kl_error=found[1])
+                else:
+                    return artifact, report
+        if not (self._auto and self._auto.max_kl):  # Whoever sets a budget has chosen the loss.
+            warn_if_large(kl, start.passes, run.reports[len(start.passes) :])
+        manifest = artifact.manifest.with_record(**{COMPILED_KL: float(f"{kl:.3g}")})
+        manifest.write(artifact.folder)
+        return replace(artifact, manifest=manifest), report
+
+    def _open(self, artifact: Artifact) -> Model:
+        with without_notices():
+            return open_model(artifact, self._backend, self._threads)
+
     def _judge(self, start: Contents, context: Context) -> Judge:
         held_out = self._calibration.held_out(start.text, context, self._backend.label)
         return Judge(context, held_out, f"{self._backend.label} with {self._threads} threads")
@@ -200,22 +233,46 @@ class Job:
     def _sample(self, start: Contents) -> Sample:
         return partial(self._calibration.at_hand, start.text, start.program, self.seed)
 
-    def _starting_point(self) -> Contents:
+    @property
+    def _work(self) -> Work:
+        return Work(writes_text=self.calibration is None, measures=bool(self._auto or self.report))
+
+    def _recipes(self, done: list[PassReport]) -> list[list[Pass]]:
+        """The passes that will run, or several lists that span what a search may choose."""
+        is_open = not any(Stage[each.stage] >= Stage.QUANTIZE for each in done)
+        return auto_range(self._auto, self._passes) if self._auto and is_open else [self._passes]
+
+    def _starting_point(self, folder: Path) -> Contents:
         with self.progress.working("Loading the model"):
             from infopt.capture import capture
+            from infopt.capture.checkpoint import Checkpoint
             from infopt.capture.source import find_source, load_source, text_files
 
             if self._is_artifact:
-                contents = _reopen(Artifact.open(self.source), self._passes, self.max_context)
-                text = text_files(self.tokenizer, self.trust_remote_code) if self.tokenizer else contents.text
-                return replace(contents, text=text)
+                start = _reopen(Artifact.open(self.source), self._passes, self.max_context)
+                require_resources(needs(start.program, 1, self._recipes(start.passes), self._work), folder)
+                text = text_files(self.tokenizer, self.trust_remote_code) if self.tokenizer else start.text
+                return replace(start, text=text)
             found = find_source(self.source, self.revision, self.trust_remote_code)
+            is_previewed = isinstance(found, Checkpoint) and self._preview(found, folder)
             loaded = load_source(found, self.tokenizer, self.trust_remote_code)
         program = capture(loaded.model, self.max_context, self.progress)
+        if not is_previewed:
+            require_resources(needs(program, 1, self._recipes([]), self._work), folder)
         return Contents(program, loaded.source, loaded.text, loaded.generation)
 
+    def _preview(self, checkpoint: "Checkpoint", folder: Path) -> bool:
+        """Refuses what is unsupported or too large before its weights are fetched, and says if it could tell."""
+        from infopt.capture.hollow import first_layers
+
+        with without_notices():
+            preview = first_layers(checkpoint, self.max_context)
+        needed = needs(*preview, self._recipes([]), self._work) if preview else Needs()
+        require_resources(needed, folder, checkpoint.download())
+        return needed != Needs()
+
     def _context(self, start: Contents) -> Context:
-        backend = choose_backend(self.backend, "cpu") if self.arch else self._backend
+        backend = choose_backend(self.backend, "cpu" if self.arch else self.device)  # For this machine alone.
 
         def compile_program(program: Program) -> Model:
             def write(folder: Path) -> Artifact:

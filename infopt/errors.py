@@ -24,6 +24,10 @@ class DeviceError(InfoptError):
     """The device that was asked for, or something that it needs, is missing."""
 
 
+class ResourceError(InfoptError):
+    """This machine has too little memory or disk space."""
+
+
 class BudgetError(InfoptError):
     """A search found no recipe within its budget."""
 

@@ -14,6 +14,7 @@ from infopt.calibration.stream import Sequences, Stream, batched
 from infopt.ir import Program
 from infopt.model import Model
 from infopt.pipeline.base import Context
+from infopt.progress import Progress
 from infopt.runtime.executor import Span
 
 _REFERENCE_TOKENS = 2048
@@ -39,23 +40,41 @@ class Verdict:
     """The same with speculation, estimated from what a step of a few tokens costs."""
 
 
+class Predictions:
+    """A program's own, in float32, after all but the first quarter of each sequence."""
+
+    def __init__(self, program: Program, sequences: Sequences, progress: Progress) -> None:
+        self._sequences = sequences
+        self._expected: list[Tensor] = []
+        for some in progress.track(batched(sequences, _REFERENCE_TOKENS), "Scoring the source"):
+            for batch, logits in zip(batched(some), Stream(program, some).logits(), strict=True):
+                own = logits.split([len(sequence) for sequence in batch])
+                self._expected += [rows[len(rows) // 4 :].log_softmax(-1).half().cpu() for rows in own]
+
+    def divergence(self, model: Model) -> tuple[float, float]:
+        """The mean KL divergence of `model` from these, and its standard error over sequences."""
+        sums, counts = [], [len(expected) for expected in self._expected]
+        for sequence, stored in zip(self._sequences, self._expected, strict=True):
+            expected, found = stored.float().log_softmax(-1), torch.from_numpy(model.logits(sequence, len(stored)))
+            sums.append(float((expected.exp() * (expected - found.log_softmax(-1))).nansum()))
+        mean = sum(sums) / sum(counts)
+        spread = sum((total - mean * count) ** 2 for total, count in zip(sums, counts, strict=True))
+        return max(mean, 0), math.sqrt(spread * len(sums) / max(len(sums) - 1, 1)) / sum(counts)
+
+
 class Judge:
     """`machine` names the backend, the device and the threads."""
 
     def __init__(self, context: Context, held_out: Sequences, machine: str) -> None:
         self.held_out, self.machine = held_out, machine
         self._context, self._progress = context, context.progress
-        self._expected: list[Tensor] = []
-        for sequences in self._progress.track(batched(held_out, _REFERENCE_TOKENS), "Scoring the source"):
-            for batch, logits in zip(batched(sequences), Stream(context.original, sequences).logits(), strict=True):
-                own = logits.split([len(sequence) for sequence in batch])
-                self._expected += [rows[len(rows) // 4 :].log_softmax(-1).half().cpu() for rows in own]
+        self._source = Predictions(context.original, held_out, self._progress)
 
     def verdict(self, program: Program, beside: Verdict | None = None) -> Verdict:
         """It is timed in turns with `beside`, since a shared machine's speed drifts."""
         with self._progress.working("Building and measuring"):
             model, size = self._context.compile(program), program.size
-            kl, error = self._divergence(model)
+            kl, error = self._source.divergence(model)
             if beside is None:
                 return Verdict(model, size, kl, error)
             turns = self._turns([model, beside.model])
@@ -74,16 +93,6 @@ class Judge:
                 stats = each.model.generate(prompt, _ANSWER_TOKENS, temperature=0, ignore_eos=True).stats
                 seconds[index] += stats.decode_seconds
         return seconds[1] / seconds[0] if all(seconds) else 1  # A tiny context may leave no step to time.
-
-    def _divergence(self, model: Model) -> tuple[float, float]:
-        """Over all but the first quarter of each sequence."""
-        sums, counts = [], [len(expected) for expected in self._expected]
-        for sequence, stored in zip(self.held_out, self._expected, strict=True):
-            expected, found = stored.float().log_softmax(-1), torch.from_numpy(model.logits(sequence, len(stored)))
-            sums.append(float((expected.exp() * (expected - found.log_softmax(-1))).nansum()))
-        mean = sum(sums) / sum(counts)
-        spread = sum((total - mean * count) ** 2 for total, count in zip(sums, counts, strict=True))
-        return max(mean, 0), math.sqrt(spread * len(sums) / max(len(sums) - 1, 1)) / sum(counts)
 
     def _turns(self, models: Sequence[Model]) -> list[list[tuple[float, float]]]:
         """For each turn and model, the seconds that a token takes without speculation and with it."""

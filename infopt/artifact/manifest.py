@@ -75,6 +75,15 @@ class Manifest(BaseModel, frozen=True):
             raise damaged(folder, f"{MANIFEST} lists a file outside the folder")
         return manifest
 
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+    def with_record(self, **record: JsonValue) -> Self:
+        """A copy whose last pass has recorded this too."""
+        *earlier, last = self.report.passes
+        passes = [*earlier, last.model_copy(update={"record": last.record | record})]
+        return self.model_copy(update={"report": self.report.model_copy(update={"passes": passes})})
+
 
 def damaged(folder: Path, fault: str) -> ArtifactError:
     return ArtifactError(f"The artifact {folder} is damaged: {fault}. Copy or compile it again.")

@@ -38,8 +38,9 @@ class Calibration:
     If it `holds_out`, up to a fifth of the data is kept from the passes where too little would be left over.
     """
 
-    def __init__(self, source: Any, holds_out: bool = False) -> None:
-        self._rows, self.holds_out = [] if source is None else read_rows(source), holds_out and source is not None
+    def __init__(self, source: Any, holds_out: bool = False, encoding: str | None = None) -> None:
+        self._rows = [] if source is None else read_rows(source, encoding)
+        self.holds_out = holds_out and source is not None
         self.is_unused = source is not None
 
     def sequences(self, text: TextFiles, context: Context, backend: str) -> list[list[int]]:

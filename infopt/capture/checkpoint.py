@@ -7,10 +7,12 @@ from pathlib import Path, PurePath
 from typing import Any, Self
 
 import huggingface_hub
-from huggingface_hub.errors import CacheNotFound, GatedRepoError
+from huggingface_hub.errors import CacheNotFound, GatedRepoError, HTTPError
+from huggingface_hub.utils import disable_progress_bars
 from transformers import AutoConfig
 
 from infopt.errors import UsageError, first_line
+from infopt.resources import Download
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 """transformers loads the first kind that it finds."""
@@ -46,18 +48,20 @@ class Checkpoint:
     def has_local_weights(self) -> bool:
         return self.commit is None and any(any(Path(self.name).glob(pattern)) for pattern in _WEIGHT_FILES)
 
-    def bytes_to_download(self) -> int:
-        """Of the weights that are not in the Hub's cache. It is 0 if the Hub does not say."""
+    def download(self) -> Download | None:
+        """The weights that are not in the Hub's cache yet, if the Hub says."""
         for pattern in _WEIGHT_FILES if self.commit else ():
             try:
-                files = huggingface_hub.snapshot_download(
-                    self.name, revision=self.commit, allow_patterns=pattern, ignore_patterns="*/*", dry_run=True
-                )
-            except Exception:  # Offline, say. Loading then uses the cache, or reports the fault.
-                return 0
+                with disable_progress_bars():
+                    files = huggingface_hub.snapshot_download(
+                        self.name, revision=self.commit, allow_patterns=pattern, ignore_patterns="*/*", dry_run=True
+                    )
+            except (OSError, ValueError, HTTPError):  # Offline, say. Loading then uses the cache, or reports the fault.
+                return None
             if files:
-                return sum(file.file_size for file in files if file.will_download)
-        return 0
+                size = sum(file.file_size for file in files if file.will_download)
+                return Download(Path(huggingface_hub.constants.HF_HUB_CACHE), size)
+        return None
 
 
 def folder_or_hub_id(source: str | PurePath) -> str:

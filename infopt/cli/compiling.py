@@ -36,6 +36,10 @@ def compile_model(
     arch: Annotated[
         str | None, Option(help="With --device cuda, build for a GPU that need not be here, such as sm_80.")
     ] = None,
+    cpu: Annotated[
+        list[str] | None,
+        Option(metavar="TARGET", help="Also build for this kind of CPU, such as x86-64-v3. Repeatable."),
+    ] = None,
     calibration: Annotated[
         str | None, Option(metavar="FILE", help="Text for the passes that learn from data, or hf:DATASET[:CONFIG].")
     ] = None,
@@ -56,7 +60,7 @@ def compile_model(
     job = Job(
         source=model, passes=passes, recipe=recipe, backend=backend, device=device, arch=arch, calibration=calibration,
         max_context=max_context, seed=seed, threads=threads, dump_ir=dump_ir, trust_remote_code=trust_remote_code,
-        revision=revision, report=report, progress=Bars(),
+        revision=revision, cpu=cpu or (), report=report, progress=Bars(),
     )  # fmt: skip
     if dry_run:
         (print_json if as_json else print_forecasts)(job.forecast())

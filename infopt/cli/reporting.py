@@ -19,11 +19,9 @@ def print_report(report: Report) -> None:
 
 
 def _kl(row: Row) -> str:
-    if row.kl is not None:
-        return nats(row.kl)
-    if row.added_kl is not None:
-        return f"{nats(row.added_kl)} (added)"
-    return "" if row.graph_kl is None else f"{nats(row.graph_kl)} (graph)"
+    """What a pass added is shown too, since it may come from longer texts."""
+    total = nats(row.kl) if row.kl is not None else "" if row.graph_kl is None else f"{nats(row.graph_kl)} (graph)"
+    return ", ".join(filter(None, [total, "" if row.added_kl is None else f"{nats(row.added_kl)} (added)"]))
 
 
 def _speed(row: Row) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Literal, NamedTuple, Self
 
@@ -95,6 +95,13 @@ class Outline:
             sublayers=self.sublayers * change.sublayers_kept,
             cache_values=self.cache_values * change.cache_kept,
             cache_bits=min(change.cache_bits or 32, self.cache_bits),
+        )
+
+    def deepened(self, factor: float) -> "Outline":
+        """With so many times the layers."""
+        weights = {kind: count * (factor if kind[0] in ("attn", "mlp") else 1) for kind, count in self.weights.items()}
+        return replace(
+            self, weights=weights, sublayers=self.sublayers * factor, cache_values=self.cache_values * factor
         )
 
     @property

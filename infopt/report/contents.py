@@ -1,6 +1,6 @@
 """`report.json`. Every figure is measured, unless its name or its class says that it is predicted."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel
 
@@ -13,10 +13,10 @@ class Row(BaseModel, frozen=True):
     """Bytes of weights."""
     seconds: float | None = None
     kl: float | None = None
-    """Of a build, on held-out text."""
+    """Of a build, from the first row, on held-out text or else on the bundled passages."""
     kl_error: float | None = None
     graph_kl: float | None = None
-    """As the pass itself found it: of the float graph, on about 1,024 calibration tokens."""
+    """Of the float graph: as a pass found it on about 1,024 calibration tokens, or in place of `kl` under `arch`."""
     added_kl: float | None = None
     """As the pass itself found it: between the compiled models before and after it."""
     tokens_per_second: float | None = None
@@ -114,3 +114,6 @@ class Report(BaseModel, frozen=True):
     layers: list[SublayerState]
     measured: Timing | None = None
     search: Findings | None = None
+
+    def with_last_row(self, **figures: float) -> Self:
+        return self.model_copy(update={"rows": [*self.rows[:-1], self.rows[-1].model_copy(update=figures)]})

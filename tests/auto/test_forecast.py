@@ -11,7 +11,8 @@ from infopt.auto.candidates import combine
 from infopt.auto.probe import DENSITY, Kind, Shape, probe
 from infopt.auto.roofline import Roofline
 from infopt.capture import capture
-from infopt.capture.hollow import hollow_program
+from infopt.capture.checkpoint import Checkpoint
+from infopt.capture.hollow import first_layers, hollow_program
 from infopt.compiler import Job
 from infopt.errors import UsageError
 from infopt.ir import verify
@@ -21,11 +22,14 @@ from tests.tiny import DATA, FAMILIES, tiny_model
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_config_gives_the_outline_of_its_model(family):
+def test_a_config_gives_the_outline_of_its_model(family, tmp_path):
     model = tiny_model(family)
     hollow, real = Outline.of(hollow_program(model.config, None, False)), Outline.of(capture(model))
     assert (hollow.weights, hollow.cache_values) == (real.weights, real.cache_values)
     assert hollow.size == pytest.approx(sum(weight.nbytes for weight in model.parameters()), rel=0.02)
+    model.config.dtype = model.dtype
+    program, depth = first_layers(Checkpoint(str(tmp_path), None, model.config, False), None)
+    assert depth == 2 and Outline.of(program).deepened(depth).weights == real.weights
 
 
 @pytest.mark.parametrize(
@@ -48,9 +52,9 @@ def test_a_dry_run_refuses_what_a_compile_would(source_folder):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_probe_runs_every_kind(llama, backend):
+def test_the_probe_runs_every_kind(llama, backend, tmp_path):
     job, kinds = Job(source=llama, backend=backend), [Kind(Format(16)), Kind(Format(5, 64)), Kind(Format(4, 32), True)]
-    start = job._starting_point()
+    start = job._starting_point(tmp_path)
     verify(probe(shape := Shape.of(start.program), kinds))
     assert {kind for kind, _ in Roofline.fit(shape, kinds, job._context(start).compile).per_weight} == set(kinds)
 

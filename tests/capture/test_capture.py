@@ -1,8 +1,12 @@
 import copy
 import json
+from functools import partial
 
 import pytest
 import torch
+from transformers import AutoConfig
+from transformers.masking_utils import create_causal_mask
+from transformers.models.llama import modeling_llama
 
 import infopt
 from infopt.capture import capture
@@ -18,6 +22,8 @@ from tests.tiny import assert_close, random_ids, source_logits, tiny_model
         ("bloom", {}, "ALiBi"),
         ("cohere", {}, r"aten\.sub.* in model\.layers\.0\.input_layernorm"),
         ("mamba", {}, "conv1d"),
+        ("llama", {"is_causal": False}, "bidirectional"),
+        ("bert", {}, "an encoder"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
     ],
 )
@@ -32,9 +38,51 @@ def test_an_encoder_decoder_is_refused_from_its_config_alone(tmp_path):
         infopt.optimize(tmp_path)
 
 
-def test_the_self_check_catches_attention_that_the_trace_cannot_see(monkeypatch):
-    from transformers.models.llama import modeling_llama
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("bert", {}, "an encoder"),
+        ("xlm-roberta", {}, "an encoder"),
+        ("distilbert", {}, "an encoder"),
+        ("vit", {}, "not a causal language model"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "no head that predicts tokens"),
+        ("bloom", {}, "ALiBi"),
+        ("cohere", {}, r"aten\.sub.* in model\.layers\.0\.input_layernorm"),
+    ],
+)
+def test_full_sized_models_are_refused_without_their_weights(family, settings, cause, tmp_path):
+    AutoConfig.for_model(family, **settings).save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedModelError, match=cause):
+        infopt.optimize(tmp_path)
 
+
+def masked_llama(monkeypatch, **overlay):
+    monkeypatch.setattr(modeling_llama, "create_causal_mask", partial(create_causal_mask, **overlay))
+    return tiny_model(num_hidden_layers=1, max_position_embeddings=32_768)
+
+
+def test_a_window_that_only_the_mask_function_has_is_reproduced(monkeypatch):
+    source, ids = masked_llama(monkeypatch, and_mask_function=lambda b, h, q, k: q - k < 20), random_ids(60)
+    assert_close(capture(source).run(torch.tensor(ids))[1], source_logits(source, ids))
+
+
+@pytest.mark.parametrize(
+    "overlay",
+    [
+        {"and_mask_function": lambda b, h, q, k: q // 64 == k // 64},
+        {"and_mask_function": lambda b, h, q, k: (q - k < 9000) | (k < 4)},
+        {"and_mask_function": lambda b, h, q, k: (q - k < 50) | ((q - k) % 2 == 0)},
+        {"and_mask_function": lambda b, h, q, k: k != 12_345},
+        {"or_mask_function": lambda b, h, q, k: (q == 20_000) & (k > q)},
+    ],
+    ids=["chunks", "sinks", "dilated", "a hidden token", "a token that looks ahead"],
+)
+def test_other_masks_are_refused_wherever_in_the_context_they_differ(monkeypatch, overlay):
+    with pytest.raises(UnsupportedModelError, match=r"mask is not causal.*: token \d+ (sees|does not see) token"):
+        capture(masked_llama(monkeypatch, **overlay))
+
+
+def test_the_self_check_catches_attention_that_the_trace_cannot_see(monkeypatch):
     plain = modeling_llama.eager_attention_forward
     monkeypatch.setattr(
         modeling_llama, "eager_attention_forward", lambda m, q, *rest, **kw: plain(m, 1.1 * q, *rest, **kw)

@@ -57,6 +57,14 @@ def test_a_revision_that_cannot_apply_is_refused(hub, llama, source_folder):
             infopt.optimize(source, revision="v9")
 
 
+@pytest.mark.hub
+def test_the_real_hub_gives_a_commit_and_the_size_of_a_download_that_is_not_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    checkpoint = find_source("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert len(checkpoint.commit) == 40 and checkpoint.download().size == pytest.approx(2 * 134.5e6, rel=0.01)
+    assert not [*tmp_path.rglob("*.safetensors")]
+
+
 def test_a_hub_id_keeps_its_slash_on_windows():
     assert str(PureWindowsPath(NAME)) != NAME == folder_or_hub_id(PureWindowsPath(NAME)) == folder_or_hub_id(NAME)
 

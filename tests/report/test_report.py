@@ -91,7 +91,7 @@ def test_a_plain_compile_reports_only_what_it_knows(source_folder, tmp_path, mon
     infopt.optimize(source_folder, "prune-mlp:ratio=0.3,quantize", backend="ort", calibration=DATA).save(tmp_path)
     source, pruned, quantized = read(tmp_path).rows
     assert source.size > pruned.size > quantized.size and pruned.graph_kl > 0
-    assert pruned.kl is quantized.kl is quantized.tokens_per_second is None
+    assert pruned.kl is quantized.tokens_per_second is None and quantized.kl > 0
     (tmp_path / "report.html").unlink()
     infopt.load(tmp_path).save(tmp_path.with_name("copy"))
 
