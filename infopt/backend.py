@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from numpy.typing import NDArray
 
 from infopt import cuda, plugins
+from infopt.cpus import host_architecture
 from infopt.errors import UsageError, unknown
 from infopt.progress import Progress
 from infopt.runtime.executor import Executor
@@ -35,6 +36,11 @@ class Backend(ABC):
         """Also the name of its build's folder."""
         return self.name if self.device == "cpu" else f"{self.name}-{self.device}"
 
+    @property
+    def architecture(self) -> str:
+        """Of the CPUs that its builds run on."""
+        return host_architecture()
+
     def cache_bits(self, asked: int) -> int:
         """Of a cached value, where the program allows so few."""
         return asked
@@ -46,6 +52,14 @@ class Backend(ABC):
     def for_cpus(self, names: Sequence[str]) -> list["Backend"]:
         """Its counterparts for these CPU targets, such as "x86-64-v3", none of which need be this machine."""
         raise UsageError("Only the backend 'tvm' on the CPU builds for CPU targets. The others' builds fit any CPU.")
+
+    def common_cpus(self) -> list[str]:
+        """The targets that serve this machine and most others of its architecture."""
+        return []
+
+    def copy_runtime(self, bundle: Path) -> None:
+        """Add the libraries that `open` needs to a bundle, which has infopt's package at its top."""
+        raise UsageError(f"The backend '{self.name}' cannot be bundled.")
 
     def substitutes(self) -> list["Backend"]:
         """Those of `for_cpus` whose builds run on this machine, the fastest first."""

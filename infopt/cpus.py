@@ -1,8 +1,9 @@
-"""How many threads this process has CPUs for."""
+"""The CPUs that this process has, and how many threads to run on them."""
 
 import logging
 import math
 import os
+import platform
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,12 @@ from infopt.errors import UsageError
 _log = logging.getLogger("infopt")
 
 _TOPOLOGY = Path("/sys/devices/system/cpu")
+
+
+def host_architecture() -> str:
+    """As Linux names it."""
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
 def usable_cpus() -> int:

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from filelock import Timeout
-
 from infopt.artifact.manifest import MANIFEST, Manifest
 from infopt.artifact.staging import lock_for, staged
 from infopt.cache import cache_folder, content_key
@@ -84,6 +82,8 @@ class ModelSpec:
             raise ArtifactError(f"{missing}, and {fault}.{hint}")
 
     def _compile_once(self, source: str, entry: Path, stamp: str, progress: Progress) -> None:
+        from filelock import Timeout
+
         lock = lock_for(entry)
         try:
             held = lock.acquire(timeout=0)

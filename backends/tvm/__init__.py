@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from infopt.backend import Backend, Sample
+from infopt.cpus import host_architecture
 from infopt.progress import Progress
 from infopt.runtime.executor import Executor
 from infopt.runtime.signature import Signature
@@ -39,9 +40,13 @@ class TvmBackend(Backend):
     def label(self) -> str:
         return f"{self.name}-{self.target.name}" if self.target else self.name
 
+    @property
+    def architecture(self) -> str:
+        return self.target.architecture if self.target else host_architecture()
+
     def fingerprint(self) -> dict[str, str]:
         cpu = self.target.name if self.target else targets.host_identity()
-        system = sys.platform if self._architecture == targets.host_architecture() else "linux"
+        system = sys.platform if self.architecture == host_architecture() else "linux"
         return {"TVM version": libraries.tvm_version(), "CPU": cpu, "system": system}
 
     def on_cuda(self, arch: str) -> Backend:
@@ -51,6 +56,14 @@ class TvmBackend(Backend):
 
     def for_cpus(self, names: Sequence[str]) -> list[Backend]:
         return [TvmBackend(target) for target in targets.named(list(names))]
+
+    def common_cpus(self) -> list[str]:
+        return [target.name for target in targets.common()]
+
+    def copy_runtime(self, bundle: Path) -> None:
+        from .bundling import copy_runtime
+
+        copy_runtime(bundle, self.architecture, self.device)
 
     def substitutes(self) -> list[Backend]:
         return [TvmBackend(target) for target in targets.fitting()]
@@ -80,7 +93,7 @@ class TvmBackend(Backend):
             _log.warning("This CPU has neither AVX2 nor Arm's dot product, so it gets the slow portable kernels.")
         with progress.working(f"Building kernels for {self.target.name}" if self.target else "Building kernels"):
             module, plan = lower(program, isa)
-            save(compile_module(module, cpu), folder, self._architecture)
+            save(compile_module(module, cpu), folder, self.architecture)
             plan = plan.model_copy(update={"kernels": f"{isa.name}, built for {(self.target or cpu).name}"})
             (folder / PLAN).write_text(plan.model_dump_json(), encoding="utf-8")
 
@@ -92,7 +105,3 @@ class TvmBackend(Backend):
 
     def open(self, folder: Path, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int) -> Executor:
         return TvmExecutor(executable.load(folder), Plan.read(folder), signature, tensors, threads)
-
-    @property
-    def _architecture(self) -> str:
-        return self.target.architecture if self.target else targets.host_architecture()

@@ -11,8 +11,10 @@ import tvm
 from tvm import relax, tirx
 from tvm.tirx import compilation_pipeline
 
+from infopt.cpus import host_architecture
+
 from .kernels.threads import pool_functions
-from .targets import Target, host_architecture, host_features
+from .targets import Target, host_features
 
 _PIPELINE = "infopt"
 

@@ -30,8 +30,12 @@ def package_folder(package: str) -> Path:
     return Path(spec.origin).parent
 
 
+def installed_path(name: str) -> Path:
+    return package_folder(PACKAGES[name]) / "lib" / _FILE_NAME.format(name)
+
+
 @cache
 def load(name: str) -> ctypes.CDLL:
     """A later `import tvm` finds it loaded, and shares it."""
-    folder = BUNDLED if BUNDLED.is_dir() else package_folder(PACKAGES[name]) / "lib"
-    return ctypes.CDLL(str(folder / _FILE_NAME.format(name)), ctypes.RTLD_GLOBAL)
+    path = BUNDLED / _FILE_NAME.format(name) if BUNDLED.is_dir() else installed_path(name)
+    return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)

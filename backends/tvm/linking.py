@@ -7,10 +7,10 @@ from typing import Any
 
 import tvm
 
+from infopt.cpus import host_architecture
 from infopt.errors import DeviceError, InfoptError, first_line
 
 from .executable import BYTECODE, KERNELS, LIBRARY
-from .targets import host_architecture
 
 _log = logging.getLogger("infopt")
 

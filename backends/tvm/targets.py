@@ -9,7 +9,8 @@ from pathlib import Path
 from numpy._core._multiarray_umath import __cpu_features__
 
 from infopt.cache import content_key
-from infopt.errors import UsageError, unknown
+from infopt.cpus import host_architecture
+from infopt.errors import unknown
 
 X86, ARM = "x86_64", "aarch64"
 
@@ -50,6 +51,7 @@ TARGETS = {
     )
 }
 """The fastest first."""
+_USUAL = ["x86-64-v3", "x86-64-v4-vnni", "armv8-dotprod"]
 
 
 def named(names: list[str]) -> list[Target]:
@@ -64,18 +66,10 @@ def fitting() -> list[Target]:
     return [target for target in TARGETS.values() if not target.missing()]
 
 
-def one_architecture(targets: list[Target]) -> str:
-    if len(architectures := {target.architecture for target in targets}) > 1:
-        raise UsageError(
-            f"A bundle is for one architecture, and these CPU targets are for {' and '.join(sorted(architectures))}. "
-            "Make a bundle for each."
-        )
-    return architectures.pop() if architectures else host_architecture()
-
-
-def host_architecture() -> str:
-    machine = platform.machine().lower()
-    return {"amd64": X86, "arm64": ARM}.get(machine, machine)
+def common() -> list[Target]:
+    """This machine's best, and the usual ones of its architecture."""
+    usual = [target for target in named(_USUAL) if target.architecture == host_architecture()]
+    return [*fitting()[:1], *usual]
 
 
 @cache

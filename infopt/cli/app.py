@@ -1,25 +1,29 @@
 """The commands, gathered into one program."""
 
+import importlib
 import logging
+import sys
+from collections.abc import Iterable
 
 import typer
 
-from infopt.cli import chat, compiling, exporting, measuring, running, serving
 from infopt.cli.display import NoticeHandler
 from infopt.version import VERSION
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("compile")(compiling.compile_model)
-app.command("run")(running.run)
-app.command("chat")(chat.chat)
-app.command("serve")(serving.serve)
-app.command("batch")(serving.batch)
-app.command("bench")(measuring.bench)
-app.command("eval")(measuring.evaluate)
-app.command("export")(exporting.export)
-app.command("inspect")(compiling.inspect)
-app.command("passes")(compiling.passes)
-app.command("cache")(compiling.cache)
+_COMMANDS = {
+    "compile": "compiling:compile_model",
+    "run": "running:run",
+    "chat": "chat:chat",
+    "serve": "serving:serve",
+    "batch": "serving:batch",
+    "bench": "measuring:bench",
+    "eval": "measuring:evaluate",
+    "export": "exporting:export",
+    "bundle": "bundling:bundle",
+    "inspect": "compiling:inspect",
+    "passes": "compiling:passes",
+    "cache": "compiling:cache",
+}
 
 
 def _print_version(asked: bool) -> None:
@@ -28,13 +32,22 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
-def _(
+def _program(
     version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
 ) -> None:
     """Compile Hugging Face language models into faster ones, and run them."""
 
 
+def make_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_program)
+    for name in names:
+        module, _, function = _COMMANDS[name].partition(":")
+        app.command(name)(getattr(importlib.import_module(f"infopt.cli.{module}"), function))
+    return app
+
+
 def run() -> None:
+    """Only the command that was asked for is imported, for a quick start."""
     logging.getLogger("infopt").addHandler(NoticeHandler())
-    app(prog_name="infopt")
+    make_app(_COMMANDS.keys() & sys.argv[1:2] or _COMMANDS)(prog_name="infopt")

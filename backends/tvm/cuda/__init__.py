@@ -19,7 +19,7 @@ from infopt.progress import Progress
 from infopt.runtime.executor import Executor
 from infopt.runtime.signature import Signature
 
-from .. import libraries, targets
+from .. import libraries
 from ..plan import PLAN
 from .executor import CudaExecutor
 from .gpu import Gpu
@@ -45,7 +45,7 @@ class TvmCudaBackend(Backend):
         return max(asked, 16)
 
     def fingerprint(self) -> dict[str, str]:
-        host = f"{targets.host_architecture()} {sys.platform}"
+        host = f"{self.architecture} {sys.platform}"
         return {"TVM version": libraries.tvm_version(), "GPU": self.gpu.arch, "CPU": host}
 
     def require_build_tools(self) -> None:
@@ -70,6 +70,11 @@ class TvmCudaBackend(Backend):
             write_tensors(folder / _WEIGHTS, weights.tensors)
             self.gpu.save(module, folder)
             (folder / PLAN).write_text(plan.model_dump_json(), encoding="utf-8")
+
+    def copy_runtime(self, bundle: Path) -> None:
+        from ..bundling import copy_runtime
+
+        copy_runtime(bundle, self.architecture, self.device)
 
     def kernels(self, folder: Path) -> str:
         return f"CUDA, built for {self.gpu.arch}"

@@ -8,11 +8,12 @@ import tvm
 import tvm_ffi
 from infopt.backends.ort import cuda as ort_cuda
 from infopt.backends.tvm import cuda as tvm_cuda
-from infopt.backends.tvm import executable, ffi, linking, targets
+from infopt.backends.tvm import executable, ffi, linking
 from infopt.backends.tvm.cuda import codegen, gpu, schedules
 from tvm import tirx
 
 import infopt.cuda
+from infopt.cpus import host_architecture
 from tests.conftest import BACKENDS
 
 CUDA_ENGINES = [
@@ -30,7 +31,7 @@ class Unscheduled(gpu.Gpu):
 
     def save(self, module, folder):
         built = codegen.build(module, tvm.target.Target({"kind": "llvm", "opt-level": 1}))
-        linking.save(built, folder, targets.host_architecture())
+        linking.save(built, folder, host_architecture())
 
     def load(self, folder):
         return executable.load(folder)

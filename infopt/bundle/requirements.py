@@ -1,0 +1,24 @@
+"""The packages that a bundle needs: those that running and serving import."""
+
+import re
+from importlib import metadata
+
+TO_RUN = (
+    *("charset-normalizer", "filelock", "jinja2", "numpy", "platformdirs", "prompt-toolkit", "psutil", "pydantic"),
+    *("pyyaml", "rich", "safetensors", "tokenizers", "typer"),
+)
+_TO_SERVE = ("fastapi", "prometheus-client", "uvicorn")
+_CUDA_RUNTIME = "nvidia-cuda-runtime>=13,<14"
+
+
+def requirements(device: str) -> list[str]:
+    return [*map(pinned, sorted(TO_RUN + _TO_SERVE)), *([_CUDA_RUNTIME] if device == "cuda" else [])]
+
+
+def pinned(name: str) -> str:
+    """To the version that is installed, or else to the range that infopt accepts."""
+    try:
+        return f"{name}=={metadata.version(name)}"
+    except metadata.PackageNotFoundError:
+        declared = (line.partition(";")[0].strip() for line in metadata.requires("infopt") or ())
+        return next(line for line in declared if re.match(rf"{name}[<>=]", line))
