@@ -11,7 +11,7 @@ import huggingface_hub.constants
 import pytest
 
 import infopt
-from infopt.cli.app import app
+from infopt.cli.app import make_app
 from infopt.compiler import Job
 from infopt.errors import InfoptError
 from infopt.model_cache import ModelSpec
@@ -55,7 +55,7 @@ def test_a_hub_id_is_compiled_once_and_then_needs_no_compiler(source_folder, lla
     (repository / "refs" / "v2").write_text(COMMIT)
     words = ["run", "someone/tiny", "Hi", "--raw", "--passes", "none", "--revision", "v2", "--backend", "ort"]
     words += ["--max-new-tokens", "4", "--json"]
-    app(words, standalone_mode=False)
+    make_app()(words, standalone_mode=False)
     first = capsys.readouterr()
     prompt = infopt.load(find("someone/tiny", passes="none", revision="v2", backend="ort"))._encode("Hi")
     assert "Compiling someone/tiny" in first.err
@@ -124,9 +124,9 @@ def test_what_a_killed_compilation_left_is_removed(source, jobs, models):
 
 def test_the_cache_command_shows_and_clears_models(source, jobs, models, capsys):
     find(source)
-    app(["cache", "--json"], standalone_mode=False)
+    make_app()(["cache", "--json"], standalone_mode=False)
     assert json.loads(capsys.readouterr().out)["bytes"]["models"] > 0
-    app(["cache", "--clear"], standalone_mode=False)
+    make_app()(["cache", "--clear"], standalone_mode=False)
     assert "Models" in capsys.readouterr().out and not models.exists()
 
 

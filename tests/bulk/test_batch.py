@@ -9,7 +9,7 @@ import pytest
 
 from infopt.artifact.staging import lock_for
 from infopt.bulk import rows as rows_module
-from infopt.cli.app import app
+from infopt.cli.app import make_app
 from infopt.errors import UsageError
 from tests.serve.servers import command, wait_until
 
@@ -25,7 +25,7 @@ def job(artifact, tmp_path, capsys):
         data = rows if isinstance(rows, bytes) else "".join(json.dumps(row) + "\n" for row in rows).encode()
         (tmp_path / "in.jsonl").write_bytes(data)
         words = ["batch", folder, tmp_path / "in.jsonl", "-o", output, *limit, "--json", *flags]
-        app(list(map(str, words)), standalone_mode=False)
+        make_app()(list(map(str, words)), standalone_mode=False)
         run.summary = json.loads(capsys.readouterr().out)
         return [json.loads(line) for line in output.read_text("utf-8").splitlines()]
 

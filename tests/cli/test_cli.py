@@ -11,7 +11,7 @@ import pytest
 import infopt
 from infopt import bench
 from infopt.cache import Cache
-from infopt.cli.app import app
+from infopt.cli.app import make_app
 from infopt.errors import UsageError
 from tests.backends.cuda.rehearsal import rehearsal
 from tests.tiny import source_greedy
@@ -26,7 +26,7 @@ def cli(capsys, monkeypatch):
     def run(*words, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
         capsys.readouterr()
-        app([str(word) for word in words], standalone_mode=False)
+        make_app()([str(word) for word in words], standalone_mode=False)
         return capsys.readouterr()
 
     return run
