@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
 GPU_VENV ?= .venv-gpu
+ARCH ?= sm_90
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint gpu-check gpu-pack
 
 demo: $(INSTALLED)
 	$(BIN)/infopt compile HuggingFaceTB/SmolLM2-135M-Instruct -o demo --force
@@ -22,6 +23,11 @@ lint: $(INSTALLED)
 gpu-check: $(GPU_VENV)/.installed
 	$(GPU_VENV)/bin/python -m pytest -m gpu tests/backends
 	$(GPU_VENV)/bin/python benchmarks/gpu.py
+
+# For a GPU machine that has only Python and torch. Copy the folder there, and run `python3 gpu-pack/check`.
+gpu-pack: $(INSTALLED)
+	rm -rf gpu-pack
+	$(BIN)/python -m benchmarks.gpu_check.pack gpu-pack --arch $(ARCH)
 
 # Its own environment, since the CPU and GPU builds of ONNX Runtime overwrite each other.
 $(GPU_VENV)/.installed: pyproject.toml constraints.txt

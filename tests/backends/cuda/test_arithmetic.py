@@ -9,18 +9,9 @@ import infopt
 from infopt.artifact.programs import read_program
 from infopt.errors import NumericalError, UnsupportedModelError
 from infopt.runtime.executor import Span
+from tests.backends.cuda.cases import CASES, MIXED, save_case
 from tests.backends.cuda.rehearsal import CUDA_ENGINES, Serialized, load, rehearsal
-from tests.tiny import DATA, SLIDING, random_ids, relative_error, source_logits, tiny_model
-
-ODD = {"hidden_size": 200, "intermediate_size": 77, "num_key_value_heads": 1, "vocab_size": 301}
-CASES = {
-    "odd sizes": ("llama", ODD, "quantize:bits=3:method=rtn:table_bits=5"),
-    "softcaps": ("gemma2", {}, "quantize:bits=4:group_size=64"),
-    "head norms": ("qwen3", {}, "quantize:bits=8"),
-    "part rotary": ("phi", {}, "none"),
-    "learned positions": ("opt", {"do_layer_norm_before": False}, "sparsify:ratio=0"),
-    "sparse": ("gpt_neox", ODD | {"num_attention_heads": 5}, "sparsify:allocate=false,quantize:bits=6:method=rtn"),
-}
+from tests.tiny import random_ids, relative_error, source_logits, tiny_model
 
 
 def stepped_logits(model, ids, graph="main"):
@@ -42,14 +33,9 @@ def assert_matches_its_program(model, folder):
             assert relative_error(found[rows], expected[rows]) < 0.01 + relative_error(dense[rows], expected[rows]) / 2
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=[name for name in CASES if name != MIXED])
 def folder(request, tmp_path_factory):
-    family, sizes, passes = CASES[request.param]
-    small = {"num_hidden_layers": 2, "initializer_range": 0.08, "init_std": 0.08}
-    source = tiny_model(family, **sizes, **small, **{"layer_types": SLIDING[:2]} if family == "gemma2" else {})
-    model = infopt.optimize(source.bfloat16(), passes, backend="ort", calibration=DATA[:4])
-    model.save(folder := tmp_path_factory.mktemp("arithmetic"))
-    return folder
+    return save_case(request.param, tmp_path_factory.mktemp("arithmetic"))
 
 
 @pytest.mark.parametrize("engine", CUDA_ENGINES)
