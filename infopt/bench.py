@@ -27,6 +27,7 @@ class Speed:
 
     backend: str
     device: str
+    kernels: str
     threads: int
     prompt_tokens: int
     prompt_tokens_per_second: float
@@ -56,6 +57,7 @@ def bench(model: Model, prompt_tokens: int, new_tokens: int, rounds: int, progre
     return Speed(
         backend=model.backend,
         device=model.device,
+        kernels=model._backend.kernels(model._build),
         threads=model.threads,
         prompt_tokens=len(prompt),
         prompt_tokens_per_second=statistics.median(prefills),

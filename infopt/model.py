@@ -47,7 +47,7 @@ class Model:
         cache_memory: int | None = None,
     ) -> None:
         self.backend, self.device, self.threads = backend.name, backend.device, threads
-        self._artifact, self._executor, self._build, self._label = artifact, executor, build, backend.label
+        self._artifact, self._executor, self._build, self._backend = artifact, executor, build, backend
         self._speculator = Speculator(executor, drafters)
         self._scheduler = Scheduler(executor, self._speculator, cache_memory)
         self._lock = Lock(in_child=self._scheduler.drop_requests, survives_fork=self.device == "cpu")
@@ -122,7 +122,7 @@ class Model:
 
     def save(self, path: PathLike, force: bool = False) -> None:
         """Write the artifact to a folder. `force` replaces an artifact that is there, but never anything else."""
-        self._artifact.copy_to(path, force, self._build, self._label)
+        self._artifact.copy_to(path, force, self._build, self._backend.label)
 
     def _request(self, prompt: Prompt, **given: Any) -> Request:
         return self._requests(prompt, 1, given)[0]

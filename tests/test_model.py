@@ -1,6 +1,8 @@
 """Generation through the public interface."""
 
 import itertools
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -195,3 +197,15 @@ def test_the_last_logits_are_those_of_all(model):
     np.testing.assert_array_equal(model.logits(ids, last=7), model.logits(ids)[-7:])
     with pytest.raises(UsageError, match="1 to 40"):
         model.logits(ids, last=41)
+
+
+def test_loading_imports_no_compiler_and_compiling_still_works_afterwards(artifact, source_folder):
+    script = f"""
+import sys, infopt
+before = (model := infopt.load({str(artifact)!r})).generate("Hello", 4).token_ids
+assert not {{"torch", "transformers", "tvm", "tvm_ffi"}} & sys.modules.keys()
+assert sys.platform != "linux" or "libtvm_compiler" not in open("/proc/self/maps").read()
+compiled = infopt.optimize({str(source_folder)!r}, "none")
+assert compiled.generate("Hello", 4).token_ids == model.generate("Hello", 4).token_ids == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -89,7 +89,7 @@ class Function(Object):
     def __call__(self, *arguments: Any) -> Any:
         """Other Python threads run meanwhile."""
         alive = [x.encode(errors="surrogateescape") if isinstance(x, str) else x for x in arguments]
-        packed, result = (_Any * len(alive))(*map(_pack, alive)), _Any()
+        packed, result = (_Any * len(alive))(*(_Any(*_pack(x)) for x in alive)), _Any()
         _check(_api().TVMFFIFunctionCall(self._handle, packed, len(alive), byref(result)))
         if result.type >= _Type.FIRST_OBJECT:
             return _CLASSES.get(result.type, Object)(result.value)

@@ -86,7 +86,7 @@ class Recorder:
     def submit(self, prompt: list[int], new_tokens: int, temperature: float, top_k: int, seed: int) -> Recording:
         """`top_k` is from `RIVALS` to `MAX_TOP_K`. Of a long prompt, the end is kept."""
         given: dict[str, Any] = {"max_new_tokens": new_tokens, "temperature": temperature, "top_k": top_k, "seed": seed}
-        given["eos_token_id"] = self._manifest.generation.get("eos_token_id", ())
+        given["eos_token_id"] = self._model._defaults.get("eos_token_id", ())
         options, context = GenerationOptions(**given, speculate=False), self._model.max_context
         recording = Recording(prompt[-max(context - new_tokens, context // 2) :], options, context)
         self.running.append(recording)

@@ -9,10 +9,14 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from typer import Argument, Option
 
+from infopt.artifact.builds import existing_build
+from infopt.artifact.checksums import CHECKED
 from infopt.artifact.folder import RECIPE, REPORT_DATA, REPORT_PAGE, Artifact
+from infopt.backend import choose_backend
 from infopt.cache import MAX_CACHE_BYTES, cache_folder
 from infopt.cli.display import Bars, Device, JsonFlag, Threads, print_fields, print_json
 from infopt.cli.reporting import print_forecasts, print_report
+from infopt.errors import InfoptError
 from infopt.pipeline.auto import Auto
 from infopt.pipeline.base import Stage
 from infopt.pipeline.recipe import DEFAULT_PASSES, Step, installed_passes, resolved_spec, spell
@@ -118,7 +122,7 @@ def cache(
     """Say what infopt has cached. All of it can be made again."""
     folders = {name: cache_folder() / name for name in ("results", "builds", "models")}
     if clear:
-        for folder in filter(Path.is_dir, folders.values()):
+        for folder in filter(Path.is_dir, [*folders.values(), cache_folder() / CHECKED]):
             shutil.rmtree(folder)
     sizes = {name: sum(x.stat().st_size for x in folder.rglob("*") if x.is_file()) for name, folder in folders.items()}
     if as_json:
@@ -140,13 +144,24 @@ def _summary(artifact: Artifact) -> list[tuple[str, str]]:
         ("Weights", formats or mebibytes(sum(report.bytes_by_format.values()))),
         ("Context", f"{manifest.signature.max_context:,} tokens"),
         ("Backend", f"{manifest.backend} (built: {', '.join(artifact.build_labels) or 'nothing'})"),
+        ("Kernels", _kernels(artifact)),
     ]
+
+
+def _kernels(artifact: Artifact) -> str:
+    """Those that loading it on this machine's CPU would run."""
+    try:
+        build = existing_build(artifact, choose_backend(artifact.manifest.backend, "cpu"))
+    except InfoptError as error:
+        return f"none. {error}"
+    return build.backend.kernels(build.folder) if build else "none yet: no build fits this CPU and this infopt"
 
 
 def _as_json(artifact: Artifact) -> dict[str, Any]:
     return {
         "folder": str(artifact.folder),
         "builds": artifact.build_labels,
+        "kernels": _kernels(artifact),
         **artifact.manifest.model_dump(mode="json"),
     }
 

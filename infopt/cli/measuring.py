@@ -12,6 +12,7 @@ from infopt.cli.display import (
     Bars,
     Device,
     Draft,
+    Encoding,
     Folder,
     JsonFlag,
     Rebuild,
@@ -38,6 +39,7 @@ def bench(
         Path | None, Option(metavar="FILE", help="Instead, answer these prompts with and without speculation.")
     ] = None,
     temperature: Annotated[float, Option(help="For --prompts. 0 is greedy.")] = 0,
+    encoding: Encoding = None,
     draft: Draft = None,
     threads: Threads = None,
     backend: Backend = "auto",
@@ -48,7 +50,7 @@ def bench(
     """Time prompts, decoding and steps of a few tokens, beside this machine's memory bandwidth."""
     if not prompts and (draft or temperature):
         raise UsageError("--draft and --temperature need --prompts, since speculation depends on the text.")
-    questions = read_prompts(prompts) if prompts else None
+    questions = read_prompts(prompts, encoding) if prompts else None
     model = load(folder, threads=threads, backend=backend, device=device, rebuild=rebuild, draft=draft)
     if questions:
         speed_up = SpeedUp.of(compare(model, questions, new_tokens, temperature, Bars()))
@@ -75,6 +77,7 @@ def _print_speed(speed: benchmark.Speed) -> None:
     print_fields(
         [
             ("Backend", f"{speed.backend}, {speed.threads} threads" if most else f"{speed.backend} on {speed.device}"),
+            ("Kernels", speed.kernels),
             ("Prompt", f"{speed.prompt_tokens_per_second:,.0f} tokens/s over {speed.prompt_tokens} tokens"),
             ("Decode", f"{speed.decode_tokens_per_second:,.1f} tokens/s"),
             ("Bandwidth", f"{used:.1f} GB/s of weights{share}"),
@@ -89,6 +92,7 @@ def evaluate(
     reference: Annotated[str | None, Option(help="The model to compare with. [default: the artifact's source]")] = None,
     windows: Annotated[int, Option(help="The most windows of 512 tokens to score.")] = 16,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the reference's own code.")] = False,
+    encoding: Encoding = None,
     threads: Threads = None,
     backend: Backend = "auto",
     device: Device = "cpu",
@@ -96,7 +100,7 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure how far an artifact's predictions are from its source model's."""
-    content = read_text(text, "text", MAX_TEXT_BYTES)
+    content = read_text(text, "text", MAX_TEXT_BYTES, encoding)
     model = load(folder, threads=threads, backend=backend, device=device, rebuild=rebuild)
     quality = infopt.evaluate(
         model, content, reference=reference, windows=windows, trust_remote_code=trust_remote_code, progress=Bars()

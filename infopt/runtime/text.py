@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import tokenizers
 
-from infopt.errors import ContextError, UsageError
+from infopt.errors import ArtifactError, ContextError, UsageError, first_line
 from infopt.runtime.control_tokens import ControlTokens
 from infopt.runtime.locks import made_once
 from infopt.runtime.messages import MOST_CHARACTERS_PER_TOKEN, Messages, checked_messages
@@ -49,7 +49,10 @@ class Tokenizer:
     def __init__(self, files: TextFiles) -> None:
         assert files.tokenizer is not None
         self._files = files
-        self._tokenizer = tokenizers.Tokenizer.from_str(files.tokenizer)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(files.tokenizer)
+        except Exception as error:  # The library raises nothing narrower.
+            raise ArtifactError(f"The model's tokenizer.json cannot be read: {first_line(error)}.") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 

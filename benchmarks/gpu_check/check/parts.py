@@ -67,7 +67,9 @@ def on_cpu(folder: Path) -> bool:
     is_right = _matches([*executors.values()][-1], _widened(program), _INT8_ERROR)
     _print_heading(f"{backend.kernels(build)}; {usable_cpus()} CPUs, {default_threads()} threads by default", program)
     print_rates(
-        executors, [(1, 32), (4, 32), *([(256, 0), (1, shape.long_context)] if is_small else [(32, 0)])], rounds=3 if is_small else 2
+        executors,
+        [(1, 32), (4, 32), *([(256, 0), (1, shape.long_context)] if is_small else [(32, 0)])],
+        rounds=3 if is_small else 2,
     )
     return is_right
 
