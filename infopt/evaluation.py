@@ -90,8 +90,8 @@ def _load_reference(source: Source, given: Any, trust_remote_code: bool) -> tupl
     """The model, and what to call it."""
     if given is None and not source.name:
         raise UsageError("This model was compiled from one in memory, so name the reference to compare it with.")
-    wanted = (source.name, source.revision) if given is None else (given, None)
-    model, loaded = load_model(found := find_source(*wanted, trust_remote_code))
+    wanted, revision = (source.name, source.revision) if given is None else (given, None)
+    model, loaded = load_model(found := find_source(wanted, revision, trust_remote_code))
     name = "a model in memory" if model is found else "@".join(filter(None, (loaded.name, loaded.revision)))
     if source.weights_digest is None:
         return model, f"{name} (the artifact is too old to say whether these weights were compiled)"

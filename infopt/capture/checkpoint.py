@@ -59,7 +59,7 @@ class Checkpoint:
             except (OSError, ValueError, HTTPError):  # Offline, say. Loading then uses the cache, or reports the fault.
                 return None
             if files:
-                size = sum(file.file_size for file in files if file.will_download)
+                size = sum(file.file_size or 0 for file in files if file.will_download)
                 return Download(Path(huggingface_hub.constants.HF_HUB_CACHE), size)
         return None
 

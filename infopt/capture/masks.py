@@ -53,10 +53,11 @@ AttentionMaskInterface.register("infopt_masks", _make_mask)
 def attention_windows(twin: Twin) -> list[int | None]:
     """For each attention in the order that they run: how many tokens a query sees, or None if it sees all before it."""
     masks: list[_Mask] = []
+    any_id = int(getattr(twin.model.config, "pad_token_id", None) == 0)  # Some models warn of padding.
     token = _collected.set(masks)
     try:
         with twin.attending_by("infopt_masks"):
-            twin(torch.zeros(1, 2, dtype=torch.long), torch.arange(2)[None])
+            twin(torch.full((1, 2), any_id), torch.arange(2)[None])
     finally:
         _collected.reset(token)
     try:
