@@ -1,4 +1,4 @@
-"""Times an artifact on an idle machine and beside busy processes, and from the start of `infopt run` to its first token.
+"""Times an artifact when idle and beside busy processes, and from the start of `infopt run` to its first token.
 
 With --baseline, another checkout's infopt takes turns with this one, on its own copy of the artifact.
 """
