@@ -1,7 +1,7 @@
 """Finds passes, backends and export formats through entry points, infopt's own and other packages' alike."""
 
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, distributions, entry_points
 from typing import Any, Literal
 
 from infopt.errors import InfoptError, first_line, unknown
@@ -18,11 +18,18 @@ def installed(kind: Kind) -> dict[str, EntryPoint]:
     return found
 
 
+@cache
+def _built_in(kind: Kind) -> dict[str, EntryPoint]:
+    """Much quicker to find than all, for which every installed package is read."""
+    own = (point for each in distributions(name="infopt") for point in each.entry_points)
+    return {point.name: point for point in own if point.group == _GROUPS[kind]}
+
+
 def load(kind: Kind, name: str) -> Any:
     """The class registered under `name`."""
-    if name not in installed(kind):
+    if (point := _built_in(kind).get(name) or installed(kind).get(name)) is None:
         raise unknown(kind, name, installed(kind))
     try:
-        return installed(kind)[name].load()
+        return point.load()
     except (ImportError, AttributeError) as error:
         raise InfoptError(f"The {kind} '{name}' is registered but cannot be imported: {first_line(error)}") from error

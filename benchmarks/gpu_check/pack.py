@@ -47,7 +47,7 @@ REHEARSED_SHAPES = [Shape("small", 4, ("cuda", "cpu"), long_context=300, **SMALL
 
 _IMPORTED = ("filelock", "numpy", "platformdirs", "pydantic", "pyyaml", "safetensors")
 """By the check, beside torch and tokenizers. The latter's own dependencies are only for downloading."""
-_MOST_BYTES = 56 * 2**20
+_MOST_BYTES = 60 * 2**20
 """So that the checkout fits beside it in 64 MiB."""
 
 

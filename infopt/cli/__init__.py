@@ -1,5 +1,6 @@
 """The command line. Results go to stdout and progress to stderr; a user's mistake exits 2 without a traceback."""
 
+import gc
 import io
 import os
 import signal
@@ -18,6 +19,9 @@ def _interrupt(number: int, _: FrameType | None) -> None:
 
 
 def main() -> None:
+    # For a quick start: imports make no garbage, and pydantic would read every installed package to look for plugins.
+    gc.set_threshold(100_000)
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # A model may say what the terminal's encoding cannot.

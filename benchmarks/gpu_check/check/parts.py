@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-import torch
 from infopt.backends.tvm import cuda, executable, ffi
 from infopt.backends.tvm.cuda.executor import CudaExecutor
 from infopt.backends.tvm.cuda.plan import Plan
@@ -50,7 +49,7 @@ def on_cuda(folder: Path) -> bool:
     tensors = {name: repacked.tensors[in_first_layer(name)].numpy() for name in plan.weights}
     executor = CudaExecutor(backend.gpu.load(build), backend.gpu.device(), plan, signature(program), tensors)
     is_right = _matches(executor, _widened(program), _FLOAT16_ERROR)
-    _print_heading(torch.cuda.get_device_name() if torch.cuda.is_available() else "No real GPU", program)
+    _print_heading(backend.kernels(build), program)
     print_rates({"CUDA": executor}, [(1, 64), (4, 64), (16, 64), (256, 0), (1, shape.long_context)], rounds=5)
     return is_right
 
