@@ -15,6 +15,7 @@ from infopt.ir import Program, ops
 from infopt.ir.outline import Change
 from infopt.model import Model
 from infopt.pipeline.base import Context, Pass, Record, Stage
+from infopt.runtime.bans import NO_BANS
 from infopt.runtime.signature import TokenBudget
 
 from .key_outliers import narrow_caches
@@ -97,7 +98,7 @@ class CompressKv(Pass):
                 "ignore_eos": True,
                 "seed": context.seed,
             }
-            written = model.generate_batch(starts, length - min(map(len, starts)), **options)
+            written = model.generate_batch(starts, length - min(map(len, starts)), **options, **NO_BANS)
         return [(start + each.token_ids)[:length] for start, each in zip(starts, written, strict=True)]
 
 

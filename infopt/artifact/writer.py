@@ -10,7 +10,7 @@ from typing import Any
 from infopt.artifact.builds import write_build
 from infopt.artifact.checksums import Checksum
 from infopt.artifact.folder import BUILDS, Artifact, write_text_files
-from infopt.artifact.manifest import MANIFEST, Manifest, PassReport, Report, Source
+from infopt.artifact.manifest import Manifest, PassReport, Report, Source
 from infopt.artifact.programs import write_program
 from infopt.artifact.staging import require_space
 from infopt.backend import Backend, Sample
@@ -53,7 +53,7 @@ def write_artifact(
             report=_report(program, contents.passes),
             files={path.name: Checksum.of(path) for path in sorted(folder.iterdir())},
         )
-        (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        manifest.write(folder)
     artifact, fused = Artifact(folder, manifest, tuple(other.label for other in backend.others)), fuse(program, dump)
     for each in (backend, *backend.others):
         (build := folder / BUILDS / each.label).mkdir(parents=True)

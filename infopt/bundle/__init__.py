@@ -13,7 +13,6 @@ from pydantic import BaseModel
 from infopt import installation
 from infopt.artifact.builds import build_saved
 from infopt.artifact.folder import BUILDS, Artifact
-from infopt.artifact.manifest import MANIFEST
 from infopt.artifact.staging import staged
 from infopt.backend import Backend, choose_backend
 from infopt.bundle.requirements import requirements
@@ -100,7 +99,7 @@ def write_model(artifact: Artifact, backends: list[Backend], folder: Path, progr
     folder.mkdir(parents=True)
     artifact.copy_program(folder)
     copy = replace(artifact, folder=folder, manifest=artifact.manifest.model_copy(update={"backend": _BACKEND}))
-    (folder / MANIFEST).write_text(copy.manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    copy.manifest.write(folder)
     build_saved(copy, {folder / BUILDS / backend.label: backend for backend in backends}, progress)
 
 

@@ -14,7 +14,7 @@ from infopt.artifact.checksums import CHECKED
 from infopt.artifact.folder import RECIPE, REPORT_DATA, REPORT_PAGE, Artifact
 from infopt.backend import choose_backend
 from infopt.cache import MAX_CACHE_BYTES, cache_folder
-from infopt.cli.display import Bars, Device, JsonFlag, Threads, print_fields, print_json
+from infopt.cli.display import Bars, Device, Encoding, JsonFlag, Threads, print_fields, print_json
 from infopt.cli.reporting import print_forecasts, print_report
 from infopt.errors import InfoptError
 from infopt.pipeline.auto import Auto
@@ -47,6 +47,7 @@ def compile_model(
     calibration: Annotated[
         str | None, Option(metavar="FILE", help="Text for the passes that learn from data, or hf:DATASET[:CONFIG].")
     ] = None,
+    encoding: Encoding = None,
     max_context: Annotated[int | None, Option(help="The most tokens in a sequence. [default: up to 32768]")] = None,
     seed: Annotated[int, Option(help="The same seed gives the same artifact, but for passes with a time budget.")] = 0,
     threads: Threads = None,
@@ -64,7 +65,7 @@ def compile_model(
     job = Job(
         source=model, passes=passes, recipe=recipe, backend=backend, device=device, arch=arch, calibration=calibration,
         max_context=max_context, seed=seed, threads=threads, dump_ir=dump_ir, trust_remote_code=trust_remote_code,
-        revision=revision, cpu=cpu or (), report=report, progress=Bars(),
+        revision=revision, encoding=encoding, cpu=cpu or (), report=report, progress=Bars(),
     )  # fmt: skip
     if dry_run:
         (print_json if as_json else print_forecasts)(job.forecast())
