@@ -1,7 +1,10 @@
 """Reads the bodies of OpenAI's completion requests, and puts errors in its shape."""
 
+import gc
 import itertools
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -93,12 +96,25 @@ def whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """JSON has no cycles, and searching a million new lists for them takes several times as long as parsing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def parse_json(text: str | bytes) -> Any:
     def refuse(constant: str) -> None:
         raise ValueError(f"{constant} is not a number")
 
     try:
-        found = json.loads(text, parse_constant=refuse)
+        with _collector_paused():
+            found = json.loads(text, parse_constant=refuse)
     except ValueError as error:
         raise ApiError(400, f"This is not valid JSON: {error}.", "invalid_json") from None
     except RecursionError:
@@ -197,7 +213,8 @@ class Body(BaseModel):
             fault = max(error.errors(), key=lambda each: len(each["loc"]))  # Of a union, the branch that got furthest.
             name = str(fault["loc"][0]) if fault["loc"] else None
             place = ".".join(str(x) for x in fault["loc"] if x not in ("str", "constrained-str") and "[" not in str(x))
-            raise ApiError(400, f"Bad '{place}': {fault['msg']}.", "invalid_value", name) from None
+            cause = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
+            raise ApiError(400, f"Bad '{place}': {cause}.", "invalid_value", name) from None
 
     def job(self, defaults: Json) -> Job:
         """`defaults` are options of `generate`."""
