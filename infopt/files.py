@@ -60,7 +60,8 @@ def _detect(data: bytes, what: str) -> str:
     matches = from_bytes(data, cp_isolation=_UNICODE + _CODE_PAGES, threshold=math.inf, preemptive_behaviour=False)
     match = min(matches, key=lambda each: each.encoding not in _UNICODE, default=None)
     if match is None or "\0" in str(match):
-        raise UsageError(f"The {what} is not text in a known encoding. Save it as UTF-8, or name one with --encoding.")
+        cause = "is not text in a known encoding" if match is None else "has NUL bytes, so it is not text"
+        raise UsageError(f"The {what} {cause}. Save it as UTF-8, or name its encoding with --encoding.")
     if match.encoding not in _UNICODE:
         _log.warning("The %s is not Unicode, and was read as %s. --encoding overrides that.", what, match.encoding)
     return str(match)

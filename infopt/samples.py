@@ -26,7 +26,7 @@ _Rows = Iterator[Row]
 _DATASET = "hf:"
 _PROMPT_FIELDS = ("turns", "prompt", "question")
 _ROLES = {"human": "user", "gpt": "assistant"}
-_PROSE = re.compile("[ \n\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_PROSE = re.compile(r"[\s\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 """A space, or a letter of a script that has none: Thai, Lao, Burmese, Khmer, Japanese or Chinese."""
 
 
@@ -181,6 +181,8 @@ def _content(row: Mapping[str, Any], place: str) -> Any:
         return conversation
     values = [item for value in row.values() for item in (value if isinstance(value, list) else [value])]
     texts = [value.strip() for value in values if isinstance(value, str)]
+    if not texts and "text" in row:  # It is null, which is how a data frame writes an empty cell.
+        return ""
     if not texts:
         raise UsageError(f"{place} has no text. Give it a field called 'text' or 'messages'.")
     # Ids and labels are single words. They are used only where there is nothing else, and a number last of all.

@@ -24,6 +24,8 @@ FILES = {
     "plain.txt": ("\n".join(TEXTS), ["\n".join(TEXTS)]),
     "text.jsonl": (lines({"id": 1, "text": text} for text in TEXTS), TEXTS),
     "other key.jsonl": (lines({"id": "a1", "body": text} for text in TEXTS), TEXTS),
+    "null.jsonl": (lines({"id": 1, "text": text} for text in [None, *TEXTS]), TEXTS),
+    "no-break spaces.csv": ("question,answer\nWhy\xa0so?,It is so.\n", ["Why\xa0so?\nIt is so."]),
     "messages.jsonl": (lines([{"messages": CHAT}]), [CHAT]),
     "sharegpt.jsonl": (lines([{"conversations": [{"from": "human", "value": "Hi there"}]}]), [CHAT[:1]]),
     "list.json": (json.dumps(TEXTS, indent=1), TEXTS),
