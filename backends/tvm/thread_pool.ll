@@ -1,13 +1,16 @@
 ; A thread pool that never waits for a thread to arrive. It is linked into every CPU build; thread_pool.py runs it.
 ;
-; A launch offers one task for each thread, and the caller takes every task that no worker has claimed. So a worker that
-; the system has set aside delays a launch only if it is in the middle of a task. A thread with nothing to do spins
-; briefly and then sleeps, which frees its core for that worker, or for other programs.
+; A launch offers each thread a task, always the one of the same number, so that its data stays in that core's cache. The
+; caller runs its own, and then every task that its worker has not claimed. So a worker that the system has set aside
+; delays a launch only if it is in the middle of a task. A thread with nothing to do spins briefly and then sleeps, which
+; frees its core for that worker, or for other programs.
 ;
 ; This is LLVM IR, so that building it needs no C compiler. Threads sleep on Python's locks, which every system has.
 
-%Group = type { ptr, i32 }              ; TVM's TVMParallelGroupEnv: a barrier, which no kernel uses, and the task count.
-%Seat = type { i64, ptr, [6 x i64] }    ; A cache line for each thread: whether it sleeps, and its lock. The caller's is first.
+; TVM's TVMParallelGroupEnv: a barrier, which no kernel uses, and the number of tasks.
+%Group = type { ptr, i32 }
+; A cache line for each thread, the caller's first: whether it sleeps, its lock, and whether a task is on offer.
+%Seat = type { i64, ptr, i32, [11 x i32] }
 
 @__TVMBackendParallelLaunch = external global ptr
 ; TVM keeps imported functions only by inlining them. The one whose address is taken is wrapped by kernels/threads.py.
@@ -23,8 +26,7 @@ declare void @llvm.trap()
 ; The current launch. A thread reads the first two only while it holds one of its tasks.
 @task = internal global ptr null, align 64
 @closure = internal global ptr null
-@unclaimed = internal global i32 0, align 64    ; Falls below 0 when threads race for the last task.
-@finished = internal global i32 0, align 64     ; Counts up from 1 - threads, and so is positive when all are done.
+@finished = internal global i32 0, align 64  ; Counts up from 1 - threads, and so is positive when all are done.
 
 ; Returns once `counter` is positive.
 define void @infopt_await(ptr %seat, ptr %counter) {
@@ -87,21 +89,32 @@ define i32 @infopt_threads() {
   ret i32 %threads
 }
 
-; Offers `count` tasks, and wakes the workers that sleep.
-define void @infopt_offer(ptr %task, ptr %closure, i32 %count) {
+define ptr @infopt_seat(i32 %number) {
+  %seats = load ptr, ptr @seats
+  %seat = getelementptr %Seat, ptr %seats, i32 %number
+  ret ptr %seat
+}
+
+define ptr @infopt_offer_at(ptr %seat) {
+  %offer = getelementptr %Seat, ptr %seat, i64 0, i32 2
+  ret ptr %offer
+}
+
+; Offers each worker its task, and wakes those that sleep.
+define void @infopt_offer(ptr %task, ptr %closure) {
 entry:
   store ptr %task, ptr @task
   store ptr %closure, ptr @closure
-  store atomic i32 %count, ptr @unclaimed seq_cst, align 4
   %threads = call i32 @infopt_threads()
-  %seats = load ptr, ptr @seats
   br label %next
 next:
-  %number = phi i32 [ 1, %entry ], [ %following, %wake ]
+  %number = phi i32 [ 1, %entry ], [ %following, %worker ]
   %is_worker = icmp slt i32 %number, %threads
-  br i1 %is_worker, label %wake, label %done
-wake:
-  %seat = getelementptr %Seat, ptr %seats, i32 %number
+  br i1 %is_worker, label %worker, label %done
+worker:
+  %seat = call ptr @infopt_seat(i32 %number)
+  %offer = call ptr @infopt_offer_at(ptr %seat)
+  store atomic i32 1, ptr %offer seq_cst, align 4
   call void @infopt_wake(ptr %seat)
   %following = add i32 %number, 1
   br label %next
@@ -109,26 +122,26 @@ done:
   ret void
 }
 
-; Runs tasks until all are claimed. Returns false if it claims a null one, which closes the pool.
-define i1 @infopt_run_unclaimed() {
+; Of a worker and the caller, only one gets the task.
+define i1 @infopt_claim_task(i32 %number) {
 entry:
-  br label %glance
-glance:
-  %seen = load atomic i32, ptr @unclaimed monotonic, align 4
-  %may_have_one = icmp sgt i32 %seen, 0
-  br i1 %may_have_one, label %claim, label %done
+  %seat = call ptr @infopt_seat(i32 %number)
+  %offer = call ptr @infopt_offer_at(ptr %seat)
+  %glance = load atomic i32, ptr %offer monotonic, align 4
+  %is_gone = icmp eq i32 %glance, 0
+  br i1 %is_gone, label %gone, label %claim
 claim:
-  %left = atomicrmw sub ptr @unclaimed, i32 1 acq_rel
-  %has_one = icmp sgt i32 %left, 0
-  br i1 %has_one, label %read, label %done
-read:
+  %flag = atomicrmw xchg ptr %offer, i32 0 acquire
+  %is_ours = icmp ne i32 %flag, 0
+  ret i1 %is_ours
+gone:
+  ret i1 false
+}
+
+define void @infopt_run_task(i32 %number) {
+entry:
   %task = load ptr, ptr @task
-  %is_closing = icmp eq ptr %task, null
-  br i1 %is_closing, label %closed, label %run
-run:
   %closure = load ptr, ptr @closure
-  %threads = call i32 @infopt_threads()
-  %number = sub i32 %threads, %left
   %status = call i32 %task(i32 %number, ptr @group, ptr %closure)
   %has_failed = icmp ne i32 %status, 0
   br i1 %has_failed, label %fail, label %count
@@ -139,25 +152,37 @@ fail:
 count:
   %before = atomicrmw add ptr @finished, i32 1 seq_cst
   %was_last = icmp eq i32 %before, 0
-  br i1 %was_last, label %wake_caller, label %glance
+  br i1 %was_last, label %wake_caller, label %done
 wake_caller:
-  %caller = load ptr, ptr @seats
+  %caller = call ptr @infopt_seat(i32 0)
   call void @infopt_wake(ptr %caller)
   br label %done
 done:
-  ret i1 true
-closed:
-  ret i1 false
+  ret void
 }
 
 ; Takes the place of TVMBackendParallelLaunch.
 define i32 @infopt_launch(ptr %task, ptr %closure) {
+entry:
   %threads = call i32 @infopt_threads()
   %none_finished = sub i32 1, %threads
   store atomic i32 %none_finished, ptr @finished monotonic, align 4
-  call void @infopt_offer(ptr %task, ptr %closure, i32 %threads)
-  call i1 @infopt_run_unclaimed()
-  %caller = load ptr, ptr @seats
+  call void @infopt_offer(ptr %task, ptr %closure)
+  br label %run
+run:
+  %number = phi i32 [ 0, %entry ], [ %following, %try ]
+  call void @infopt_run_task(i32 %number)
+  br label %next
+next:
+  %last = phi i32 [ %number, %run ], [ %following, %try ]
+  %following = add i32 %last, 1
+  %is_worker = icmp slt i32 %following, %threads
+  br i1 %is_worker, label %try, label %wait
+try:
+  %is_ours = call i1 @infopt_claim_task(i32 %following)
+  br i1 %is_ours, label %run, label %next
+wait:
+  %caller = call ptr @infopt_seat(i32 0)
   call void @infopt_await(ptr %caller, ptr @finished)
   ret i32 0
 }
@@ -172,27 +197,33 @@ define i32 @infopt_pool_open(i64 %threads, i64 %seats, i64 %spins, i64 %acquire_
   store i64 %spins, ptr @spins
   store i64 %acquire_lock, ptr @acquire_lock
   store i64 %release_lock, ptr @release_lock
-  store atomic i32 0, ptr @unclaimed seq_cst, align 4
   store ptr @infopt_launch_by_pointer, ptr @__TVMBackendParallelLaunch
   ret i32 0
 }
 
-; A worker's whole life.
-define i32 @infopt_pool_work(i64 %number) {
+; A worker's whole life, which a null task ends.
+define i32 @infopt_pool_work(i64 %given) {
 entry:
-  %seats = load ptr, ptr @seats
-  %seat = getelementptr %Seat, ptr %seats, i64 %number
-  br label %work
-work:
-  call void @infopt_await(ptr %seat, ptr @unclaimed)
-  %is_open = call i1 @infopt_run_unclaimed()
-  br i1 %is_open, label %work, label %done
+  %number = trunc i64 %given to i32
+  %seat = call ptr @infopt_seat(i32 %number)
+  %offer = call ptr @infopt_offer_at(ptr %seat)
+  br label %wait
+wait:
+  call void @infopt_await(ptr %seat, ptr %offer)
+  %is_ours = call i1 @infopt_claim_task(i32 %number)
+  br i1 %is_ours, label %read, label %wait
+read:
+  %task = load ptr, ptr @task
+  %is_closing = icmp eq ptr %task, null
+  br i1 %is_closing, label %done, label %run
+run:
+  call void @infopt_run_task(i32 %number)
+  br label %wait
 done:
   ret i32 0
 }
 
 define i32 @infopt_pool_close() {
-  %threads = call i32 @infopt_threads()
-  call void @infopt_offer(ptr null, ptr null, i32 %threads)
+  call void @infopt_offer(ptr null, ptr null)
   ret i32 0
 }

@@ -18,7 +18,7 @@ from . import ffi
 ENTRY_POINTS = {"pool_open": 5, "pool_work": 1, "pool_close": 0}
 """The functions that a build exports, with the number of integers that each takes."""
 
-_SPINS = int(os.environ.get("SPINS", 4000))
+_SPINS = 3000
 """Before a thread sleeps: about 0.1 ms, which spans the gaps within a step."""
 
 _new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
