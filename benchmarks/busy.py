@@ -15,6 +15,8 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import psutil
+
 import infopt
 
 PROMPT, LONG_CONTEXT, SETTLING_SECONDS = 256, 2048, 4
@@ -42,9 +44,15 @@ class Contender:
         self.rate("prompt", 1)
 
     def rate(self, kind: str, new_tokens: int) -> float:
-        time.sleep(0.2)  # For the other one's threads to stop spinning.
         print(json.dumps([kind, new_tokens]), file=self._process.stdin, flush=True)
-        return float(self._process.stdout.readline())
+        rate = float(self._process.stdout.readline())
+        # Threads that go on spinning would slow the next one's turn.
+        while any(thread.status() == psutil.STATUS_RUNNING for thread in self._threads_now()):
+            time.sleep(0.02)
+        return rate
+
+    def _threads_now(self) -> list[psutil.Process]:
+        return [psutil.Process(thread.id) for thread in psutil.Process(self._process.pid).threads()]
 
     def seconds_to_first_token(self) -> float:
         command = [sys.executable, "-P", "-m", "infopt", "run", self._copy, "Why is the sky blue?", self._threads]
