@@ -56,9 +56,12 @@ def decode(data: bytes, what: str, limit: int, encoding: str | None = None) -> s
 def _detect(data: bytes, what: str) -> str:
     from charset_normalizer import from_bytes
 
-    # Valid Unicode wins however odd it looks. By looks alone, "€5" in UTF-8 would be taken for Japanese.
+    # Valid Unicode wins however odd it looks: by looks alone, "€5" in UTF-8 would be taken for Japanese. A few accents
+    # look equally good in most code pages, and then the commonest wins.
     matches = from_bytes(data, cp_isolation=_UNICODE + _CODE_PAGES, threshold=math.inf, preemptive_behaviour=False)
-    match = min(matches, key=lambda each: each.encoding not in _UNICODE, default=None)
+    match = min(
+        matches, key=lambda x: (x.encoding not in _UNICODE, round(x.chaos, 2), x.encoding != "cp1252"), default=None
+    )
     if match is None or "\0" in str(match):
         cause = "is not text in a known encoding" if match is None else "has NUL bytes, so it is not text"
         raise UsageError(f"The {what} {cause}. Save it as UTF-8, or name its encoding with --encoding.")

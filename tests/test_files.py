@@ -7,6 +7,8 @@ from infopt.files import decode, read_text
 
 LIMIT = 2**20
 SENTENCES = [
+    ("cp1252", "São Paulo"),
+    ("cp1252", "text\nZürich\n"),
     ("cp1252", "São Paulo é a maior cidade do Brasil."),
     ("cp1252", "The weather in São Paulo is warm.\nWe met at a café in Zürich.\n"),
     ("cp1251", "Привет, как дела?"),
