@@ -82,7 +82,7 @@ class Model:
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise UsageError("generate_batch takes a list of prompts. For one, use generate.")
         options["max_new_tokens"] = max_new_tokens
-        requests = [request for prompt in prompts for request in self._requests(prompt, n, options)]
+        requests = self._requests(prompts, n, options)
         # In sorted order, prompts with a common prefix run while it is in the cache (BatchLLM, Zheng et al., 2024).
         with self._submitted(ordered := sorted(requests, key=lambda request: request.tokens)):
             for request in ordered:
@@ -125,9 +125,9 @@ class Model:
         self._artifact.copy_to(path, force, self._build, self._backend.label)
 
     def _request(self, prompt: Prompt, **given: Any) -> Request:
-        return self._requests(prompt, 1, given)[0]
+        return self._requests([prompt], 1, given)[0]
 
-    def _requests(self, prompt: Prompt, samples: int, given: Mapping[str, Any]) -> list[Request]:
+    def _requests(self, prompts: Iterable[Prompt], samples: int, given: Mapping[str, Any]) -> list[Request]:
         if not isinstance(samples, int) or not 1 <= samples <= MAX_SAMPLES:
             raise UsageError(f"n must be a whole number from 1 to {MAX_SAMPLES}, not {samples!r}.")
         given = {name: value for name, value in given.items() if value is not None}
@@ -137,6 +137,9 @@ class Model:
         for name in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"):
             if name in given:
                 self._require_known(np.hstack([0, *getattr(options, name)]).tolist(), f" in {name}")
+        return [request for prompt in prompts for request in self._samples(prompt, samples, options)]
+
+    def _samples(self, prompt: Prompt, samples: int, options: GenerationOptions) -> list[Request]:
         ids = self._encode(prompt, options.continue_final_message)
         is_reply = _is_chat(prompt) and not options.continue_final_message
         return [Request(ids, options, self._tokenizer, self.max_context, sample, is_reply) for sample in range(samples)]

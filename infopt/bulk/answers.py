@@ -31,7 +31,8 @@ def answer(model: Model, rows: Iterable[Row], settings: Settings) -> Iterator[st
             fields: Json = {}
             try:
                 body = body_of(fields := row.fields(), settings.as_chat)
-                tasks.append(_Task(row, fields, body, Work(model, body.job(settings.defaults(fields)))))
+                work = Work(model, body.job(settings.defaults(fields)), group="bulk")
+                tasks.append(_Task(row, fields, body, work))
             except Exception as error:
                 yield _line(row, fields, _failure(error, fields))
                 continue

@@ -52,7 +52,7 @@ class Work:
     def __init__(self, model: Model, job: Job, group: Hashable = None) -> None:
         """Each job gets its own share of the slots, unless it is given a `group` in common with others."""
         self.job, self._tokenizer = job, model._require_tokenizer("Text")
-        self.requests = [each for prompt in job.prompts for each in model._requests(prompt, job.samples, job.options)]
+        self.requests = model._requests(job.prompts, job.samples, job.options)
         for request in self.requests:
             request.group = self.requests[0].group if group is None else group
         self._told = dict.fromkeys(range(len(self.requests)), (0, 0))
