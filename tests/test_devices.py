@@ -35,7 +35,7 @@ def test_a_driver_that_fails(status, message, monkeypatch):
 def test_the_cpu_build_of_ort_is_not_used_instead(artifact, monkeypatch):
     monkeypatch.setattr(cuda, "device_arch", lambda: "sm_80")
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
-    with pytest.raises(DeviceError, match=r"the CPU build.*infopt\[gpu\]"):
+    with pytest.raises(DeviceError, match=r"the CPU build.*\.\[gpu\]"):
         infopt.load(artifact, backend="ort", device="cuda")
 
 

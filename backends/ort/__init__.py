@@ -31,7 +31,7 @@ class OrtBackend(Backend):
 
     def __init__(self) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        remedy = "Run `pip install 'infopt[cpu]'`, or 'infopt[gpu]' for CUDA."
+        remedy = "In infopt's folder, run `pip install '.[cpu]'`, or '.[gpu]' for CUDA."
         try:
             import onnxruntime
         except ImportError:

@@ -44,7 +44,8 @@ class Provider:
     def require(self) -> None:
         if self.name not in onnxruntime.get_available_providers():
             raise cannot_start(
-                "this ONNX Runtime is the CPU build. Run `pip uninstall onnxruntime`, then `pip install 'infopt[gpu]'`"
+                "this ONNX Runtime is the CPU build. Run `pip uninstall onnxruntime`, "
+                "then `pip install '.[gpu]'` in infopt's folder"
             )
         with contextlib.redirect_stdout(io.StringIO()) as report:  # It prints what it cannot find, and goes on.
             onnxruntime.preload_dlls()
@@ -52,7 +53,7 @@ class Provider:
             self.upload(np.zeros(1, np.float32))
         except RuntimeError as error:
             cause = first_line(RuntimeError(report.getvalue() or error)).rstrip(".")
-            raise cannot_start(f"{cause}. Run `pip install 'infopt[gpu]'`") from error
+            raise cannot_start(f"{cause}. Run `pip install '.[gpu]'` in infopt's folder") from error
 
     def upload(self, array: NDArray[Any]) -> Any:
         return onnxruntime.OrtValue.ortvalue_from_numpy(array, self.device, 0)

@@ -63,7 +63,7 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's API. SIGTERM or Ctrl-C lets running requests finish."""
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
-        raise UsageError("Serving needs more packages. Run `pip install 'infopt[serve]'`.")
+        raise UsageError("Serving needs more packages. Run `pip install '.[serve]'` in infopt's folder.")
     from infopt.serve import app, server
     from infopt.serve.engine import Engine, LocalEngine
 

@@ -33,7 +33,7 @@ class Layout:
 def connect(address: str, replicas: int | None, threads: int | None, device: str) -> Iterator[Layout]:
     """By default each node gets one replica, with as many threads as the smallest node has CPUs."""
     if find_spec("ray") is None:
-        raise UsageError("--ray needs Ray. Run `pip install 'infopt[ray]'`.")
+        raise UsageError("--ray needs Ray. Run `pip install '.[ray]'` in infopt's folder.")
     try:
         ray = _start_local() if address == LOCAL else _join(address)
     except (OSError, ValueError, RuntimeError) as error:

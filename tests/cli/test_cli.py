@@ -154,7 +154,7 @@ def test_a_missing_extra_exits_2_with_the_remedy(artifact):
     words = ["infopt", "run", str(artifact), "Hi", "--backend", "ort"]
     result = python_without(["onnxruntime", "torch"], f"sys.argv = {words}\nfrom infopt.cli import main\nmain()")
     assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr.count("\n") == 1 and "infopt[cpu]" in result.stderr
+    assert result.stderr.count("\n") == 1 and ".[cpu]" in result.stderr
 
 
 def test_both_backends_generate_without_torch_or_transformers(artifact, llama, tmp_path):
