@@ -28,9 +28,7 @@ Backend = Annotated[str, typer.Option(help="tvm or ort; auto is the one that the
 Rebuild = Annotated[bool, typer.Option("--rebuild", help="Ignore the artifact's native code, and build it again.")]
 Draft = Annotated[Path | None, typer.Option(metavar="DIR", help="A smaller model's artifact, to draft tokens.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Threads = Annotated[
-    int | None, typer.Option(help="Threads to use. [default: the physical cores, within any CPU quota]")
-]
+Threads = Annotated[int | None, typer.Option(help="Threads to use. [default: the physical cores, within a CPU quota]")]
 Device = Annotated[str, typer.Option(help="Where the model runs: cpu or cuda.")]
 Encoding = Annotated[
     str | None, typer.Option(metavar="NAME", help="The input's encoding, such as cp1252. [default: detected]")
