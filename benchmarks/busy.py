@@ -36,7 +36,10 @@ def serve_timings(artifact: str, threads: int) -> None:
 
 class Contender:
     def __init__(self, checkout: Path, artifact: Path, threads: int, stack: ExitStack) -> None:
-        self._copy = shutil.copytree(artifact, Path(stack.enter_context(tempfile.TemporaryDirectory(dir="."))) / "copy")
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=artifact.parent)))
+        self._copy = shutil.copytree(artifact, home / "copy", ignore=shutil.ignore_patterns("weights.safetensors"))
+        # One file for both, since two copies of the same weights can differ in speed by several percent.
+        os.link(artifact / "weights.safetensors", self._copy / "weights.safetensors")
         self._environment, self._threads = os.environ | {"PYTHONPATH": str(checkout.resolve())}, f"--threads={threads}"
         command = [sys.executable, __file__, self._copy, self._threads, "--serve"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
