@@ -21,8 +21,8 @@ from speculation_peers import answer_rates
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import infopt
-from infopt.calibration import bundled_starts
-from infopt.report.contents import Report
+from infopt.calibration.data import bundled_starts
+from infopt.compile.report.contents import Report
 
 WIDTHS = [4, 5, 6]
 PEERS = ["llama.cpp/Q4_0", "llama.cpp/IQ4_NL", "llama.cpp/Q4_K_M", "llama.cpp/Q8_0", "genai/int8:lookup"]

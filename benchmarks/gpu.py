@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import infopt
 from infopt.artifact.programs import read_program
-from infopt.backend import choose_backend
+from infopt.runtime.backend import choose_backend
 from infopt.runtime.executor import Span
 
 RECIPES = ["none", "quantize:bits=8", "quantize:bits=4:method=rtn"]

@@ -19,7 +19,7 @@ from engines import Engine, Infopt, Setup, make_engine
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from infopt import Model
-from infopt.bench import BandwidthProbe, step_seconds
+from infopt.measure.speed import BandwidthProbe, step_seconds
 
 WINDOWS, WINDOW, SCORED = 6, 512, 256
 PROMPT, SHORT, LONG, NEW = 256, 64, 2048, 16

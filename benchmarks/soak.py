@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from serving import served
 
 import infopt
-from infopt.samples import read_prompts
+from infopt.calibration.samples import read_prompts
 
 SAMPLINGS = [
     {"temperature": 0},

@@ -11,9 +11,9 @@ import sys
 from pathlib import Path
 
 import infopt
+from infopt.calibration.samples import Sample, read_prompts
 from infopt.cli.display import Bars, acceptance
-from infopt.samples import Sample, read_prompts
-from infopt.speed_up import Pair, SpeedUp, compare
+from infopt.measure.speculation import Pair, SpeedUp, compare
 
 TASKS = ["conversation", "translation", "summarization", "QA", "maths", "RAG"]
 

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 import infopt
 from infopt.artifact.folder import Artifact
-from infopt.samples import Sample
+from infopt.calibration.samples import Sample
 
 NEW_TOKENS = 128
 LOOKUPS = [None, Lookup(2, 1), Lookup(3, 3)]

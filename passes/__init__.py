@@ -1,18 +1,19 @@
 """The built-in passes, and what is needed to write another."""
 
+from infopt.calibration.context import Context, Record
+from infopt.compile.pipeline.auto import Auto
+from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
 from infopt.ir.outline import Change
-from infopt.pipeline.auto import Auto
-from infopt.pipeline.base import Choice, Context, Limits, Pass, Record, Stage
 
-from .compress_kv import CompressKv
-from .distill import Distill
-from .draft_heads import DraftHeads
-from .draft_layers import DraftLayers
-from .prune_heads import PruneHeads
-from .prune_mlp import PruneMlp
+from .cache.compress_kv import CompressKv
+from .drafting.draft_heads import DraftHeads
+from .drafting.draft_layers import DraftLayers
 from .quantize import Quantize
-from .skip_layers import SkipLayers
-from .sparsify import Sparsify
+from .structure.distill import Distill
+from .structure.prune_heads import PruneHeads
+from .structure.prune_mlp import PruneMlp
+from .structure.skip_layers import SkipLayers
+from .structure.sparsify import Sparsify
 
 __all__ = [
     "Auto",

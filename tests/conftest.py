@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 import infopt
-from infopt.calibration import Calibration
-from infopt.cuda import device_arch
+from infopt.calibration.data import Calibration
 from infopt.errors import DeviceError
 from infopt.runtime.speculation.costs import StepCosts
+from infopt.support.cuda import device_arch
 from tests.tiny import tiny_model, tiny_tokenizer
 
 BACKENDS = ["tvm", "ort"]

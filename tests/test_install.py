@@ -1,5 +1,6 @@
 """The wheel and the examples, used from outside the checkout."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -65,3 +66,8 @@ def test_python_started_in_the_checkout_finds_passes_and_backends(site):
     assert run(site, ROOT, "-c", "import infopt.passes as p; print(p.__file__)").strip() == str(
         ROOT / "passes/__init__.py"
     )
+
+
+@pytest.mark.parametrize("folder", ["tests", "benchmarks", "examples", "docs"])
+def test_the_checkouts_other_folders_are_not_part_of_the_package(folder):
+    assert (ROOT / folder).is_dir() and importlib.util.find_spec(f"infopt.{folder}") is None

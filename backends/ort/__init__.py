@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from infopt.backend import Backend, Sample
 from infopt.errors import UsageError
-from infopt.progress import Progress
+from infopt.ir.signature import Signature
+from infopt.runtime.backend import Backend, Sample
 from infopt.runtime.executor import Executor
-from infopt.runtime.signature import Signature
 from infopt.runtime.speculation.layers import LAYERS
+from infopt.support.progress import Progress
 
 from .plan import DATA, PLAN, Plan
 

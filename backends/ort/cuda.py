@@ -15,10 +15,10 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from infopt.cuda import cannot_start
 from infopt.errors import first_line
+from infopt.ir.signature import Signature
 from infopt.runtime.executor import MAX_STEP_TOKENS, Floats, Integers, Placement, Result
-from infopt.runtime.signature import Signature
+from infopt.support.cuda import cannot_start
 
 from .cache import Binding, DenseCache
 from .executor import OrtExecutor

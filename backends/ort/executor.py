@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from infopt.ir.signature import Signature
 from infopt.runtime.executor import Executor, Floats, Integers, Placement, Result
-from infopt.runtime.signature import Signature
 
 from .cache import DenseCache
 from .plan import bias_name

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
-from infopt.version import VERSION
+from infopt.support.version import VERSION
 
 CONTRIB = "com.microsoft"
 _OPSETS = {"": 21, CONTRIB: 1}

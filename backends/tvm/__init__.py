@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from infopt.backend import Backend, Sample
-from infopt.cpus import host_architecture
-from infopt.progress import Progress
+from infopt.ir.signature import Signature
+from infopt.runtime.backend import Backend, Sample
 from infopt.runtime.executor import Executor
-from infopt.runtime.signature import Signature
+from infopt.support.cpus import host_architecture
+from infopt.support.progress import Progress
 
-from . import executable, libraries, targets
-from .executor import TvmExecutor
-from .plan import PLAN, Plan
-from .targets import Target
+from . import executable, libraries
+from .cpu import targets
+from .cpu.executor import TvmExecutor
+from .cpu.plan import Plan
+from .cpu.targets import Target
+from .executable import PLAN
 
 if TYPE_CHECKING:
     from infopt.ir import Program
@@ -83,10 +85,10 @@ class TvmBackend(Backend):
             require_linker(self.target.architecture)
 
     def build(self, program: "Program", folder: Path, sample: Sample, progress: Progress) -> None:
-        from .codegen import Cpu, compile_module
-        from .kernels.isa import Isa, best_isa
+        from .cpu.codegen import Cpu, compile_module
+        from .cpu.kernels.isa import Isa, best_isa
+        from .cpu.lower import lower
         from .linking import save
-        from .lower import lower
 
         cpu = Cpu.of(self.target) if self.target else Cpu.host()
         if type(isa := best_isa(cpu.enabled)) is Isa and not self.target:

@@ -8,8 +8,8 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-from infopt.cpus import host_architecture
 from infopt.errors import InfoptError
+from infopt.support.cpus import host_architecture
 
 from . import libraries
 

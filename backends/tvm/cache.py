@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from infopt.ir.signature import Signature
 from infopt.runtime.executor import Executor, Floats, Integers
 from infopt.runtime.memory import lazy_zeros
-from infopt.runtime.signature import Signature
 
-from .plan import PAGE, Pool
+from .pages import PAGE, Pool
 
 _FIRST_PAGES = 32
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from . import ffi
 
 LIBRARY, BYTECODE, KERNELS = "model.so", "model.vm", "kernels.ll"
+PLAN = "plan.json"
 
 _loads = itertools.count(1)
 

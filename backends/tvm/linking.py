@@ -7,8 +7,8 @@ from typing import Any
 
 import tvm
 
-from infopt.cpus import host_architecture
 from infopt.errors import DeviceError, InfoptError, first_line
+from infopt.support.cpus import host_architecture
 
 from .executable import BYTECODE, KERNELS, LIBRARY
 

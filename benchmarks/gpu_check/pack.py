@@ -19,18 +19,18 @@ from pathlib import Path
 import torch
 from infopt.backends.tvm.cuda.lower import lower
 from infopt.backends.tvm.cuda.weights import DeviceWeights
-from infopt.backends.tvm.plan import PLAN
+from infopt.backends.tvm.executable import PLAN
 
 from benchmarks.gpu_check.check.shapes import Shape, llama
 from infopt.artifact.folder import Artifact
 from infopt.artifact.programs import read_program
-from infopt.backend import Backend
-from infopt.bundle import bundled_backends, write_bundle, write_model
-from infopt.bundle.requirements import pinned
 from infopt.cli.display import Bars
+from infopt.compile.bundle import bundled_backends, write_bundle, write_model
+from infopt.compile.bundle.requirements import pinned
+from infopt.compile.pipeline.run import fuse
 from infopt.ir import Program, QuantizedWeight, ops
 from infopt.ir.packing import PLANES
-from infopt.pipeline.run import fuse
+from infopt.runtime.backend import Backend
 from tests.backends.cuda.cases import CASES, save_case
 from tests.backends.cuda.rehearsal import rehearsal
 

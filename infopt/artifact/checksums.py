@@ -9,7 +9,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from infopt.cache import cache_folder, content_key
+from infopt.support.cache import cache_folder
+from infopt.support.hashing import content_key
 
 CHECKED = "checked"
 """The folder in the user's cache that notes which files have been hashed."""

@@ -7,11 +7,11 @@ from typing import Self
 
 from infopt.artifact.manifest import MANIFEST, Manifest, damaged
 from infopt.artifact.staging import require_space, staged
-from infopt.cache import content_key
+from infopt.artifact.text_files import TextFiles
 from infopt.errors import UsageError
-from infopt.files import PathLike, user_path
-from infopt.runtime.speculation.tables import DraftTables
-from infopt.runtime.text import TextFiles
+from infopt.ir.draft_tables import DraftTables
+from infopt.support.files import PathLike, user_path
+from infopt.support.hashing import content_key
 
 GRAPHS = "graphs.json"
 WEIGHTS = "weights.safetensors"

@@ -8,8 +8,8 @@ from pydantic import BaseModel, JsonValue, ValidationError
 
 from infopt.artifact.checksums import Checksum
 from infopt.errors import ArtifactError
-from infopt.runtime.signature import Signature
-from infopt.version import VERSION
+from infopt.ir.signature import Signature
+from infopt.support.version import VERSION
 
 FORMAT_VERSION = 1
 MANIFEST = "infopt.json"

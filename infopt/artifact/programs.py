@@ -1,24 +1,20 @@
 """A program as files: its graphs as JSON, and its weights and any draft tables as safetensors."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.numpy
-import torch
-from numpy.typing import NDArray
 from torch import fx
 
 from infopt.artifact.folder import DRAFT_TABLES, GRAPHS, WEIGHTS, read_draft_tables
 from infopt.artifact.manifest import damaged
 from infopt.artifact.tensors import map_tensors, write_tensors
+from infopt.artifact.weights import describe_weight, make_weight
 from infopt.errors import InvalidProgramError
-from infopt.ir import FloatWeight, Program, QuantizedWeight, Weight, WeightName, ops, verify
-from infopt.ir.input_major import InputMajor, InputMajorFloat, InputMajorQuantized, Place
+from infopt.ir import Program, WeightName, ops, verify
 from infopt.ir.program import new_graph, operands
-from infopt.runtime.signature import TokenBudget
+from infopt.ir.signature import TokenBudget
 
 _OPS = {op.__name__: op for op in ops.CANONICAL}
 
@@ -28,7 +24,7 @@ def write_program(program: Program, folder: Path) -> None:
         "max_context": program.max_context,
         "token_budget": program.token_budget and vars(program.token_budget),
         "graphs": {name: _describe_graph(graph) for name, graph in program.graphs.items()},
-        "weights": {name: _describe_weight(weight) for name, weight in program.weights.items()},
+        "weights": {name: describe_weight(weight) for name, weight in program.weights.items()},
     }
     (folder / GRAPHS).write_text(json.dumps(description), encoding="utf-8")
     write_tensors(folder / WEIGHTS, program.tensors())
@@ -46,7 +42,7 @@ def read_program(folder: Path) -> Program:
 def _read(folder: Path) -> Program:
     description, arrays = json.loads((folder / GRAPHS).read_bytes()), map_tensors(folder / WEIGHTS)
     graphs = {name: _make_graph(graph) for name, graph in description["graphs"].items()}
-    weights = {name: _make_weight(name, weight, arrays) for name, weight in description["weights"].items()}
+    weights = {name: make_weight(name, weight, arrays) for name, weight in description["weights"].items()}
     program = Program(graphs, weights, description["max_context"], read_draft_tables(folder))
     if budget := description.get("token_budget"):
         program.token_budget = TokenBudget(**budget)
@@ -75,19 +71,3 @@ def _make_graph(description: dict[str, Any]) -> fx.Graph:
         made[node["name"]] = graph.call_function(_OPS[node["op"]], inputs, given, name=node["name"])
     graph.output(tuple(made[name] for name in description["outputs"]))
     return graph
-
-
-def _describe_weight(weight: Weight) -> dict[str, Any]:
-    place = vars(weight.place) if isinstance(weight, InputMajor) else {}
-    return {"kind": "float" if isinstance(weight, FloatWeight) else "quantized", "shape": weight.shape, **place}
-
-
-def _make_weight(name: str, description: dict[str, Any], arrays: Mapping[str, NDArray[Any]]) -> Weight:
-    shape, name = tuple(description["shape"]), description.get("sheet", name)
-    place = Place(name, description["start"]) if "sheet" in description else None
-    if description["kind"] == "float":
-        tensor = torch.from_numpy(arrays[name])
-        tensor = tensor.view(torch.bfloat16) if arrays[name].dtype == np.uint16 else tensor
-        return InputMajorFloat.within(tensor, place, shape[0]) if place else FloatWeight(tensor)
-    codes, scales = (torch.from_numpy(arrays[f"{name}.{part}"]) for part in ("codes", "scales"))
-    return InputMajorQuantized(shape, codes, scales, place) if place else QuantizedWeight(shape, codes, scales)

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from infopt.cache import content_key
 from infopt.errors import ArtifactError
+from infopt.support.hashing import content_key
 
 if TYPE_CHECKING:
     from filelock import FileLock

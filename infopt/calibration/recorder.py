@@ -7,11 +7,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from infopt.cache import content_key
-from infopt.model import Model
+from infopt.runtime.decoding.sampling import GenerationOptions
 from infopt.runtime.executor import Floats, Result
+from infopt.runtime.model import Model
 from infopt.runtime.request import Request
-from infopt.runtime.sampling import GenerationOptions
+from infopt.support.hashing import content_key
 
 RIVALS = 16
 _BATCH = 16

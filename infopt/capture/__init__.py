@@ -9,7 +9,7 @@ from infopt.capture.masks import attention_windows
 from infopt.capture.twin import float32_twin
 from infopt.ir import Program, ops, verify
 from infopt.ir.program import attributes
-from infopt.progress import Progress
+from infopt.support.progress import Progress
 
 
 def capture(model: torch.nn.Module, max_context: int | None = None, progress: Progress | None = None) -> Program:

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from infopt.capture.canonical import canonicalize
-from infopt.capture.checkpoint import Checkpoint
 from infopt.capture.export import export
+from infopt.capture.sources.checkpoint import Checkpoint
 from infopt.capture.twin import STORED_TYPES, float32_twin
 from infopt.errors import UnsupportedModelError
 from infopt.ir import Program

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import typer
 
 from infopt.cli.display import NoticeHandler
-from infopt.version import VERSION
+from infopt.support.version import VERSION
 
 _COMMANDS = {
     "compile": "compiling:compile_model",

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Option
 
-from infopt.bundle import MODEL, write_bundle
 from infopt.cli.display import Bars, Device, Folder, JsonFlag, print_fields, print_json
-from infopt.files import user_path
-from infopt.units import mebibytes
+from infopt.compile.bundle import MODEL, write_bundle
+from infopt.support.files import user_path
+from infopt.support.units import mebibytes
 
 
 def bundle(

@@ -9,7 +9,7 @@ from infopt.cli import options
 from infopt.cli.display import Backend, Device, Draft, Rebuild, Threads
 from infopt.cli.running import load_model, opening, print_answer
 from infopt.errors import UsageError
-from infopt.model import Model
+from infopt.runtime.model import Model
 
 
 def chat(

@@ -9,19 +9,19 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from typer import Argument, Option
 
-from infopt.artifact.builds import existing_build
 from infopt.artifact.checksums import CHECKED
 from infopt.artifact.folder import RECIPE, REPORT_DATA, REPORT_PAGE, Artifact
-from infopt.backend import choose_backend
-from infopt.cache import MAX_CACHE_BYTES, cache_folder
 from infopt.cli.display import Bars, Device, Encoding, JsonFlag, Threads, print_fields, print_json
 from infopt.cli.reporting import print_forecasts, print_report
+from infopt.compile.pipeline.auto import Auto
+from infopt.compile.pipeline.base import Stage
+from infopt.compile.pipeline.recipe import DEFAULT_PASSES, Step, installed_passes, resolved_spec, spell
+from infopt.compile.report.contents import Report
 from infopt.errors import InfoptError
-from infopt.pipeline.auto import Auto
-from infopt.pipeline.base import Stage
-from infopt.pipeline.recipe import DEFAULT_PASSES, Step, installed_passes, resolved_spec, spell
-from infopt.report.contents import Report
-from infopt.units import mebibytes
+from infopt.runtime.backend import choose_backend
+from infopt.runtime.builds import existing_build
+from infopt.support.cache import MAX_CACHE_BYTES, cache_folder
+from infopt.support.units import mebibytes
 
 
 def compile_model(
@@ -60,7 +60,7 @@ def compile_model(
 ) -> None:
     """Compile a model into an artifact."""
     start = time.perf_counter()
-    from infopt.compiler import Job
+    from infopt.compile.compiler import Job
 
     job = Job(
         source=model, passes=passes, recipe=recipe, backend=backend, device=device, arch=arch, calibration=calibration,

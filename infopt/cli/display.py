@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from infopt.progress import Progress
+from infopt.support.progress import Progress
 
 if TYPE_CHECKING:
     import rich.progress

@@ -7,7 +7,7 @@ from typer import Option
 
 import infopt
 from infopt.cli.display import Bars, Folder, JsonFlag, print_fields, print_json
-from infopt.units import mebibytes
+from infopt.support.units import mebibytes
 
 
 def export(

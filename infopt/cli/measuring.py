@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import infopt
-from infopt import bench as benchmark
+from infopt.calibration.samples import read_prompts
 from infopt.cli.display import (
     Backend,
     Bars,
@@ -22,10 +22,10 @@ from infopt.cli.display import (
     print_json,
 )
 from infopt.errors import UsageError
-from infopt.files import read_text
-from infopt.loading import load
-from infopt.samples import read_prompts
-from infopt.speed_up import SpeedUp, compare
+from infopt.measure import speed as benchmark
+from infopt.measure.speculation import SpeedUp, compare
+from infopt.runtime.loading import load
+from infopt.support.files import read_text
 
 MAX_TEXT_BYTES = 64 * 2**20
 

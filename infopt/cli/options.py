@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from infopt.model_cache import ModelSpec
-from infopt.runtime.sampling import GenerationOptions
+from infopt.compile.model_cache import ModelSpec
+from infopt.runtime.decoding.sampling import GenerationOptions
 
 ModelName = Annotated[
     str,

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from infopt.cli.display import print_fields, print_table
-from infopt.report.contents import Findings, Report, Row
-from infopt.units import mebibytes, nats
+from infopt.compile.report.contents import Findings, Report, Row
+from infopt.support.units import mebibytes, nats
 
 if TYPE_CHECKING:
-    from infopt.forecast import Forecast
+    from infopt.compile.forecast import Forecast
 
 
 def print_report(report: Report) -> None:

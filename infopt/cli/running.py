@@ -8,10 +8,10 @@ from typer import Argument, Context, Option
 from infopt.cli import options
 from infopt.cli.display import Backend, Bars, Device, Draft, Encoding, JsonFlag, Rebuild, Threads, print_json
 from infopt.errors import UsageError
-from infopt.files import decode
-from infopt.loading import load
-from infopt.model import Model, Prompt
+from infopt.runtime.loading import load
+from infopt.runtime.model import Model, Prompt
 from infopt.runtime.request import Generation, Request
+from infopt.support.files import decode
 
 MAX_STDIN_BYTES = 16 * 2**20
 _NOTICEABLE_GAIN = 1.1

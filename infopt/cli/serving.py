@@ -16,7 +16,6 @@ from typer import Argument, Context, Option
 
 from infopt.artifact.folder import TOKENIZER
 from infopt.artifact.manifest import Manifest
-from infopt.cache import content_key
 from infopt.cli import options
 from infopt.cli.display import (
     Backend,
@@ -31,11 +30,12 @@ from infopt.cli.display import (
     print_json,
 )
 from infopt.errors import UsageError
-from infopt.files import user_path
-from infopt.loading import load, parse_memory
+from infopt.runtime.loading import load, parse_memory
+from infopt.support.files import user_path
+from infopt.support.hashing import content_key
 
 if TYPE_CHECKING:
-    from infopt.cluster import Layout
+    from infopt.serve.ray import Layout
 
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster. 'local' starts one here.")]
 Replicas = Annotated[int | None, Option(min=1, help="With --ray, copies of the model. [default: one for each node]")]
@@ -64,8 +64,8 @@ def serve(
     """Serve a model over OpenAI's API. SIGTERM or Ctrl-C lets running requests finish."""
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise UsageError("Serving needs more packages. Run `pip install '.[serve]'` in infopt's folder.")
-    from infopt.serve import app, server
-    from infopt.serve.engine import Engine, LocalEngine
+    from infopt.serve.api import app, server
+    from infopt.serve.api.engine import Engine, LocalEngine
 
     if api_key is not None and not api_key.strip():
         raise UsageError("The API key is empty. Give one, or leave --api-key out.")
@@ -77,7 +77,7 @@ def serve(
         engine: Engine
         if ray:
             shipment, layout = _ship(folder, context, stack)
-            from infopt.cluster.serving import deploy
+            from infopt.serve.ray.serving import deploy
 
             engine = stack.enter_context(deploy(shipment, layout, max_requests))
         else:
@@ -123,9 +123,9 @@ def batch(
     as_json: JsonFlag = False,
 ) -> None:
     """Answer a file of prompts. The sampling flags are for rows that do not give their own."""
-    from infopt import bulk
-    from infopt.bulk.answers import answer
-    from infopt.bulk.rows import Row, Settings, read_lines
+    from infopt.serve import bulk
+    from infopt.serve.bulk.answers import answer
+    from infopt.serve.bulk.rows import Row, Settings, read_lines
 
     flags = options.generation_options(context)
     _check_flags(context)
@@ -142,7 +142,7 @@ def batch(
             if not ray:
                 return answer(load(folder, **options.load_options(context)), rows, settings)
             shipment, layout = _ship(folder, context, stack)
-            from infopt.cluster.batching import answer_on_ray
+            from infopt.serve.ray.batching import answer_on_ray
 
             return stack.enter_context(closing(answer_on_ray(shipment, layout, rows, settings)))
 
@@ -183,11 +183,11 @@ def _log_requests() -> None:
 
 
 def _ship(folder: Path, context: Context, stack: ExitStack) -> tuple[Any, "Layout"]:
-    from infopt import cluster
+    from infopt.serve import ray as cluster
 
     given = context.params
     layout = stack.enter_context(cluster.connect(given["ray"], given["replicas"], given["threads"], given["device"]))
-    from infopt.cluster.shipment import Shipment
+    from infopt.serve.ray.shipment import Shipment
 
     settings: dict[str, Any] = options.load_options(context) | {"threads": layout.threads}
     return Shipment(folder, **settings), layout

@@ -1,11 +1,16 @@
 """The intermediate representation: torch.fx graphs over a closed op set, and the weights that they name."""
 
-from infopt.ir import ops
-from infopt.ir.analysis import Sublayer, head, linear_groups, sublayers
-from infopt.ir.program import Program
-from infopt.ir.verify import verify, widths
-from infopt.ir.weights import FloatWeight, QuantizedWeight, Weight, WeightName
-from infopt.runtime.signature import MAIN
+from typing import TYPE_CHECKING
+
+from infopt.support.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from infopt.ir import ops
+    from infopt.ir.analysis import Sublayer, head, linear_groups, sublayers
+    from infopt.ir.program import Program
+    from infopt.ir.signature import MAIN
+    from infopt.ir.verifier import verify, widths
+    from infopt.ir.weights import FloatWeight, QuantizedWeight, Weight, WeightName
 
 __all__ = [
     "MAIN",
@@ -22,3 +27,15 @@ __all__ = [
     "verify",
     "widths",
 ]
+
+__getattr__ = lazy_names(
+    __name__,
+    {
+        **dict.fromkeys(["Sublayer", "head", "linear_groups", "sublayers"], "analysis"),
+        **dict.fromkeys(["FloatWeight", "QuantizedWeight", "Weight", "WeightName"], "weights"),
+        **dict.fromkeys(["verify", "widths"], "verifier"),
+        "MAIN": "signature",
+        "Program": "program",
+        "ops": "ops",
+    },
+)

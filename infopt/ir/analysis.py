@@ -8,8 +8,8 @@ from torch import fx
 
 from infopt.ir import ops
 from infopt.ir.program import Program, graph_input, operands, weight_names
-from infopt.ir.verify import widths
-from infopt.runtime.signature import GraphSignature, Signature
+from infopt.ir.signature import GraphSignature, Signature
+from infopt.ir.verifier import widths
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import fx
 
 from infopt.ir.program import INPUTS, Program, operands
-from infopt.ir.verify import widths
+from infopt.ir.verifier import widths
 from infopt.ir.weights import WeightName
 
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self
 from infopt.ir import ops
 from infopt.ir.analysis import head, sublayers
 from infopt.ir.program import Program, attributes, graph_input
-from infopt.ir.verify import widths
+from infopt.ir.verifier import widths
 from infopt.ir.weights import QuantizedWeight, Weight
 
 Role = Literal["attn", "mlp", "head", "lookup", "other"]

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from infopt.cache import content_key
+from infopt.ir.draft_tables import DraftTables
+from infopt.ir.signature import MAIN, TokenBudget
 from infopt.ir.weights import Weight, WeightName, raw_bytes
-from infopt.runtime.signature import MAIN, TokenBudget
-from infopt.runtime.speculation.tables import DraftTables
+from infopt.support.hashing import content_key
 
 INPUTS = ("ids", "positions", "wanted", "states", "generated")
 """Every graph's inputs. `wanted` lists the tokens whose results are needed, and only `ops.rows` reads it.

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infopt.errors import NumericalError, UsageError, unknown
+from infopt.ir.signature import MAIN, Signature
 from infopt.runtime.mapped_file import MappedFile
-from infopt.runtime.signature import MAIN, Signature
 
 MAX_STEP_TOKENS = 256
 MAX_TOP_K = 64

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from infopt.runtime.decoding.sampling import GenerationOptions, Logprob, Sampler
+from infopt.runtime.decoding.text import TextStream, Tokenizer
 from infopt.runtime.executor import Floats, Result
-from infopt.runtime.sampling import GenerationOptions, Logprob, Sampler
-from infopt.runtime.text import TextStream, Tokenizer
 
 FinishReason = Literal["stop", "length"]
 

@@ -13,11 +13,11 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from infopt.runtime.eviction import Evictor
 from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Span
 from infopt.runtime.request import Request, top_k_for
-from infopt.runtime.slots import Slots
 from infopt.runtime.speculation import MAX_DRAFTING, Speculator
+from infopt.runtime.state.eviction import Evictor
+from infopt.runtime.state.slots import Slots
 from infopt.runtime.waiting import Waiting
 
 _log = logging.getLogger("infopt")

@@ -13,14 +13,15 @@ from typing import Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from infopt.calibration.context import Context, Record
+from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
 from infopt.errors import NumericalError, UsageError, unknown
 from infopt.ir import FloatWeight, Program, QuantizedWeight, head, linear_groups, ops
 from infopt.ir.input_major import InputMajorFloat, input_major
 from infopt.ir.outline import Change, roles
 from infopt.ir.packing import PLANES
 from infopt.ir.program import attributes, graph_input
-from infopt.options import Many
-from infopt.pipeline.base import Choice, Context, Limits, Pass, Record, Stage
+from infopt.support.options import Many
 
 from .budget import Harms, measure_harms, spend
 from .calibrated import quantize_calibrated, weights_of

@@ -6,19 +6,18 @@ Each group's result is cached under all that came before it, so an interrupted c
 import json
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor, fx
 
-from infopt.cache import code_digest, content_key
+from infopt.calibration.context import Context
 from infopt.calibration.moments import add_outer_products, mirrored
 from infopt.calibration.stream import Stream, statistics_device
 from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, linear_groups, ops
 from infopt.ir.packing import TILE
 from infopt.ir.program import attributes, operands
-from infopt.pipeline.base import Context
+from infopt.support.hashing import content_key
 
 from .folding import fold_gains
 from .gptq import Gptq
@@ -64,9 +63,9 @@ def own_groups(program: Program, chosen: Collection[str]) -> list[Group]:
 
 
 def work_key(program: Program, group_size: int, context: Context) -> str:
-    """All that calibrated work on `program` depends on, this package's code included."""
+    """All that calibrated work on `program` depends on."""
     settings = [context.calibration, context.seed, group_size, torch.__version__, statistics_device().type]
-    return content_key([code_digest(Path(__file__).parent), program.digest(), json.dumps(settings)])
+    return content_key([program.digest(), json.dumps(settings)])
 
 
 def prepare(program: Program, group: Group, stream: Stream, group_size: int, seed: int) -> tuple[Transform, Gptq]:

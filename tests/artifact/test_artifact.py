@@ -15,12 +15,13 @@ import torch
 import tvm
 
 import infopt
-from infopt import installation
-from infopt.artifact import checksums, staging, writer
+from infopt.artifact import checksums, staging
 from infopt.artifact.checksums import Checksum
 from infopt.artifact.tensors import map_tensors, write_tensors
-from infopt.compiler import Job
+from infopt.compile import writer
+from infopt.compile.compiler import Job
 from infopt.errors import ArtifactError, UsageError
+from infopt.support import installation
 from tests.conftest import BACKENDS
 from tests.tiny import assert_close, random_ids, relative_error, source_logits, tiny_model
 
@@ -137,13 +138,16 @@ def test_an_overwritten_library_or_a_deleted_artifact_has_no_effect(copy):
     np.testing.assert_array_equal(model.logits(IDS), expected)
 
 
-@pytest.mark.parametrize("changed", ["passes/fuse_norms.py", "ir/packing.py", "backends/tvm/thread_pool.ll"])
+@pytest.mark.parametrize(
+    "changed", ["passes/fusions/fuse_norms.py", "ir/packing.py", "backends/tvm/cpu/thread_pool.ll"]
+)
 def test_a_change_to_any_code_outdates_a_build(changed, copy, tmp_path):
     for name, path in installation.files().items():
         (tmp_path / "infopt" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, tmp_path / "infopt" / name)
     script = (
-        "from infopt.artifact import builds, folder; from infopt.backend import choose_backend;"
+        "from infopt.artifact import folder; from infopt.runtime import builds;"
+        "from infopt.runtime.backend import choose_backend;"
         "print(bool(builds.existing_build(folder.Artifact.open('copy'), choose_backend('tvm', 'cpu'))))"
     )
     for is_current in ("True", "False"):

@@ -9,10 +9,10 @@ import sys
 import pytest
 
 import infopt
-from infopt import bench
-from infopt.cache import Cache
 from infopt.cli.app import make_app
 from infopt.errors import UsageError
+from infopt.measure import speed as bench
+from infopt.support.cache import Cache
 from tests.backends.cuda.rehearsal import rehearsal
 from tests.tiny import source_greedy
 
@@ -86,7 +86,7 @@ def test_chat_reuses_its_cache_and_survives_a_long_line(cli, artifact):
 def test_run_on_an_artifact_imports_nothing_to_draw_or_compile_with(artifact, model):
     words = ["infopt", "run", str(artifact), "Hello", "--max-new-tokens", "3", "--json"]
     heavy = ["rich", "prompt_toolkit", "charset_normalizer", "huggingface_hub", "torch", "transformers"]
-    heavy += ["infopt.serve", "infopt.bulk", "infopt.cluster"]
+    heavy += ["infopt.serve"]
     result = python_without(heavy, f"sys.argv = {words}\nfrom infopt.cli import main\nmain()")
     assert json.loads(result.stdout or "{}").get("text") == model.generate(CHAT, 3).text, result.stderr
 

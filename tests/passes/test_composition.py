@@ -7,7 +7,9 @@ from typing import ClassVar
 import numpy as np
 import pytest
 import torch
-from infopt.passes import Pass, Stage, distill, draft_heads
+from infopt.passes import Pass, Stage
+from infopt.passes.drafting import draft_heads
+from infopt.passes.structure import distill
 
 import infopt
 from infopt.runtime.executor import Span

@@ -12,10 +12,10 @@ from infopt.errors import NumericalError, UsageError
 from infopt.runtime.executor import shared_length
 from infopt.runtime.speculation.controller import Controller
 from infopt.runtime.speculation.costs import SIZES
-from infopt.serve.protocol import Job
-from infopt.serve.work import Work
+from infopt.serve.api.protocol import Job
+from infopt.serve.api.work import Work
 from tests.conftest import BACKENDS
-from tests.serve.servers import wait_until
+from tests.serve.api.servers import wait_until
 from tests.tiny import random_ids, source_greedy, tiny_model
 
 SAMPLINGS = [

@@ -4,7 +4,7 @@ import reprlib
 from pathlib import Path
 from typing import Any, ClassVar
 
-from infopt.exporting import Format, write_json
+from infopt.compile.exporting import Format, write_json
 from infopt.ir import Program, QuantizedWeight, ops
 from infopt.ir.program import weight_names
 from infopt.runtime.speculation.head import HEAD

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from infopt.artifact.tensors import map_tensors, write_tensors
-from infopt.backend import Backend, Sample
 from infopt.errors import DeviceError
-from infopt.progress import Progress
+from infopt.ir.signature import Signature
+from infopt.runtime.backend import Backend, Sample
 from infopt.runtime.executor import Executor
-from infopt.runtime.signature import Signature
+from infopt.support.progress import Progress
 
 from .. import libraries
-from ..plan import PLAN
+from ..executable import PLAN
 from .executor import CudaExecutor
 from .gpu import Gpu
 from .plan import Plan

@@ -9,7 +9,7 @@ from tvm import te, tirx, topi
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from ..plan import PAGE
+from ..pages import PAGE
 from .kernels import Expr, Tensor, table, tanh, total
 
 _HIDDEN = -1e30

@@ -11,11 +11,11 @@ import tvm_ffi
 from tvm import relax
 from tvm.support.nvcc import compile_cuda
 
-from infopt.cpus import host_architecture
 from infopt.errors import DeviceError, InfoptError, first_line
+from infopt.support.cpus import host_architecture
 
 from .. import linking
-from ..codegen import Cpu
+from ..cpu.codegen import Cpu
 from .gpu import CUBIN, HOOK, HOOK_LOCK
 from .schedules import schedule
 

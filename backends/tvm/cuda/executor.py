@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from infopt.ir.signature import MAIN, Signature
 from infopt.runtime.executor import MAX_STEP_TOKENS, Integers, Placement, Result
-from infopt.runtime.signature import MAIN, Signature
 
 from .. import ffi
 from ..cache import PagedCache, PagedExecutor
-from ..plan import PAGE, Pool
+from ..pages import PAGE, Pool
 from .plan import MOVE, Column, Plan, Size
 
 _KEPT_INPUTS = 64

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from infopt.cuda import cannot_start
+from infopt.support.cuda import cannot_start
 
 from .. import executable, ffi, libraries
 

@@ -12,10 +12,10 @@ from tvm import relax, tirx
 from infopt.ir import Program, ops, widths
 from infopt.ir.analysis import signature
 from infopt.ir.program import attributes, operands
+from infopt.ir.signature import MAIN
 from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
-from infopt.runtime.signature import MAIN
 
-from ..plan import PAGE, Pool
+from ..pages import PAGE, Pool
 from . import attention, kernels
 from .emitter import Emitter
 from .kernels import Tensor, pointwise, table

@@ -4,7 +4,7 @@ from enum import IntEnum, StrEnum
 
 from pydantic import BaseModel
 
-from ..plan import Pool
+from ..pages import Pool
 
 MOVE = "move"
 """The function of `(old caches, new caches, sources, targets)` that copies entries."""

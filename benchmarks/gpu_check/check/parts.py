@@ -10,17 +10,17 @@ from infopt.backends.tvm import cuda, executable, ffi
 from infopt.backends.tvm.cuda.executor import CudaExecutor
 from infopt.backends.tvm.cuda.plan import Plan
 from infopt.backends.tvm.cuda.weights import DeviceWeights
-from infopt.backends.tvm.plan import PLAN
+from infopt.backends.tvm.executable import PLAN
 
 import infopt
-import infopt.cuda
+import infopt.support.cuda
 from infopt.artifact.programs import read_program
-from infopt.backend import choose_backend
-from infopt.cpus import default_threads, usable_cpus
+from infopt.compile.pipeline.run import fuse
 from infopt.ir import FloatWeight, Program
 from infopt.ir.analysis import bytes_per_step, signature
-from infopt.pipeline.run import fuse
+from infopt.runtime.backend import choose_backend
 from infopt.runtime.executor import Executor
+from infopt.support.cpus import default_threads, usable_cpus
 
 from .comparison import errors
 from .shapes import Shape, in_first_layer, llama
@@ -113,7 +113,7 @@ class _Cpu(cuda.Gpu):
 if __name__ == "__main__":
     if (Path(__file__).parents[1] / "rehearsal").exists():
         print("A rehearsal: CUDA's kernels run on the CPU.")
-        cuda.Gpu, infopt.cuda.device_arch, cuda.TvmCudaBackend.fingerprint = _Cpu, lambda: "sm_80", lambda _: {}
+        cuda.Gpu, infopt.support.cuda.device_arch, cuda.TvmCudaBackend.fingerprint = _Cpu, lambda: "sm_80", lambda _: {}
     try:
         sys.exit(not {"kernels": kernels, "cuda": on_cuda, "cpu": on_cpu}[sys.argv[1]](Path(sys.argv[2])))
     except infopt.InfoptError as error:

@@ -3,9 +3,9 @@
 import math
 
 from infopt.errors import NumericalError
+from infopt.ir.draft_tables import DraftTables
 from infopt.runtime.executor import Executor, Floats, Span
 from infopt.runtime.speculation.drafter import CANDIDATES, Drafter, Guess, Kind, Path
-from infopt.runtime.speculation.tables import DraftTables
 
 HEAD = "head"
 """The name of that graph."""

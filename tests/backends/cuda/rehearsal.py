@@ -12,8 +12,8 @@ from infopt.backends.tvm import executable, ffi, linking
 from infopt.backends.tvm.cuda import codegen, gpu, schedules
 from tvm import tirx
 
-import infopt.cuda
-from infopt.cpus import host_architecture
+import infopt.support.cuda
+from infopt.support.cpus import host_architecture
 from tests.conftest import BACKENDS
 
 CUDA_ENGINES = [
@@ -62,7 +62,7 @@ def serial(function):
 def rehearsal(kind=Unscheduled):
     """Within it, `device="cuda"` is the CPU."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(infopt.cuda, "device_arch", lambda: "sm_80")
+        patch.setattr(infopt.support.cuda, "device_arch", lambda: "sm_80")
         patch.setattr(ort_cuda, "Provider", partial(ort_cuda.Provider, "CPUExecutionProvider", "cpu"))
         patch.setattr(tvm_cuda, "Gpu", kind)
         patch.setattr(tvm_cuda.TvmCudaBackend, "fingerprint", lambda _: {"GPU": kind.__name__})

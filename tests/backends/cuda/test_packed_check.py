@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from benchmarks.gpu_check.pack import pack, unchecked
-from infopt.cpus import host_architecture
+from infopt.support.cpus import host_architecture
 
 
 @pytest.mark.skipif(host_architecture() != "x86_64", reason="it is packed for x86-64")

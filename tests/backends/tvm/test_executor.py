@@ -6,8 +6,8 @@ from infopt.backends.tvm import TvmBackend
 
 import infopt
 from infopt.artifact.folder import Artifact
-from infopt.loading import open_model
 from infopt.runtime.executor import Span
+from infopt.runtime.loading import open_model
 from tests.tiny import DATA, SLIDING, random_ids, relative_error, source_logits, tiny_model
 
 

@@ -10,22 +10,22 @@ import pytest
 import torch
 import tvm
 import tvm_ffi
-from infopt.backends.tvm.codegen import Cpu, compile_kernel, compile_module
-from infopt.backends.tvm.kernels import isa
-from infopt.backends.tvm.kernels.dsl import Array, bitcast, cast, dtype, like
-from infopt.backends.tvm.kernels.formats import rounded_width
-from infopt.backends.tvm.kernels.matmul import PackedMatmul, output_starts
-from infopt.backends.tvm.kernels.rowwise import Operand, Pointwise, Round, RowKernel
-from infopt.backends.tvm.kernels.sparse import PARTIAL_ROWS, SparseMatmul
-from infopt.backends.tvm.lower import lower
-from infopt.backends.tvm.selection import _format
+from infopt.backends.tvm.cpu.codegen import Cpu, compile_kernel, compile_module
+from infopt.backends.tvm.cpu.kernels import isa
+from infopt.backends.tvm.cpu.kernels.dsl import Array, bitcast, cast, dtype, like
+from infopt.backends.tvm.cpu.kernels.formats import rounded_width
+from infopt.backends.tvm.cpu.kernels.matmul import PackedMatmul, output_starts
+from infopt.backends.tvm.cpu.kernels.rowwise import Operand, Pointwise, Round, RowKernel
+from infopt.backends.tvm.cpu.kernels.sparse import PARTIAL_ROWS, SparseMatmul
+from infopt.backends.tvm.cpu.lower import lower
+from infopt.backends.tvm.cpu.selection import _format
 
 import infopt
 from infopt.artifact.programs import read_program
+from infopt.compile.pipeline.run import fuse
 from infopt.ir import FloatWeight, QuantizedWeight, ops
 from infopt.ir.input_major import InputMajor, input_major
 from infopt.ir.packing import PLANES
-from infopt.pipeline.run import fuse
 from tests.tiny import tiny_model
 
 HOST = Cpu.host()

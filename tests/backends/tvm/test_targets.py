@@ -3,8 +3,8 @@ import shutil
 import numpy as np
 import pytest
 import tvm
-from infopt.backends.tvm import codegen, targets
-from infopt.backends.tvm.kernels.isa import NeonDot, best_isa
+from infopt.backends.tvm.cpu import codegen, targets
+from infopt.backends.tvm.cpu.kernels.isa import NeonDot, best_isa
 
 import infopt
 from infopt.errors import DeviceError, UsageError

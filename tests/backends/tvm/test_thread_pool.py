@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from infopt.backends.tvm import TvmBackend, thread_pool
+from infopt.backends.tvm import TvmBackend
+from infopt.backends.tvm.cpu import thread_pool
 
 import infopt
 from infopt.artifact.folder import Artifact
-from infopt.loading import open_model
+from infopt.runtime.loading import open_model
 from tests.tiny import random_ids
 
 IDS = random_ids(40)

@@ -1,0 +1,1 @@
+"""Generates, plans and runs the kernels for CPUs."""

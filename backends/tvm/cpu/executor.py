@@ -1,0 +1,92 @@
+"""Runs a TVM build: writes a step into the plan's input tensors, calls the VM once, and copies the results out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infopt.ir.signature import Signature
+from infopt.runtime.executor import Placement, Result
+from infopt.runtime.memory import lazy_zeros
+
+from .. import ffi
+from ..cache import PagedCache, PagedExecutor
+from .plan import MAX_THREADS, Place, Plan, Stored
+from .thread_pool import ThreadPool
+
+
+def _for_vm(arrays: list[NDArray[Any]]) -> ffi.Object:
+    return ffi.array(map(ffi.Tensor.over, arrays))
+
+
+class TvmExecutor(PagedExecutor):
+    def __init__(
+        self, module: ffi.Object, plan: Plan, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int
+    ) -> None:
+        super().__init__(signature, PagedCache(plan.pools))
+        self._plan, self._threads = plan, min(threads, MAX_THREADS)
+        self._machine, self._thread_pool = ffi.virtual_machine(module, ffi.CPU), ThreadPool(module, self._threads)
+        self._functions = {name: ffi.module_function(self._machine, name) for name in signature.graphs}
+        self._arrays = [
+            tensors[slot.name] if isinstance(slot, Stored) else lazy_zeros(slot.shape, slot.dtype)
+            for slot in plan.tensors
+        ]
+        self._tensors = _for_vm(self._arrays)
+        self._bound_cache = (self._cache.arrays, _for_vm(self._cache.arrays))
+
+    def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:
+        io, arrays, sizes = self._plan.io, self._arrays, self.signature.graphs[graph]
+        tokens = rows = pages = 0
+        for placement in placements:
+            span = slice(tokens, tokens + len(placement.tokens))
+            arrays[io.ids][span, 0] = placement.tokens
+            arrays[io.positions][span, 0] = placement.positions
+            arrays[io.wanted][rows : rows + len(placement.wanted), 0] = [tokens + index for index in placement.wanted]
+            if placement.states is not None:
+                arrays[io.states][span, : placement.states.shape[1]] = placement.states
+            if sizes.is_sparse:
+                arrays[io.generated][span] = 1
+                arrays[io.generated][tokens : tokens + placement.prompt] = 0
+            if sizes.uses_cache:
+                pages += self._describe_cache(placement, span, pages)
+            tokens, rows = span.stop, rows + len(placement.wanted)
+
+        self._thread_pool.start()
+        self._functions[graph](self._tensors, self._cache_tensors(), self._threads, tokens, rows, top_k)
+
+        outputs = self._plan.outputs[graph]
+        hidden = arrays[outputs.hidden][:rows, : sizes.hidden].copy()
+        if not top_k:
+            return Result(hidden, arrays[outputs.logits][:rows, : sizes.logits].copy())
+        return Result(
+            hidden, arrays[io.top_logits][:rows, :top_k].copy(), arrays[io.top_ids][:rows, :top_k].astype(int)
+        )
+
+    def _describe_cache(self, placement: Placement, span: slice, first_page: int) -> int:
+        """Tell the attention kernel what each token of a span writes and sees. Returns the pages listed."""
+        io, arrays, end = self._plan.io, self._arrays, len(placement.entry_positions)
+        table = self._cache.reserve(placement.slot, placement.cached, end)
+        arrays[io.pages][first_page : first_page + len(table)] = table
+        places, entries = arrays[io.places][span], np.arange(placement.cached, end)
+        places[:, Place.TABLE], places[:, Place.ENTRY] = first_page, entries
+        if placement.paths is None:
+            places[:, Place.RUN] = places[:, Place.LENGTH] = entries + 1
+        else:
+            places[:, Place.RUN] = placement.cached
+            places[:, Place.LENGTH] = [placement.cached + len(path) for path in placement.paths]
+            for token, path in enumerate(placement.paths, span.start):
+                arrays[io.paths][token, : len(path)] = path
+        for window, index in io.too_old.items():
+            if window:
+                arrays[index][span] = placement.out_of_window(window)
+        return len(table)
+
+    def _cache_tensors(self) -> ffi.Object:
+        if self._bound_cache[0] is not self._cache.arrays:
+            self._bound_cache = (self._cache.arrays, _for_vm(self._cache.arrays))
+        return self._bound_cache[1]
+
+    def _truncate(self, slot: int, length: int) -> None:
+        super()._truncate(slot, length)
+        self._cache_tensors()  # Lets go of the old arrays, if the cache shrank.

@@ -1,0 +1,332 @@
+"""Attention over the paged cache, for chains, trees and several sequences at once.
+
+A page holds `PAGE` entries of one sequence. Its keys are stored transposed, so that a query meets a whole page with no
+horizontal sum. A token in a tree gathers its ancestors' scores to where they would lie in a chain before the softmax,
+and so sums in the same order, and to the same bits, as if it had been decoded alone.
+
+What a token sees is cut into segments of a fixed length. Each has a softmax of its own, and they are merged in order
+(Flash-Decoding, Dao et al., 2023). So threads can share out one head's context without changing a bit.
+
+In int8, each key and each value has a scale of its own. It goes into the score or the weight, not the inner loops.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from tvm import tirx
+
+from infopt.runtime.executor import MAX_STEP_TOKENS
+
+from ...pages import PAGE, Pool
+from ..plan import Place
+from . import dsl, functions
+from .dsl import Array, Buffer, Expr, Register, bitcast, cast, fma, let, like, load, loop, splat, store, sweep, when
+from .isa import Isa
+from .sharing import shared_loop, small_or_shared
+
+_SUMS = 96
+"""Floats that fit in twelve AVX2 registers."""
+_FLOAT16_MAX = 65504.0
+_SERIAL_TOKENS = 8
+_SEGMENT = 8 * PAGE
+_TASKS_PER_THREAD = 4
+"""With fewer heads and tokens than this for each thread, the threads share out the segments too."""
+_TRAILER = 16
+"""Columns after a partial result's weighted values. The first two are its greatest score and its weights' total."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Where a value lies: from column `start` of rows that are `stride` wide."""
+
+    stride: int
+    start: int
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    """One token's view of one key-value head's cache."""
+
+    keys: Buffer
+    values: Buffer
+    scales: Buffer | None
+    pages: Buffer
+    table: Expr
+    head: Expr
+    lanes: int
+
+    def page(self, number: Expr) -> Expr:
+        return let(dsl.index(load(self.pages, self.table + number)))
+
+    def locate(self, entry: Expr) -> tuple[Expr, Expr]:
+        return self.page(tirx.truncdiv(entry, PAGE)), let(tirx.truncmod(entry, PAGE))
+
+
+@dataclass(frozen=True)
+class _Segment:
+    """From `start` to `stop` of what a token sees: the first `run` entries of its slot, and then its row of `paths`."""
+
+    token: Expr
+    base: Expr
+    """The entry whose score comes first in the scratch memory."""
+    start: Expr
+    stop: Expr
+    run: Expr
+    entry: Expr
+    """The token's own."""
+    paths: Buffer
+
+    def on_path(self, step: Expr) -> Expr:
+        return let(dsl.index(load(self.paths, self.token, step - self.run)))
+
+
+def _head_part(rows: Buffer, token: Expr, start: Expr, column: Expr, count: int) -> Expr:
+    return load(rows, token, start + column, count=count)
+
+
+class _Sums:
+    """`rows` running sums, each `width` wide and held in pieces of one register."""
+
+    def __init__(self, rows: int, width: int, lanes: int) -> None:
+        self.rows, self.width = rows, width
+        counts = {offset: min(lanes, width - offset) for offset in range(0, width, lanes)}
+        self._pieces = {offset: [Register(splat(0, count)) for _ in range(rows)] for offset, count in counts.items()}
+
+    def add(self, factors: list[Expr], cache: Buffer, line: tuple[Expr, ...], start: Expr | int) -> None:
+        """Add a line of the cache, from column `start`, to each row with that row's factor."""
+        for offset, totals in self._pieces.items():
+            count = dsl.lanes(totals[0].value)
+            piece = let(cast(load(cache, *line, start + offset, count=count), "float32"))
+            for factor, total in zip(factors, totals, strict=True):
+                total.value = fma(splat(factor, count), piece, total.value)
+
+    def __iter__(self) -> Iterator[tuple[int, int, Expr]]:
+        """Each piece, after its row and first column."""
+        for offset, totals in self._pieces.items():
+            yield from ((row, offset, total.value) for row, total in enumerate(totals))
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`(threads, tokens, first_head, query, key, value, result, pages, places, paths, too_old, *pool)`.
+
+    The four tables are described in `plan.Io`. The layer's heads start at `first_head` of the pool's `pool_heads`.
+    """
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    softcap: float | None
+    cache: str
+    pool_heads: int
+    query: Columns
+    key: Columns
+    value: Columns
+    result: Columns
+
+    def build(self, isa: Isa) -> tirx.PrimFunc:
+        rows = [Array((None, columns.stride)) for columns in (self.query, self.key, self.value, self.result)]
+        arrays = Pool(self.pool_heads, self.head_size, self.cache).page_arrays
+        pool = [Array((None, *shape), kind) for shape, kind in arrays]
+        tables = [Array((None, *inner), "int32") for inner in ((), (len(Place),), (MAX_STEP_TOKENS,), ())]
+        return dsl.prim_func([None, None, None, *rows, *tables, *pool], partial(self._body, isa))
+
+    def _body(self, isa: Isa, threads: Expr, tokens: Expr, first_head: Expr, *buffers: Buffer) -> None:
+        query, key, value, result, pages, places, paths, too_old, keys, values, *rest = buffers
+        scales = rest[0] if rest else None
+
+        def place(token: Expr, field: Place) -> Expr:
+            return let(dsl.index(load(places, token, int(field))))
+
+        def sequence(token: Expr, head: Expr) -> _Sequence:
+            return _Sequence(keys, values, scales, pages, place(token, Place.TABLE), let(first_head + head), isa.lanes)
+
+        for head in small_or_shared(self.kv_heads, threads, is_small=tokens <= _SERIAL_TOKENS):
+            with loop(tokens) as token:
+                self._append(sequence(token, head), place(token, Place.ENTRY), key, value, token, head)
+
+        def segments(token: Expr) -> tuple[Expr, Expr]:
+            first = dsl.index(load(too_old, token))
+            return let(tirx.truncdiv(first, _SEGMENT)), let(tirx.truncdiv(place(token, Place.LENGTH) - 1, _SEGMENT) + 1)
+
+        def segment(token: Expr, number: Expr) -> _Segment:
+            base, first = let(number * _SEGMENT), dsl.index(load(too_old, token))
+            start, stop = let(tirx.max(base, first)), let(tirx.min(base + _SEGMENT, place(token, Place.LENGTH)))
+            return _Segment(token, base, start, stop, place(token, Place.RUN), place(token, Place.ENTRY), paths)
+
+        pairs, most, shape = let(self.kv_heads * tokens), Register(dsl.index(1)), self._partial_shape
+        with when(tirx.all(threads > 1, pairs < threads * _TASKS_PER_THREAD)), loop(tokens) as token:
+            most.value = tirx.max(most.value, operator.sub(*reversed(segments(token))))
+        parts = let(most.value)
+        is_split = let(parts > 1)
+        handed_over = dsl.scratch(tirx.Select(is_split, pairs * parts, dsl.index(1)), *shape)
+
+        with shared_loop(pairs * parts, threads) as task:
+            pair, part = let(tirx.truncdiv(task, parts)), let(tirx.truncmod(task, parts))
+            head, token = let(tirx.truncdiv(pair, tokens)), let(tirx.truncmod(pair, tokens))
+            cache, (first, stop), own = sequence(token, head), segments(token), dsl.scratch(*shape)
+            where = tirx.Select(is_split, dsl.address(handed_over, task, 0, 0), dsl.address(own, 0, 0))
+            partials, merged = dsl.buffer_at(let(where), shape, "float32"), dsl.scratch(*shape)
+            with loop(first + part, tirx.Select(is_split, tirx.min(first + part + 1, stop), stop)) as number:
+                self._attend(cache, segment(token, number), query, head, partials)
+                with when(tirx.Not(is_split)):
+                    self._merge(merged, partials, is_first=number == first)
+            with when(tirx.Not(is_split)):
+                self._finish(merged, result, token, head)
+
+        with when(is_split), shared_loop(pairs, threads) as pair:
+            head, token = let(tirx.truncdiv(pair, tokens)), let(tirx.truncmod(pair, tokens))
+            (first, stop), merged = segments(token), dsl.scratch(*shape)
+            with loop(stop - first) as part:
+                partials = dsl.buffer_at(dsl.address(handed_over, pair * parts + part, 0, 0), shape, "float32")
+                self._merge(merged, partials, is_first=part == 0)
+            self._finish(merged, result, token, head)
+
+    @property
+    def _group(self) -> int:
+        """The queries that share a key-value head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def _partial_shape(self) -> tuple[int, int]:
+        return self._group, self.head_size + _TRAILER
+
+    def _attend(self, cache: _Sequence, segment: _Segment, query: Buffer, head: Expr, partials: Buffer) -> None:
+        """One segment's partial result for each query of the group."""
+        has_scales, base, run = cache.scales is not None, segment.base, segment.run
+        # After a row of scores for each query, int8 has one of the values' scales. A path may lead past the segment.
+        scores = dsl.scratch(min(self._group, _SUMS // PAGE) + has_scales, _SEGMENT + MAX_STEP_TOKENS + 2 * PAGE)
+        on_path = (let(tirx.max(segment.start, run)), segment.stop)
+        for member, count in sweep(self._group, _SUMS // PAGE):
+            columns = [let((head * self._group + member + offset) * self.head_size) for offset in range(count)]
+            self._score(cache, segment, scores, query, columns)
+            with loop(*on_path) as step:
+                for row in range(count + has_scales):
+                    store(scores, row, step - base, value=load(scores, row, segment.on_path(step) - base))
+            for row in range(count):
+                greatest, total = self._exponentiate(scores, row, count, segment.start - base, segment.stop - base)
+                store(partials, member + row, self.head_size, value=greatest)
+                store(partials, member + row, self.head_size + 1, value=total)
+            for start, width in sweep(self.head_size, _SUMS // count // 32 * 32):
+                sums = _Sums(count, width, cache.lanes)
+                self._mix_run(cache, segment, scores, sums, start)
+                with loop(*on_path) as step:
+                    page, line = cache.locate(segment.on_path(step))
+                    weights = [load(scores, row, step - base) for row in range(count)]
+                    sums.add(weights, cache.values, (page, cache.head, line), start)
+                for row, offset, mixed in sums:
+                    store(partials, member + row, start + offset, value=mixed)
+
+    def _merge(self, merged: Buffer, partials: Buffer, is_first: Expr) -> None:
+        """Add a segment's partial results to those before it, each side weighted by how far its scores lie below."""
+        size = self.head_size
+        with when(is_first), loop(self._group) as row:
+            for column, count in sweep(size + _TRAILER, 16):
+                store(merged, row, column, value=load(partials, row, column, count=count))
+        with when(tirx.Not(is_first)), loop(self._group) as row:
+            greatest = let(tirx.Max(load(merged, row, size), load(partials, row, size)))
+            old, new = (let(functions.exp(load(side, row, size) - greatest)) for side in (merged, partials))
+            for column, count in itertools.chain(sweep(size, 16), [(size + 1, 1)]):
+                earlier, later = (load(side, row, column, count=count) for side in (merged, partials))
+                store(merged, row, column, value=fma(later, splat(new, count), earlier * splat(old, count)))
+            store(merged, row, size, value=greatest)
+
+    def _finish(self, merged: Buffer, result: Buffer, token: Expr, head: Expr) -> None:
+        with loop(self._group) as row:
+            start = let(self.result.start + (head * self._group + row) * self.head_size)
+            inverse = let(splat(1, 1) / load(merged, row, self.head_size + 1))
+            for column, count in sweep(self.head_size, 16):
+                mean = load(merged, row, column, count=count) * splat(inverse, count)
+                store(result, token, start + column, value=mean)
+
+    def _append(self, cache: _Sequence, entry: Expr, key: Buffer, value: Buffer, token: Expr, head: Expr) -> None:
+        page, line = cache.locate(entry)
+        sources = [
+            partial(_head_part, source, token, where.start + head * self.head_size)
+            for source, where in ((key, self.key), (value, self.value))
+        ]
+        inverses = [self._store_scale(cache, page, part, line, source) for part, source in enumerate(sources)]
+        for column, count in sweep(self.head_size, 8):
+            k, v = (
+                let(self._narrow(source(column, count), inverse))
+                for source, inverse in zip(sources, inverses, strict=True)
+            )
+            store(cache.values, page, cache.head, line, column, value=v)
+            for lane in range(count):
+                store(cache.keys, page, cache.head, column + lane, line, value=dsl.part(k, lane, 1) if count > 1 else k)
+
+    def _store_scale(
+        self, cache: _Sequence, page: Expr, part: int, line: Expr, source: Callable[[Expr, int], Expr]
+    ) -> Expr | None:
+        """Store the scale of a key or a value, if the cache has any, and return its inverse."""
+        if cache.scales is None:
+            return None
+        # Compared as integers, magnitudes keep their order and NaN is the greatest, so it is not lost.
+        greatest = Register(splat(0, lanes := math.gcd(self.head_size, 8), "int32"))
+        for column, count in sweep(self.head_size, lanes):
+            greatest.value = tirx.Max(greatest.value, bitcast(functions.absolute(source(column, count)), "int32"))
+        largest = let(bitcast(dsl.fold(tirx.Max, greatest.value), "float32"))
+        store(cache.scales, page, cache.head, part, line, value=largest * like(1 / 127, largest))
+        return let(tirx.Select(largest > like(1e-30, largest), like(127, largest) / largest, like(0, largest)))
+
+    def _narrow(self, x: Expr, inverse_scale: Expr | None) -> Expr:
+        if inverse_scale is not None:
+            return cast(functions.round_to_int32(x * splat(inverse_scale, dsl.lanes(x))), "int8")
+        return x if self.cache == "float32" else cast(functions.clamp(x, -_FLOAT16_MAX, _FLOAT16_MAX), self.cache)
+
+    def _score(self, cache: _Sequence, segment: _Segment, scores: Buffer, query: Buffer, columns: list[Expr]) -> None:
+        """The scores of the queries at `columns` for every entry of the pages that hold the segment."""
+        token, last = segment.token, let(tirx.truncdiv(segment.entry, PAGE))
+        end = tirx.Select(segment.stop > segment.run, last, tirx.truncdiv(segment.stop - 1, PAGE))
+        with loop(tirx.truncdiv(segment.start, PAGE), end + 1) as number:
+            at = let(number * PAGE - segment.base)
+            page, following = cache.page(number), cache.page(tirx.min(number + 1, last))
+            sums = _Sums(len(columns), PAGE, cache.lanes)
+            with loop(self.head_size) as column:
+                dsl.prefetch(dsl.address(cache.keys, following, cache.head, column, 0))
+                factors = [load(query, token, self.query.start + start + column) for start in columns]
+                sums.add(factors, cache.keys, (page, cache.head, column), 0)
+            if cache.scales is not None:
+                for part, line in itertools.product(range(2), range(0, PAGE, 16)):
+                    dsl.prefetch(dsl.address(cache.scales, following, cache.head, part, line))
+                store(scores, len(columns), at, value=load(cache.scales, page, cache.head, 1, 0, count=PAGE))
+            for row, offset, total in sums:
+                if cache.scales is not None:
+                    total *= load(cache.scales, page, cache.head, 0, offset, count=dsl.lanes(total))
+                score = total * like(self.scale / (self.softcap or 1), total)
+                capped = functions.tanh(score) * like(self.softcap, score) if self.softcap else score
+                store(scores, row, at + offset, value=capped)
+
+    def _exponentiate(self, scores: Buffer, row: int, scales_row: int, first: Expr, length: Expr) -> tuple[Expr, Expr]:
+        """Turn the scores from `first` to `length` into softmax's numerators. Returns the greatest, and their sum."""
+        store(scores, row, length, value=splat(float("-inf"), PAGE))
+        steps = let(tirx.truncdiv(length - first + 15, 16))
+        greatest, total = Register(splat(float("-inf"), 16)), Register(splat(0, 16))
+        with loop(steps) as step:
+            greatest.value = tirx.Max(greatest.value, load(scores, row, first + step * 16, count=16))
+        shift = dsl.fold(tirx.Max, greatest.value)
+        with loop(steps) as step:
+            weights = let(functions.exp(load(scores, row, first + step * 16, count=16) - splat(shift, 16)))
+            total.value += weights
+            if self.cache == "int8":
+                weights *= load(scores, scales_row, first + step * 16, count=16)
+            store(scores, row, first + step * 16, value=weights)
+        return shift, dsl.fold(operator.add, total.value)
+
+    def _mix_run(self, cache: _Sequence, segment: _Segment, scores: Buffer, sums: _Sums, start: Expr) -> None:
+        """Add the values of the segment's consecutive entries, a page at a time."""
+        first, stop = segment.start, let(tirx.min(segment.stop, segment.run))
+        last = let(tirx.truncdiv(segment.entry, PAGE))
+        with loop(tirx.truncdiv(first, PAGE), tirx.truncdiv(stop + (PAGE - 1), PAGE)) as number:
+            page, following = cache.page(number), cache.page(tirx.min(number + 1, last))
+            base = let(number * PAGE)
+            with loop(tirx.max(first - base, 0), tirx.min(stop - base, PAGE)) as line:
+                for column in range(0, sums.width, 64 if self.cache == "int8" else 32):
+                    dsl.prefetch(dsl.address(cache.values, following, cache.head, line, start + column))
+                weights = [load(scores, row, base - segment.base + line) for row in range(sums.rows)]
+                sums.add(weights, cache.values, (page, cache.head, line), start)

@@ -1,0 +1,84 @@
+"""What a build tells its executor: the tensors to pass to the VM, and which of them carry a step in and out.
+
+Every tensor is allocated once, for the largest step, so a step allocates nothing.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from ..executable import PLAN
+from ..pages import Pool
+
+MAX_THREADS = 256
+
+
+class Place(IntEnum):
+    """The columns of `Io.places`. A token sees the first `RUN` entries of its slot, then its row of `Io.paths`."""
+
+    TABLE = 0
+    """Where its slot's list starts in `Io.pages`."""
+    ENTRY = 1
+    """The entry that it writes."""
+    RUN = 2
+    LENGTH = 3
+    """How many entries it sees in all."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor of the artifact's weights."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Scratch:
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Io:
+    """Indexes into `Plan.tensors`."""
+
+    ids: int
+    positions: int
+    wanted: int
+    states: int
+    generated: int
+    pages: int
+    """The page numbers of the step's slots, one list after another."""
+    places: int
+    paths: int
+    too_old: dict[int, int]
+    """For each window, how many of the entries that a token sees lie outside it. Window 0 is none: all zeros."""
+    top_logits: int
+    top_ids: int
+
+
+@dataclass(frozen=True)
+class Outputs:
+    hidden: int
+    logits: int
+
+
+class Plan(BaseModel, frozen=True):
+    """Each graph is a VM function of `(tensors, caches, threads, tokens, rows, k)`.
+
+    `caches` has each pool's `page_arrays`, with a leading axis of pages.
+    """
+
+    tensors: list[Stored | Scratch]
+    pools: list[Pool]
+    io: Io
+    outputs: dict[str, Outputs]
+    kernels: str = ""
+    """Their instruction set and CPU, for people."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls.model_validate_json((folder / PLAN).read_bytes())

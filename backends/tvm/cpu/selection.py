@@ -1,0 +1,273 @@
+"""Chooses kernels for a graph's nodes, giving a list of calls on tensors that have no memory yet."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from torch import fx
+
+from infopt.ir import MAIN, Program, ops, widths
+from infopt.ir.input_major import InputMajor
+from infopt.ir.packing import BLOCK, STRIP, round_up
+from infopt.ir.program import INPUTS, attributes, operands
+from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
+
+from ..pages import PAGE, Pool
+from .kernels import rowwise
+from .kernels.attention import Attention, Columns
+from .kernels.dsl import Array
+from .kernels.formats import FloatSheet, Packed, PackedSheet, rounded_width
+from .kernels.isa import Isa
+from .kernels.matmul import FloatMatmul, PackedMatmul, output_starts
+from .kernels.sparse import PARTIAL_ROWS, SparseMatmul
+from .kernels.top_k import TopK
+from .plan import Place
+from .weights import format_of
+
+Count = Literal["threads", "tokens", "rows", "k"]
+"""The integers that a step passes in."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Stored under a name in the artifact, or else scratch. Scratch that is `pinned` is never shared."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    stored: str | None = None
+    pinned: bool = False
+
+    @property
+    def array(self) -> Array:
+        return Array(self.shape if self.stored else (None, *self.shape[1:]), self.dtype)
+
+
+@dataclass(frozen=True)
+class Value:
+    """Columns of a tensor that has a row for each of the step's tokens, or for each wanted one."""
+
+    tensor: Tensor
+    count: Count
+    start: int = 0
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.tensor.shape[1], self.start)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """An index into the VM function's `caches`."""
+
+    index: int
+
+
+class Kernel(Protocol):
+    def build(self, isa: Isa) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Kernel
+    arguments: tuple[Count | int | Tensor | Cache, ...]
+
+
+@dataclass(frozen=True)
+class RowCall:
+    """An op that has yet to be fused with its neighbours. Its result is the first operand."""
+
+    op: rowwise.RowOp
+    count: Count
+    operands: tuple[Value | Tensor, ...]
+
+
+@dataclass
+class Selection:
+    calls: list[Call | RowCall]
+    hidden: Tensor
+    logits: Tensor
+
+
+def _per_token(*inner: int, dtype: str = "int32") -> Tensor:
+    return Tensor((MAX_STEP_TOKENS, *inner), dtype, pinned=True)
+
+
+@dataclass
+class Interface:
+    """What all of a program's graphs share: the tensors of `plan.Io`, and the layout of the cache."""
+
+    inputs: dict[str, Tensor]
+    pages: Tensor
+    places: Tensor = field(default_factory=lambda: _per_token(len(Place)))
+    paths: Tensor = field(default_factory=lambda: _per_token(MAX_STEP_TOKENS))
+    top_logits: Tensor = field(default_factory=lambda: _per_token(MAX_TOP_K, dtype="float32"))
+    top_ids: Tensor = field(default_factory=lambda: _per_token(MAX_TOP_K))
+    too_old: dict[int, Tensor] = field(default_factory=dict)
+    pools: list[Pool] = field(default_factory=list)
+    layers: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """For each layer, its pool and its first head there."""
+
+    @classmethod
+    def of(cls, program: Program) -> "Interface":
+        hidden = widths(program, program.main)[operands(program.main.output_node())[0]]
+        inputs = {name: _per_token(1) for name in INPUTS}
+        inputs["states"] = _per_token(round_up(hidden, BLOCK), dtype="float32")
+        inputs["generated"] = _per_token(1, dtype="float32")
+        most_pages = round_up(program.max_context + MAX_STEP_TOKENS, PAGE) // PAGE
+        interface = cls(inputs, Tensor((MAX_STEP_TOKENS * most_pages,), "int32", pinned=True))
+        heads: dict[tuple[int, str], int] = {}
+        for graph in program.graphs.values():
+            width = widths(program, graph)
+            for node in graph.find_nodes(op="call_function", target=ops.attention):
+                given = attributes(node)
+                interface.too_old.setdefault(given["window"] or 0, _per_token())
+                if given["layer"] not in interface.layers:
+                    kind = (width[node] // given["heads"], given["cache"])
+                    first = heads.setdefault(kind, 0)
+                    interface.layers[given["layer"]] = (list(heads).index(kind), first)
+                    heads[kind] += given["kv_heads"]
+        interface.pools = [Pool(count, *kind) for kind, count in heads.items()]
+        return interface
+
+
+def select(program: Program, interface: Interface, isa: Isa, graph: str = MAIN) -> Selection:
+    return _Selector(program, interface, isa, program.graphs[graph]).run()
+
+
+class _Selector:
+    def __init__(self, program: Program, interface: Interface, isa: Isa, graph: fx.Graph) -> None:
+        self.program, self.interface, self.isa, self.graph = program, interface, isa, graph
+        self.widths = widths(program, graph)
+        self.calls: list[Call | RowCall] = []
+        self.waves: dict[tuple[str, float], Value] = {}
+
+    def run(self) -> Selection:
+        values: dict[fx.Node, Any] = {}
+        for node in self.graph.nodes:
+            if node.op == "placeholder":
+                count: Count = "rows" if node.target == "wanted" else "tokens"
+                values[node] = Value(self.interface.inputs[str(node.target)], count)
+            elif node.op == "call_function":
+                values[node] = self.node(node, *fx.map_arg(node.args, values.__getitem__))
+        results = operands(self.graph.output_node())
+        hidden, logits = (self.from_start(values[node], self.widths[node]).tensor for node in results)
+        top = (self.interface.top_logits, self.interface.top_ids)
+        self.calls.append(Call(TopK(self.widths[results[1]], logits.shape[1]), ("threads", "rows", "k", logits, *top)))
+        return Selection(self.calls, hidden, logits)
+
+    def node(self, node: fx.Node, *inputs: Any) -> Value | tuple[Value, ...]:
+        given, width, x = attributes(node), self.widths[node], inputs[0]
+        match node.target:
+            case ops.embedding:
+                lookup = rowwise.Lookup(self.format(given["table"]), given["offset"])
+                return self.row(lookup, width, x, *self.stored(given["table"]))
+            case ops.linear:
+                return self.linears(x, [given["weight"]], [given["bias"]])[0]
+            case ops.linears:
+                return self.linears(x, given["weights"], given["biases"])
+            case ops.norm:
+                return self.norm(x, width, **given)
+            case ops.add_norm:
+                total = self.row(rowwise.Pointwise(width[0], "add"), width[0], *inputs)
+                return total, self.norm(total, width[0], **given)
+            case ops.rotary:
+                return self.rotary(x, inputs[1], width, **given)
+            case ops.attention:
+                return self.attention(inputs[:3], width, **given)
+            case ops.activation:
+                return self.row(rowwise.Pointwise(width, given["kind"]), width, x)
+            case ops.add | ops.mul | ops.scale as op:
+                return self.row(rowwise.Pointwise(width, op.__name__, **given), width, *inputs)
+            case ops.gain:
+                return self.with_vector(x, given["weight"], operator.mul)
+            case ops.hadamard:
+                return self.row(rowwise.Hadamard(width, given["size"]), width, x)
+            case ops.sparsify:
+                masking = rowwise.Sparsify(self.format(given["thresholds"]))
+                return self.row(masking, width, *inputs, *self.stored(given["thresholds"]))
+            case ops.rows:
+                width = max(width, 1)  # A flag has no width of its own.
+                return self.row(rowwise.Gather(width, x.start), width, inputs[1], x.tensor)
+            case ops.pick:
+                return x[inputs[1]]
+        raise AssertionError(f"the verifier let {node.target} through")
+
+    def row(self, op: rowwise.RowOp, width: int, first: Value, *rest: Value | Tensor) -> Value:
+        result = Value(Tensor((MAX_STEP_TOKENS, round_up(width, BLOCK))), first.count)
+        self.calls.append(RowCall(op, first.count, (result, first, *rest)))
+        return result
+
+    def from_start(self, x: Value, width: int) -> Value:
+        return self.row(rowwise.Pointwise(width, "scale"), width, x) if x.start else x
+
+    def linears(self, x: Value, names: list[str], biases: list[str | None]) -> tuple[Value, ...]:
+        form = self.format(names[0])
+        if isinstance(form, Packed):
+            x = self.row(rowwise.Round(form.shape[1], self.isa.zero_point(form.bits)), rounded_width(form.shape[1]), x)
+        else:
+            x = self.from_start(x, form.shape[1])
+        results = (self.sparse_matmul if isinstance(form, FloatSheet | PackedSheet) else self.matmul)(x, names)
+        return tuple(
+            self.with_vector(result, bias, operator.add) if bias else result
+            for result, bias in zip(results, biases, strict=True)
+        )
+
+    def matmul(self, x: Value, names: list[str]) -> list[Value]:
+        forms = tuple(self.format(name) for name in names)
+        kernel = (PackedMatmul if isinstance(forms[0], Packed) else FloatMatmul)(forms, x.columns.stride)
+        *starts, width = output_starts(forms)
+        y, stored = Tensor((MAX_STEP_TOKENS, width)), [part for name in names for part in self.stored(name)]
+        self.calls.append(Call(kernel, ("threads", x.count, x.tensor, y, *stored)))
+        return [Value(y, x.count, start) for start in starts]
+
+    def sparse_matmul(self, x: Value, names: list[str]) -> list[Value]:
+        weights = [weight for name in names if isinstance(weight := self.program.weights[name], InputMajor)]
+        first = min(weight.place.start for weight in weights)
+        stop = round_up(max(weight.place.start + weight.shape[0] for weight in weights), STRIP)
+        kernel = SparseMatmul(self.format(names[0]), range(first // STRIP, stop // STRIP), x.columns.stride)
+        y, partials = (Tensor((rows, stop - first)) for rows in (MAX_STEP_TOKENS, PARTIAL_ROWS))
+        self.calls.append(Call(kernel, ("threads", x.count, x.tensor, y, partials, *self.stored(names[0]))))
+        return [Value(y, x.count, weight.place.start - first) for weight in weights]
+
+    def with_vector(self, x: Value, name: str, combine: Callable[[Any, Any], Any]) -> Value:
+        form = self.format(name)
+        return self.row(rowwise.WithVector(form, combine), form.shape[0], x, *self.stored(name))
+
+    def norm(
+        self, x: Value, width: int, kind: str, size: int, eps: float, weight: str | None, bias: str | None
+    ) -> Value:
+        gain, shift = (self.format(name) if name else None for name in (weight, bias))
+        vectors = [part for name in (weight, bias) if name for part in self.stored(name)]
+        return self.row(rowwise.Norm(width, size, kind == "layer", eps, gain, shift), width, x, *vectors)
+
+    def rotary(
+        self, x: Value, positions: Value, width: int, head_size: int, frequencies: str, amplitude: float
+    ) -> Value:
+        form = self.format(frequencies)
+        if (frequencies, amplitude) not in self.waves:
+            waves = self.row(rowwise.Waves(form, amplitude), 2 * form.shape[0], positions, *self.stored(frequencies))
+            self.waves[frequencies, amplitude] = waves
+        return self.row(rowwise.Rotary(width, head_size, form.shape[0]), width, x, self.waves[frequencies, amplitude])
+
+    def attention(self, inputs: tuple[Value, ...], width: int, layer: int, window: int | None, **given: Any) -> Value:
+        shared, result = self.interface, Value(Tensor((MAX_STEP_TOKENS, round_up(width, BLOCK))), "tokens")
+        pool, first_head = shared.layers[layer]
+        values = (*inputs, result)
+        given |= zip(("query", "key", "value", "result"), (value.columns for value in values), strict=True)
+        kernel = Attention(head_size=width // given["heads"], pool_heads=shared.pools[pool].heads, **given)
+        first = sum(len(earlier.page_arrays) for earlier in shared.pools[:pool])
+        caches = [Cache(first + number) for number in range(len(shared.pools[pool].page_arrays))]
+        tables = (shared.pages, shared.places, shared.paths, shared.too_old[window or 0])
+        self.calls.append(
+            Call(kernel, ("threads", "tokens", first_head, *(value.tensor for value in values), *tables, *caches))
+        )
+        return result
+
+    def format(self, name: str) -> Any:
+        return format_of(self.program.weights[name])
+
+    def stored(self, name: str) -> list[Tensor]:
+        weight = self.program.weights[name]
+        parts = zip(weight.tensors(name).items(), format_of(weight).arrays, strict=True)
+        return [Tensor(tuple(tensor.shape), array.dtype, stored=key) for (key, tensor), array in parts]

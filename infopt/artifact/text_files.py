@@ -1,0 +1,12 @@
+"""The files that turn text into tokens."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    """A tokenizer as an artifact stores it. A model compiled without one has none of these."""
+
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)

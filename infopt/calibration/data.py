@@ -1,0 +1,188 @@
+"""The text that passes learn from: the user's, or else what the model itself writes, so that nothing is downloaded."""
+
+import json
+import logging
+import random
+from importlib import resources
+from typing import Any
+
+from infopt.artifact.text_files import TextFiles
+from infopt.calibration.context import Context
+from infopt.calibration.samples import Sample, as_prompts, as_samples, read_rows
+from infopt.errors import UsageError
+from infopt.ir import Program, QuantizedWeight
+from infopt.ir.analysis import signature
+from infopt.ir.signature import Signature
+from infopt.runtime.decoding.bans import NO_BANS
+from infopt.runtime.decoding.text import Tokenizer
+from infopt.runtime.model import Model
+from infopt.support import plugins
+from infopt.support.hashing import content_key
+
+_log = logging.getLogger("infopt")
+
+MAX_TOKENS = 16_384
+SEQUENCE_TOKENS = 512
+_WRITTEN_TOKENS = 256
+"""What the model writes after each bundled prompt."""
+_BATCH = 16
+HELD_OUT_TOKENS, _HELD_OUT_LENGTH = 6144, 256
+_ENOUGH_SPARE, _LEAST_SPARE = 2048, 256
+_FEW_TOKENS, _FEW_DISTINCT = 2048, 100
+_MOST_CHARACTERS = 2**21
+"""Of one sample. The rest is not tokenized."""
+
+
+class Calibration:
+    """The user's data is read at once, so that a bad file is reported before any work.
+
+    If it `holds_out`, up to a fifth of the data is kept from the passes where too little would be left over.
+    """
+
+    def __init__(self, source: Any, holds_out: bool = False, encoding: str | None = None) -> None:
+        self._rows = [] if source is None else read_rows(source, encoding)
+        self.holds_out = holds_out and source is not None
+        self.is_unused = source is not None
+
+    def sequences(self, text: TextFiles, context: Context, backend: str) -> list[list[int]]:
+        """At most `MAX_TOKENS` in all. Where there is more, the seed chooses."""
+        if not self._rows:
+            return _written_by_model(text, context, backend, context.seed, _WRITTEN_TOKENS)
+        return self.at_hand(text, context.original, context.seed)
+
+    def held_out(self, text: TextFiles, context: Context, backend: str) -> list[list[int]]:
+        """More of the same kind, which no pass sees. If the user's data has none to spare, the model writes it."""
+        spare = self._divided(text, context.original, context.seed)[1] if self._rows else []
+        if sum(map(len, spare)) >= (_LEAST_SPARE if self.holds_out else _ENOUGH_SPARE):
+            starts = range(0, SEQUENCE_TOKENS, _HELD_OUT_LENGTH)  # Pieces of many texts give the steadiest figure.
+            pieces = [piece[start : start + _HELD_OUT_LENGTH] for start in starts for piece in spare if piece[start:]]
+            return _take(pieces, HELD_OUT_TOKENS)[0]
+        if self._rows:
+            _log.warning(
+                "The calibration data has none to spare, so quality is measured on text that the model writes."
+            )
+        return _written_by_model(text, context, backend, context.seed + 2**31, _WRITTEN_TOKENS // 2)
+
+    def at_hand(self, text: TextFiles, program: Program, seed: int) -> list[list[int]]:
+        """The user's sequences or else, so that nothing has to be written, the bundled prompts."""
+        if not self._rows:
+            tokenizer, sizes = Tokenizer(text) if text.tokenizer else None, signature(program)
+            starts = bundled_starts(tokenizer, sizes, seed)
+            return starts if tokenizer else [*starts, [token for (token,) in starts[: sizes.max_context]]]
+        chosen = self._divided(text, program, seed)[0]
+        tokens = [token for piece in chosen for token in piece]
+        if len(tokens) < _FEW_TOKENS or len(set(tokens)) < _FEW_DISTINCT:
+            _log.warning(
+                "The calibration data has only %d tokens, %d of them distinct. More, or none at all, will do better.",
+                *(len(tokens), len(set(tokens))),
+            )
+        return chosen
+
+    def _divided(self, text: TextFiles, program: Program, seed: int) -> tuple[list[list[int]], list[list[int]]]:
+        """The user's sequences for the passes, and the rest."""
+        self.is_unused = False
+        tokenizer, sizes = Tokenizer(text) if text.tokenizer else None, signature(program)
+        encoded = [_encode(sample, tokenizer, sizes.vocabulary) for sample in as_samples(self._rows)]
+        opening = tokenizer.encode("") if tokenizer else []  # The BOS, if the model starts its texts with one.
+        length = min(SEQUENCE_TOKENS, sizes.max_context) - len(opening)
+        pieces = [
+            (opening if start else []) + ids[start : start + length]
+            for ids in encoded
+            for start in range(0, len(ids), length)
+        ]
+        if not pieces:
+            raise UsageError("The tokenizer finds no tokens in the calibration data.")
+        random.Random(seed).shuffle(pieces)
+        total = sum(map(len, pieces))
+        kept = min(total // 5, _ENOUGH_SPARE) if self.holds_out and total // 5 >= _LEAST_SPARE else 0
+        return _take(pieces, min(MAX_TOKENS, total - kept))
+
+    def prompts(self, text: TextFiles, program: Program) -> list[list[int]]:
+        """A text is a user's message, if the model chats."""
+        self.is_unused, samples = False, as_prompts(self._rows)
+        tokenizer, vocabulary = Tokenizer(text) if text.tokenizer else None, signature(program).vocabulary
+        chats = tokenizer is not None and tokenizer.has_chat_template
+        encoded = (_encode(_as_prompt(sample, chats), tokenizer, vocabulary, reply=True) for sample in samples)
+        return [ids for ids in encoded if ids]
+
+
+def _take(pieces: list[list[int]], room: int) -> tuple[list[list[int]], list[list[int]]]:
+    """The first `room` tokens, and the rest."""
+    taken, rest = [], []
+    for piece in pieces:
+        taken += [piece[:room]] if room else []
+        rest += [piece[room:]] if len(piece) > room else []
+        room = max(room - len(piece), 0)
+    return taken, rest
+
+
+def _as_prompt(sample: Any, chats: bool) -> Sample:
+    """A conversation loses the assistant's last answer."""
+    if isinstance(sample, str):
+        return [{"role": "user", "content": sample[:_MOST_CHARACTERS]}] if chats else sample
+    is_answered = len(sample) > 1 and isinstance(sample[-1], dict) and sample[-1]["role"] == "assistant"
+    return sample[:-1] if is_answered else sample
+
+
+def _encode(sample: Sample, tokenizer: Tokenizer | None, vocabulary: int, reply: bool = False) -> list[int]:
+    items: Any = sample
+    if isinstance(items[0], int):
+        ids = items
+    elif tokenizer is None:
+        raise UsageError("Calibration text needs a tokenizer, and this model has none. Give token ids instead.")
+    elif isinstance(sample, str):
+        ids = tokenizer.encode(sample[:_MOST_CHARACTERS])
+    elif tokenizer.has_chat_template:
+        ids = tokenizer.encode_chat(items, reply)
+    else:
+        ids = tokenizer.encode("\n".join(message["content"] for message in items))
+    if not all(0 <= token < vocabulary for token in ids):
+        raise UsageError(f"The calibration data has token ids outside the model's 0 to {vocabulary - 1}.")
+    return ids
+
+
+def _written_by_model(text: TextFiles, context: Context, backend: str, seed: int, count: int) -> list[list[int]]:
+    """Samples of `count` tokens after each bundled prompt, from a quick 8-bit build."""
+    starts = bundled_starts(Tokenizer(text) if text.tokenizer else None, signature(context.original), seed)
+
+    def write() -> bytes:
+        model = quick_model(context)
+        sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
+        written = []
+        for first in context.progress.track(range(0, len(starts), _BATCH), "Writing calibration text"):
+            batch = starts[first : first + _BATCH]
+            results = model.generate_batch(batch, count, seed=seed + first, speculate=False, **sampling, **NO_BANS)
+            written += [start + result.token_ids for start, result in zip(batch, results, strict=True)]
+            model.reset()
+        return json.dumps(written).encode()
+
+    key = content_key(["calibration", context.original.digest(), json.dumps([starts, seed, count, backend])])
+    return json.loads(context.cache.remember(key, write))
+
+
+def quick_model(context: Context) -> Model:
+    """The original, at 8 bits unless it is quantized already."""
+    program = context.original.copy()
+    if not any(isinstance(weight, QuantizedWeight) for weight in program.weights.values()):
+        plugins.load("pass", "quantize")(bits=8, method="rtn").run(program, context)
+    with context.progress.working("Building an 8-bit model to write text"):
+        return context.compile(program)
+
+
+def bundled_starts(tokenizer: Tokenizer | None, sizes: Signature, seed: int) -> list[list[int]]:
+    """The bundled prompts or, with no tokenizer, as many random ids."""
+    lines, generator = bundled_lines(__package__, "prompts.txt"), random.Random(seed)
+    if tokenizer is None:
+        return [[generator.randrange(sizes.vocabulary)] for _ in lines]
+    return [_encode_prompt(line, tokenizer)[: sizes.max_context // 2] for line in lines]
+
+
+def bundled_lines(package: str, name: str) -> list[str]:
+    lines = resources.files(package).joinpath(name).read_text("utf-8").splitlines()
+    return [line.replace("\\n", "\n") for line in lines if not line.startswith("# ")]
+
+
+def _encode_prompt(line: str, tokenizer: Tokenizer) -> list[int]:
+    if line.startswith("> ") and tokenizer.has_chat_template:
+        return tokenizer.encode_chat([{"role": "user", "content": line[2:]}])
+    return tokenizer.encode(line.removeprefix("> "))

@@ -1,0 +1,189 @@
+"""Reads calibration data and prompts in the forms that people have them in."""
+
+import itertools
+import json
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from infopt.calibration.tables import read_table
+from infopt.errors import UsageError, first_line
+from infopt.support.files import read_text
+
+MAX_FILE_BYTES = 64 * 2**20
+MAX_SAMPLES = 4096
+"""Later calibration samples are not read. This many hold far more tokens than a pass uses."""
+
+Sample = str | list[dict[str, str]] | list[int]
+"""A text, a conversation, or token ids."""
+
+Row = tuple[str, Any]
+"""Where to find an item of the data, and the item."""
+_Rows = Iterator[Row]
+
+_DATASET = "hf:"
+_PROMPT_FIELDS = ("turns", "prompt", "question")
+_ROLES = {"human": "user", "gpt": "assistant"}
+_PROSE = re.compile(r"[\s\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+"""A space, or a letter of a script that has none: Thai, Lao, Burmese, Khmer, Japanese or Chinese."""
+
+
+def read_rows(source: Any, encoding: str | None = None) -> list[Row]:
+    """`source` is a file, `hf:NAME[:CONFIG]`, or an iterable such as a list, a generator or a loaded dataset."""
+    if isinstance(source, str | Path) and str(source).startswith(_DATASET):
+        rows = _dataset_rows(*str(source).removeprefix(_DATASET).split(":", 1))
+    elif isinstance(source, str | Path):
+        rows = _file_rows(Path(source), "calibration file", _as_one_text, encoding)
+    elif isinstance(source, Iterable) and not isinstance(source, Mapping):
+        rows = ((f"Calibration item {number}", row) for number, row in enumerate(source, 1))
+    else:
+        raise UsageError(f"Calibration must be a file or an iterable of samples, not {type(source).__name__}.")
+    kept = [(place, row) for place, row in itertools.islice(rows, MAX_SAMPLES) if _sample(row, place)]
+    if not kept:
+        raise UsageError(f"The calibration data{f' in {source}' if isinstance(source, str | Path) else ''} is empty.")
+    return kept
+
+
+def as_samples(rows: Iterable[Row]) -> list[Sample]:
+    return [_sample(row, place) for place, row in rows]
+
+
+def as_prompts(rows: list[Row]) -> list[Sample]:
+    """A lone text has a prompt on each line."""
+    if len(rows) == 1 and isinstance(text := rows[0][1], str):
+        rows = [(rows[0][0], line) for line in text.split("\n")]
+    return list(itertools.islice(_prompts(rows), MAX_SAMPLES))
+
+
+def read_prompts(path: Path, encoding: str | None = None) -> list[Sample]:
+    """A plain text file has a prompt on each line."""
+    rows = _file_rows(path, "prompt file", _as_lines, encoding)
+    prompts = list(itertools.islice(_prompts(rows), MAX_SAMPLES + 1))
+    if len(prompts) > MAX_SAMPLES:
+        raise UsageError(f"{path} has more than the limit of {MAX_SAMPLES:,} prompts.")
+    if not prompts:
+        raise UsageError(f"{path} has no prompts.")
+    return prompts
+
+
+def _prompts(rows: Iterable[Row]) -> Iterator[Sample]:
+    """Of a row with `turns`, as in MT-Bench, the first is the prompt."""
+    for place, row in rows:
+        if isinstance(row, Mapping) and (key := next(filter(row.__contains__, _PROMPT_FIELDS), None)):
+            row = row[key] or ""
+            if key == "turns" and isinstance(row, list) and not _is_conversation(row):
+                row = row[0]
+        if prompt := _sample(row, place):
+            yield prompt
+
+
+def _dataset_rows(name: str, config: str | None = None) -> _Rows:
+    """The training split, or else the first, streamed so that only what is used is downloaded."""
+    try:
+        import datasets
+    except ImportError:
+        raise UsageError("Reading a dataset by name needs the datasets package: pip install datasets.") from None
+    try:
+        splits = datasets.load_dataset(name, config, streaming=True)
+        for number, row in enumerate(splits["train" if "train" in splits else next(iter(splits))], 1):
+            yield f"Row {number} of {name}", row
+    except Exception as error:  # Its network, file and format errors share no base class.
+        raise UsageError(f"Cannot read the dataset {name}: {first_line(error)}") from error
+
+
+def _file_rows(path: Path, what: str, plain: Callable[[str, Path], _Rows], encoding: str | None) -> _Rows:
+    text, kind = read_text(path, what, MAX_FILE_BYTES, encoding), path.suffix.lower()
+    if not text.strip():
+        return iter(())
+    if kind in (".jsonl", ".ndjson") and not text.lstrip().startswith("["):
+        return _json_lines(text, path)
+    if kind in (".json", ".jsonl", ".ndjson"):
+        return _json_items(text, path)
+    if kind in (".csv", ".tsv"):
+        return ((f"Line {line} of {path}", row) for line, row in read_table(text, path))
+    return plain(text, path)
+
+
+def _as_one_text(text: str, path: Path) -> _Rows:
+    yield str(path), "\n".join(line.rstrip() for line in text.split("\n") if line.strip())
+
+
+def _as_lines(text: str, path: Path) -> _Rows:
+    return ((f"Line {number} of {path}", line) for number, line in enumerate(text.split("\n"), 1))
+
+
+def _json_lines(text: str, path: Path) -> _Rows:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            try:
+                yield f"Line {number} of {path}", json.loads(line)
+            except json.JSONDecodeError as error:
+                raise UsageError(f"Line {number} of {path} is not JSON: {error.msg}.") from None
+            except RecursionError:
+                raise UsageError(f"Line {number} of {path} is nested too deeply.") from None
+
+
+def _json_items(text: str, path: Path) -> _Rows:
+    try:
+        items = json.loads(text)
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":
+            return _json_lines(text, path)
+        raise UsageError(f"Line {error.lineno} of {path} is not JSON: {error.msg}.") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply.") from None
+    if isinstance(items, dict) and not _is_one_row(items):
+        lists = [value for value in items.values() if isinstance(value, list)]
+        items = lists[0] if len(lists) == 1 else items
+    is_many = isinstance(items, list) and not _is_conversation(items)
+    return ((f"Item {number} of {path}", item) for number, item in enumerate(items if is_many else [items], 1))
+
+
+def _is_one_row(fields: dict[str, Any]) -> bool:
+    has_text = any(isinstance(fields.get(key), str) for key in ("text", *_PROMPT_FIELDS))
+    return has_text or "messages" in fields or "turns" in fields
+
+
+def _is_conversation(row: Any) -> bool:
+    return (
+        bool(row)
+        and isinstance(row, list)
+        and all(isinstance(x, Mapping) and ("role" in x or "from" in x) for x in row)
+    )
+
+
+def _sample(row: Any, place: str) -> Sample:
+    if isinstance(row, str):
+        return row.replace("\r\n", "\n").strip()
+    if isinstance(row, bytes):
+        raise UsageError(f"{place} is bytes. Decode it, or give the file's path.")
+    if isinstance(row, Mapping):
+        return _sample(_content(row, place), place)
+    if _is_conversation(row):
+        turns = [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in row]
+        if not all(isinstance(part, str) for turn in turns for part in turn):
+            raise UsageError(f"{place} has a message whose role or content is not a string.")
+        return [{"role": _ROLES.get(role, role), "content": content} for role, content in turns]
+    try:
+        return [operator.index(token) for token in row]
+    except TypeError:
+        raise UsageError(f"{place} is not a text, a conversation or a list of token ids.") from None
+
+
+def _content(row: Mapping[str, Any], place: str) -> Any:
+    """The field with a well-known name, or a conversation, or else every field that reads like prose, joined."""
+    for key in ("messages", "conversations", "text", "input_ids"):
+        if row.get(key) is not None:
+            return row[key]
+    if conversation := next(filter(_is_conversation, row.values()), None):
+        return conversation
+    values = [item for value in row.values() for item in (value if isinstance(value, list) else [value])]
+    texts = [value.strip() for value in values if isinstance(value, str)]
+    if not texts and "text" in row:  # It is null, which is how a data frame writes an empty cell.
+        return ""
+    if not texts:
+        raise UsageError(f"{place} has no text. Give it a field called 'text' or 'messages'.")
+    # Ids and labels are single words. They are used only where there is nothing else, and a number last of all.
+    return "\n".join(filter(_PROSE.search, texts)) or max(texts, key=lambda text: (not text.isdigit(), len(text)))

@@ -1,0 +1,1 @@
+"""Finds and loads source models."""

@@ -1,0 +1,307 @@
+"""The whole compilation, in order: check the request, capture, run the passes, write the artifact, build."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from infopt.artifact.folder import RECIPE, Artifact, checked_destination
+from infopt.artifact.manifest import MANIFEST, PassReport, Source
+from infopt.artifact.programs import read_program
+from infopt.artifact.staging import staged
+from infopt.calibration.context import Context
+from infopt.calibration.data import Calibration
+from infopt.compile.auto.clock import Clock
+from infopt.compile.auto.search import Search
+from infopt.compile.forecast import Forecast, Work, auto_range, forecast, needs
+from infopt.compile.pipeline.auto import Auto
+from infopt.compile.pipeline.base import Pass, Stage
+from infopt.compile.pipeline.recipe import DEFAULT_PASSES, Passes, read_recipe, recipe_text, resolve
+from infopt.compile.pipeline.run import Dump, Run, check_passes, run_passes
+from infopt.compile.report.contents import Report
+from infopt.compile.report.gathering import measured_report, plain_report
+from infopt.compile.report.page import write_report
+from infopt.compile.report.quality import COMPILED_KL, compiled_kl, graph_kl, is_lossy, warn_if_large
+from infopt.compile.temporary import temporary_model, without_notices
+from infopt.compile.writer import Contents, write_artifact
+from infopt.errors import DeviceError, UsageError
+from infopt.ir import Program
+from infopt.measure.judge import Judge
+from infopt.runtime.backend import Sample, choose_backend
+from infopt.runtime.loading import model_to_save, open_model
+from infopt.runtime.model import Model
+from infopt.support.cache import Cache
+from infopt.support.cpus import choose_threads
+from infopt.support.files import PathLike, user_path
+from infopt.support.progress import Progress
+from infopt.support.resources import Needs, require_resources
+from infopt.support.torch_threads import torch_threads
+
+if TYPE_CHECKING:
+    from infopt.capture.sources.checkpoint import Checkpoint
+
+_log = logging.getLogger("infopt")
+
+
+def optimize(
+    source: Any,
+    passes: Passes | None = None,
+    *,
+    recipe: PathLike | None = None,
+    revision: str | None = None,
+    backend: str = "auto",
+    device: str = "cpu",
+    arch: str | None = None,
+    cpu: Sequence[str] = (),
+    calibration: Any = None,
+    encoding: str | None = None,
+    tokenizer: Any = None,
+    max_context: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    dump_ir: PathLike | None = None,
+    report: bool = False,
+    trust_remote_code: bool = False,
+) -> Model:
+    """Compile a model. `save` the result to keep it.
+
+    Args:
+        source: A Hub id, a model's folder, a loaded transformers model (which is left unchanged), or an artifact's
+            folder, to which passes of later stages are added.
+        passes: A SPEC such as "quantize:bits=4", or a list of SPECs and `infopt.passes` objects. The default is
+            "quantize:bits=8". "none" keeps the weights as they are, and "auto:max-kl=0.05" searches.
+        recipe: A YAML or JSON file that lists the passes instead.
+        revision: For a Hub id, a branch, a tag or a commit. The artifact records the commit.
+        backend: "tvm", which "auto" chooses, or "ort".
+        device: "cpu" or "cuda".
+        arch: With "cuda", a GPU to build for, such as "sm_80". None need be present, and the result can only be saved.
+        cpu: CPU targets to build for as well as this machine, such as "x86-64-v3".
+        calibration: Text for the passes that learn from data: a file, "hf:DATASET[:CONFIG]", or an iterable of
+            strings, chats or token ids.
+        encoding: That of the calibration file, such as "cp1252". The default is to detect it.
+        tokenizer: A transformers tokenizer, or where to load one, if the source has none.
+        max_context: The most tokens in a sequence. The default is the model's own limit, up to 32,768.
+        dump_ir: A folder in which to list the program after each phase.
+        report: Measure quality and speed after every pass, for the report that is saved with the model.
+        trust_remote_code: Run the Python code that the model's repository brings.
+    """
+    return Job(**locals()).model()
+
+
+@dataclass(kw_only=True)
+class Job:
+    """A request to compile, with the arguments of `optimize`. Whatever can be checked without the model is, at once."""
+
+    source: Any
+    passes: Passes | None = None
+    recipe: PathLike | None = None
+    revision: str | None = None
+    backend: str = "auto"
+    device: str = "cpu"
+    arch: str | None = None
+    cpu: Sequence[str] = ()
+    calibration: Any = None
+    encoding: str | None = None
+    tokenizer: Any = None
+    max_context: int | None = None
+    seed: int = 0
+    threads: int | None = None
+    dump_ir: PathLike | None = None
+    report: bool = False
+    trust_remote_code: bool = False
+    progress: Progress = field(default_factory=Progress)
+
+    def __post_init__(self) -> None:
+        if self.passes is not None and self.recipe is not None:
+            raise UsageError("Give either passes or a recipe, not both.")
+        for name, value, least in (("max_context", self.max_context, 2), ("seed", self.seed, 0)):
+            if value is not None and (not isinstance(value, int) or value < least):
+                raise UsageError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+        if self.revision is not None and (self._is_artifact or not isinstance(self.source, str | Path)):
+            raise UsageError("A revision is a branch, tag or commit on the Hub, so the source must be a Hub id.")
+        named = DEFAULT_PASSES if self.passes is None else self.passes
+        steps, holds_out = read_recipe(self.recipe) if self.recipe else (resolve(named), False)
+        self._passes = [each for each in steps if isinstance(each, Pass)]
+        self._auto = next((each for each in steps if isinstance(each, Auto)), None)
+        if self.arch and (self._auto or self.report):
+            raise UsageError("A search or a report runs the model, which one built for another machine cannot do.")
+        self._threads = choose_threads(self.threads)
+        try:
+            self._backend = choose_backend(self.backend, self.device, self.arch, self.cpu)
+        except DeviceError as error:
+            if self.arch or self.device != "cuda":
+                raise
+            raise DeviceError(f"{error} To build for another machine, name its GPU, as in --arch sm_80.") from error
+        self._backend.require_build_tools()
+        self._calibration = Calibration(self.calibration, holds_out or self._auto is not None, self.encoding)
+
+    def model(self) -> Model:
+        return temporary_model(self.write, model_to_save if self.arch else open_model, self._backend, self._threads)
+
+    def compile(self, path: PathLike, force: bool) -> Artifact:
+        destination = checked_destination(path, force)
+        if self.dump_ir and Path(self.dump_ir).resolve().is_relative_to(destination.resolve()):
+            raise UsageError("The folder for IR dumps must lie outside the output folder.")
+        with staged(destination) as folder:
+            artifact = self.write(folder)
+            checked_destination(path, force)  # Minutes may have passed.
+        return replace(artifact, folder=destination.resolve())
+
+    def forecast(self) -> list[Forecast]:
+        """What compiling would give. Of a source model it reads only the config."""
+        with self.progress.working("Tracing the config"):
+            from infopt.capture.hollow import hollow_program
+            from infopt.capture.sources.loading import find_source
+
+            if self._is_artifact:
+                start = _reopen(Artifact.open(self.source), self._passes, self.max_context)
+            else:
+                config = find_source(self.source, self.revision, self.trust_remote_code).config
+                program = hollow_program(config, self.max_context, self.trust_remote_code)
+                start = Contents(program, Source(name=str(self.source), model_type=config.model_type))
+        compile_program = None if self.arch else self._context(start).compile
+        with self.progress.working("Fitting the cost model"):
+            return forecast(start.program, self._recipes(start.passes), self._backend, self._work, compile_program)
+
+    def write(self, folder: Path) -> Artifact:
+        dump, clock = Dump(self.dump_ir), Clock(self.progress, self._auto.minutes) if self._auto else None
+        # Passes take gradients and compute in float32, whatever modes the caller is in.
+        float32 = torch.autocast("cpu", enabled=False)
+        with torch_threads(self._threads), torch.inference_mode(False), float32, torch.no_grad():
+            start = self._starting_point(folder)
+            dump("capture", start.program)
+            run, report = self._rewrite(start, clock, dump)
+            contents = replace(start, program=run.program, passes=run.reports, seed=self.seed)
+            artifact = write_artifact(contents, self._backend, folder, self._sample(start), self.progress, dump)
+            if is_lossy(run.reports[len(start.passes) :]):
+                artifact, report = self._with_quality(artifact, start, run, report)
+        write_report(report, folder)
+        settings = f"--seed {self.seed} --max-context {run.program.max_context} --threads {self._threads}"
+        recipe = recipe_text(run.reports[len(start.passes) :], self._calibration.holds_out, settings)
+        (folder / RECIPE).write_text(recipe, encoding="utf-8")
+        if self._calibration.is_unused:
+            _log.warning("None of these passes learns from data, so the calibration data was not used.")
+        return artifact
+
+    def _rewrite(self, start: Contents, clock: Clock | None, dump: Dump) -> tuple[Run, Report]:
+        context, name = self._context(start), start.source.name or f"A {start.source.model_type} model"
+        before = Run(start.program, start.passes, {} if self.report else None)
+        if self._auto and clock:
+            check_passes(self._passes, start.program)
+            judge = self._judge(start, context)
+            found = Search(self._auto, self._passes, before, context, judge, clock).run()
+            dump(Auto.name, found.run.program)
+            return found.run, measured_report(name, before, found.run, judge, found.verdicts, found.findings)
+        run = run_passes(self._passes, context, dump, before)
+        if self.report:
+            return run, measured_report(name, before, run, self._judge(start, context), {}, None)
+        return run, plain_report(name, before, run)
+
+    def _with_quality(self, artifact: Artifact, start: Contents, run: Run, report: Report) -> tuple[Artifact, Report]:
+        """Puts the result's KL divergence in the report and the manifest. A search or a full report has measured it."""
+        kl = report.rows[-1].kl
+        if kl is None:
+            with self.progress.working("Measuring the KL divergence"):
+                if self.arch:
+                    kl = graph_kl(start.program, run.program, start.text)
+                    report = report.with_last_row(graph_kl=kl)
+                elif found := compiled_kl(start.program, self._open(artifact), start.text):
+                    kl, report = found[0], report.with_last_row(kl=found[0], kl_error=found[1])
+                else:
+                    return artifact, report
+        if not (self._auto and self._auto.max_kl):  # Whoever sets a budget has chosen the loss.
+            warn_if_large(kl, start.passes, run.reports[len(start.passes) :])
+        manifest = artifact.manifest.with_record(**{COMPILED_KL: float(f"{kl:.3g}")})
+        manifest.write(artifact.folder)
+        return replace(artifact, manifest=manifest), report
+
+    def _open(self, artifact: Artifact) -> Model:
+        with without_notices():
+            return open_model(artifact, self._backend, self._threads)
+
+    def _judge(self, start: Contents, context: Context) -> Judge:
+        held_out = self._calibration.held_out(start.text, context, self._backend.label)
+        return Judge(context, held_out, f"{self._backend.label} with {self._threads} threads")
+
+    @property
+    def _is_artifact(self) -> bool:
+        return isinstance(self.source, str | Path) and (user_path(self.source) / MANIFEST).is_file()
+
+    def _sample(self, start: Contents) -> Sample:
+        return partial(self._calibration.at_hand, start.text, start.program, self.seed)
+
+    @property
+    def _work(self) -> Work:
+        return Work(writes_text=self.calibration is None, measures=bool(self._auto or self.report))
+
+    def _recipes(self, done: list[PassReport]) -> list[list[Pass]]:
+        """The passes that will run, or several lists that span what a search may choose."""
+        is_open = not any(Stage[each.stage] >= Stage.QUANTIZE for each in done)
+        return auto_range(self._auto, self._passes) if self._auto and is_open else [self._passes]
+
+    def _starting_point(self, folder: Path) -> Contents:
+        with self.progress.working("Loading the model"):
+            from infopt.capture import capture
+            from infopt.capture.sources.checkpoint import Checkpoint
+            from infopt.capture.sources.loading import find_source, load_source, text_files
+
+            if self._is_artifact:
+                start = _reopen(Artifact.open(self.source), self._passes, self.max_context)
+                require_resources(needs(start.program, 1, self._recipes(start.passes), self._work), folder)
+                text = text_files(self.tokenizer, self.trust_remote_code) if self.tokenizer else start.text
+                return replace(start, text=text)
+            found = find_source(self.source, self.revision, self.trust_remote_code)
+            is_previewed = isinstance(found, Checkpoint) and self._preview(found, folder)
+            loaded = load_source(found, self.tokenizer, self.trust_remote_code)
+        program = capture(loaded.model, self.max_context, self.progress)
+        if not is_previewed:
+            require_resources(needs(program, 1, self._recipes([]), self._work), folder)
+        return Contents(program, loaded.source, loaded.text, loaded.generation)
+
+    def _preview(self, checkpoint: "Checkpoint", folder: Path) -> bool:
+        """Refuses what is unsupported or too large before its weights are fetched, and says if it could tell."""
+        from infopt.capture.hollow import first_layers
+
+        with without_notices():
+            preview = first_layers(checkpoint, self.max_context)
+        needed = needs(*preview, self._recipes([]), self._work) if preview else Needs()
+        require_resources(needed, folder, checkpoint.download())
+        return needed != Needs()
+
+    def _context(self, start: Contents) -> Context:
+        backend = choose_backend(self.backend, "cpu" if self.arch else self.device)  # For this machine alone.
+
+        def compile_program(program: Program) -> Model:
+            def write(folder: Path) -> Artifact:
+                contents = replace(start, program=program)
+                return write_artifact(contents, backend, folder, self._sample(start), Progress(), Dump())
+
+            with without_notices():
+                return temporary_model(write, open_model, backend, self._threads)
+
+        def calibrate() -> list[list[int]]:
+            return self._calibration.sequences(start.text, context, backend.label)
+
+        prompts = partial(self._calibration.prompts, start.text, start.program)
+        context = Context(start.program, self.seed, Cache(), self.progress, compile_program, calibrate, prompts)
+        return context
+
+
+def _reopen(artifact: Artifact, passes: list[Pass], max_context: int | None) -> Contents:
+    manifest, program = artifact.manifest, read_program(artifact.folder)
+    for done in manifest.report.passes:
+        for new in passes:
+            is_another_drafter = new.stage == Stage[done.stage] == Stage.DRAFTING and new.name != done.name
+            if new.stage <= Stage[done.stage] < Stage.FUSION and not is_another_drafter:
+                raise UsageError(
+                    f"{artifact.folder} has been through '{done.name}', and '{new.name}' is not of a later stage. "
+                    "Compile the source model with both, or pass 'none' to add nothing."
+                )
+    if max_context and max_context > program.max_context:
+        raise UsageError(f"max_context is {max_context}, but the artifact was compiled for {program.max_context}.")
+    program.max_context = max_context or program.max_context
+    return Contents(program, manifest.source, artifact.text_files, manifest.generation, manifest.report.passes)

@@ -1,0 +1,130 @@
+"""Takes the measurements that a report lacks, and puts it together."""
+
+from collections.abc import Iterator, Mapping
+
+from torch import fx
+
+from infopt.artifact.manifest import PassReport
+from infopt.compile.pipeline.recipe import resolved_spec
+from infopt.compile.pipeline.run import Run
+from infopt.compile.report.contents import Findings, Linears, Load, Report, Roof, Row, Sample, SublayerState, Timing
+from infopt.ir import FloatWeight, Program, sublayers
+from infopt.ir.input_major import InputMajor
+from infopt.ir.outline import Format, Outline, Role
+from infopt.measure.judge import Judge, Verdict
+from infopt.measure.speed import BandwidthProbe, bytes_read
+from infopt.runtime.executor import MAX_STEP_TOKENS
+from infopt.runtime.model import Model
+
+_SLOWER = 0.98
+_SAMPLE_TOKENS = 64
+_QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a string."]
+_OPENINGS = ["The history of the bicycle begins", "To make good bread, you first"]
+
+
+def plain_report(name: str, start: Run, run: Run) -> Report:
+    """With what is known without running the model."""
+    rows = [Row(passes=_label(start), size=start.program.size)]
+    rows += [_row(each) for each in run.reports[len(start.reports) :]]
+    layers = list(_layers(start.program, run.program))
+    return Report(model=name, passes=resolved_spec(run.reports), rows=rows, layers=layers)
+
+
+def measured_report(
+    name: str, start: Run, run: Run, judge: Judge, known: Mapping[int, Verdict], findings: Findings | None
+) -> Report:
+    """`known` verdicts go by the number of passes. The ends are measured, and whatever `run` kept between them."""
+    first, last = len(start.reports), len(run.reports)
+    verdicts = dict(known)
+    for count, program in sorted({**(run.earlier or {}), first: start.program, last: run.program}.items()):
+        if count not in verdicts:
+            nearest = min(verdicts, key=lambda other: abs(other - count), default=None)
+            verdicts[count] = judge.verdict(program, None if nearest is None else verdicts[nearest])
+    before, after = verdicts[first], verdicts[last]
+    level = judge.tokens_per_second(after.model) / after.speed
+
+    report, speed = plain_report(name, start, run), 0.0
+    rows = list(report.rows)
+    for count, verdict in sorted(verdicts.items()):
+        figures = {"kl": verdict.kl, "kl_error": verdict.kl_error, "tokens_per_second": level * verdict.speed}
+        figures["is_slower"], speed = verdict.speed < _SLOWER * speed, verdict.speed
+        rows[count - first] = rows[count - first].model_copy(update=figures)
+    decoders = {"Before": (start.program, before), "After": (run.program, after)}
+    timing = Timing(
+        machine=judge.machine,
+        held_out_tokens=sum(map(len, judge.held_out)),
+        start_tokens_per_second=level,
+        roof=_roof(decoders, level) if after.model.device == "cpu" else None,
+        samples=_samples(before.model, after.model),
+    )
+    return report.model_copy(update={"rows": rows, "measured": timing, "search": findings})
+
+
+def _label(start: Run) -> str:
+    return f"artifact ({resolved_spec(start.reports)})" if start.reports else "source"
+
+
+def _row(done: PassReport) -> Row:
+    graph_kl, added_kl = (x if isinstance(x, int | float) else None for x in map(done.record.get, ("kl", "added_kl")))
+    return Row(
+        passes=resolved_spec([done]), size=done.size or 0, added_kl=added_kl, seconds=done.seconds, graph_kl=graph_kl
+    )
+
+
+def _layers(before: Program, after: Program) -> Iterator[SublayerState]:
+    def linears(node: fx.Node) -> Linears:
+        weight = after.resolve(node)["weight"]
+        kinds = {"is_float": isinstance(weight, FloatWeight), "is_sparse": isinstance(weight, InputMajor)}
+        return Linears(bits=Format.of(weight).bits, **kinds)
+
+    left = {each.linears[-1].name: each.linears for each in sublayers(after.main)}
+    for each in sublayers(before.main):
+        if now := left.get(each.linears[-1].name):
+            kept = after.resolve(now[-1])["weight"].shape[1] / before.resolve(each.linears[-1])["weight"].shape[1]
+            yield SublayerState(
+                layer=each.layer, kind=each.kind, kept=kept, first=linears(now[0]), last=linears(now[-1])
+            )
+        else:
+            yield SublayerState(layer=each.layer, kind=each.kind, kept=0)
+
+
+def _roof(decoders: Mapping[str, tuple[Program, Verdict]], level: float) -> Roof:
+    """With a load for each decoder, and one for the last of them as it reads a prompt."""
+    loads = [_decoding(name, program, verdict, level) for name, (program, verdict) in decoders.items()]
+    *_, (program, verdict) = decoders.values()
+    loads.append(_prompting(program, verdict.model, loads[-1].operations_per_byte))
+    bandwidth = 1e9 * BandwidthProbe(verdict.model.threads).gigabytes_per_second()
+    return Roof(
+        bytes_per_second=bandwidth, operations_per_second=max(x.operations_per_second for x in loads), loads=loads
+    )
+
+
+def _decoding(name: str, program: Program, verdict: Verdict, level: float) -> Load:
+    operations = _weights(program, but=("lookup",))
+    intensity, rate = operations / bytes_read(verdict.model), operations * level * verdict.speed
+    return Load(name=name, operations_per_byte=intensity, operations_per_second=rate)
+
+
+def _prompting(program: Program, model: Model, token_intensity: float) -> Load:
+    prompt, times = [0] * min(MAX_STEP_TOKENS, model.max_context - 1), []
+    for _ in range(3):
+        model.reset()
+        times.append(model.generate(prompt, 1).stats.prefill_seconds)
+    rate = _weights(program, but=("lookup", "head")) * len(prompt) / min(times)
+    return Load(name="Prompt", operations_per_byte=token_intensity * len(prompt), operations_per_second=rate)
+
+
+def _weights(program: Program, but: tuple[Role, ...]) -> float:
+    return sum(count for (role, _), count in Outline.of(program).weights.items() if role not in but)
+
+
+def _samples(before: Model, after: Model) -> list[Sample]:
+    if (tokenizer := after._tokenizer) is None:
+        return []
+    samples, chats = [], tokenizer.has_chat_template
+    for text in _QUESTIONS if chats else _OPENINGS:
+        ids = tokenizer.encode_chat([{"role": "user", "content": text}]) if chats else tokenizer.encode(text)
+        ids = ids[: after.max_context // 2]
+        old, new = (model.generate(ids, _SAMPLE_TOKENS, temperature=0).text for model in (before, after))
+        samples.append(Sample(prompt=text, before=old, after=new))
+    return samples

@@ -1,0 +1,1 @@
+"""Quality and speed, measured on the compiled artifact."""

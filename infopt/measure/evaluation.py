@@ -1,0 +1,122 @@
+"""Measures how far a compiled model's predictions are from its source's."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from infopt.artifact.manifest import Source
+from infopt.capture.sources.loading import find_source, load_model
+from infopt.capture.twin import float32_twin
+from infopt.errors import UsageError
+from infopt.runtime.model import Model
+from infopt.support.progress import Progress
+from infopt.support.torch_threads import torch_threads
+
+_log = logging.getLogger("infopt")
+
+WINDOW_TOKENS, _LONGEST_WINDOW = 512, 4096
+_CHARACTERS_PER_TOKEN = 32
+"""No more of a long text is tokenized than the windows would take at this rate."""
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Over the second half of each window, where every token has context. Divergences are in nats."""
+
+    windows: int
+    tokens: int
+    kl_mean: float
+    kl_standard_error: float | None
+    """Of the windows' means, since neighbouring tokens are not independent. None for a single window."""
+    kl_p99: float
+    top1_agreement: float
+    perplexity: float
+    reference_perplexity: float
+    reference: str = ""
+    """The model that was compared with, and whether it has the weights that were compiled."""
+
+
+def evaluate(
+    model: Model,
+    text: str,
+    *,
+    reference: Any = None,
+    windows: int = 16,
+    trust_remote_code: bool = False,
+    progress: Progress | None = None,
+) -> Quality:
+    """Compare `model`, as its backend runs it, with `reference` in float32 on the start of `text`.
+
+    Args:
+        reference: A Hub id, a folder or a loaded transformers model. The default is the artifact's source, at the
+            commit that was compiled. That is refused if its weights are not those that were compiled.
+        windows: The most windows of 512 tokens to score. Under a token budget they are twice the budget, up to 4,096.
+    """
+    if windows < 1:
+        raise UsageError(f"windows must be 1 or more, not {windows}.")
+    budget = model._executor.signature.token_budget
+    size = min(max(WINDOW_TOKENS, 2 * budget.tokens if budget else 0), _LONGEST_WINDOW)
+    ids = model._require_tokenizer("Evaluation").encode(text[: windows * size * _CHARACTERS_PER_TOKEN])
+    size = min(size, model.max_context, len(ids) - 1)
+    if budget and size <= budget.tokens:
+        _log.warning("Windows of %d tokens fit the cache's budget, so its evictions are not measured.", size)
+    if size < 8:
+        raise UsageError(f"The text has {len(ids)} tokens, too few to score. A few thousand give a steady figure.")
+    progress = progress or Progress()
+    with progress.working("Loading the reference"):
+        loaded, description = _load_reference(model._artifact.manifest.source, reference, trust_remote_code)
+        twin = float32_twin(loaded, size)
+    starts = range(0, len(ids) - size, size)[:windows]
+    with torch_threads(model.threads):
+        scores = [_score(model, twin, ids[start : start + size + 1]) for start in progress.track(starts, "Scoring")]
+    divergence, agreement, surprise, reference_surprise = torch.stack(scores, 1).double()
+    return Quality(
+        windows=len(starts),
+        tokens=divergence.numel(),
+        kl_mean=divergence.mean().item(),
+        kl_standard_error=divergence.mean(1).std().item() / math.sqrt(len(starts)) if len(starts) > 1 else None,
+        kl_p99=divergence.quantile(0.99).item(),
+        top1_agreement=agreement.mean().item(),
+        perplexity=surprise.mean().exp().item(),
+        reference_perplexity=reference_surprise.mean().exp().item(),
+        reference=description,
+    )
+
+
+def _load_reference(source: Source, given: Any, trust_remote_code: bool) -> tuple[Any, str]:
+    """The model, and what to call it."""
+    if given is None and not source.name:
+        raise UsageError("This model was compiled from one in memory, so name the reference to compare it with.")
+    wanted, revision = (source.name, source.revision) if given is None else (given, None)
+    model, loaded = load_model(found := find_source(wanted, revision, trust_remote_code))
+    name = "a model in memory" if model is found else "@".join(filter(None, (loaded.name, loaded.revision)))
+    if source.weights_digest is None:
+        return model, f"{name} (the artifact is too old to say whether these weights were compiled)"
+    if loaded.weights_digest == source.weights_digest:
+        return model, f"{name} (the weights that were compiled)"
+    if given is None:
+        raise UsageError(
+            f"{name} does not have the weights that were compiled: they were changed in memory first, as by merging "
+            "an adapter or casting, or its files have changed since. Name the model to compare with, by --reference "
+            "(reference= in Python, which also takes a loaded model)."
+        )
+    return model, f"{name} (not the weights that were compiled)"
+
+
+@torch.no_grad()
+def _score(model: Model, twin: torch.nn.Module, ids: list[int]) -> torch.Tensor:
+    """For each scored token: the divergence, whether the best guesses agree, and each model's surprise."""
+    window, first = ids[:-1], (len(ids) - 1) // 2
+    ours = torch.from_numpy(model.logits(window, last=len(window) - first)).log_softmax(-1)
+    try:
+        theirs = twin(torch.tensor([window]), torch.arange(len(window))[None])[0, first:].log_softmax(-1)
+    except IndexError:
+        theirs = torch.empty(0)
+    if theirs.shape != ours.shape:
+        raise UsageError(f"The reference does not have the compiled model's vocabulary of {ours.shape[1]} tokens.")
+    following = torch.tensor(ids[first + 1 :])[:, None]
+    divergence, agreement = (theirs.exp() * (theirs - ours)).sum(-1), ours.argmax(-1) == theirs.argmax(-1)
+    return torch.stack([divergence, agreement, *(-each.gather(1, following)[:, 0] for each in (ours, theirs))])

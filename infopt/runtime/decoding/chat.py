@@ -1,0 +1,70 @@
+"""Turns chat messages into a prompt's text, in which only the template has written control tokens."""
+
+from collections.abc import Callable, Mapping
+
+from infopt.errors import UsageError
+from infopt.runtime.decoding.control_tokens import ControlTokens, escaper
+from infopt.runtime.decoding.messages import Message, map_strings, strings_in, with_parts_joined
+from infopt.runtime.decoding.template import ChatTemplate
+
+_TRUSTED = ("system", "developer", "assistant")
+"""These may use control tokens that are not special, such as `<think>`. The model writes those, and is told of them."""
+_END = "END_OF_THE_MESSAGE_TO_CONTINUE"
+
+
+class Chat:
+    def __init__(self, template: str, special_tokens: Mapping[str, str], controls: ControlTokens) -> None:
+        self._template, self._special_tokens, self._controls = ChatTemplate(template), special_tokens, controls
+
+    def render(self, messages: list[Message], reply: bool, continues: bool, check: Callable[[str], None]) -> str:
+        """The text, with escapes for `ControlTokens.encode`. `check` may refuse it before the work of escaping."""
+        if any(isinstance(message["content"], list) for message in messages) and self._takes_strings():
+            messages = list(map(with_parts_joined, messages))
+
+        def render(messages: list[Message]) -> str:
+            return self._continued(messages) if continues else self._render(messages, reply)
+
+        check(text := render(messages))
+        if (escaped := self._escaped(messages, self._controls.all)) != messages:
+            text = render(escaped)
+        # A template that cuts or joins text can make a control token of pieces that a user has left for it.
+        said = "".join(strings_in([each for each in escaped if each["role"] not in _TRUSTED]))
+        if spelled := [word for word in self._controls.all if word in text and _is_spelled(word, said)]:
+            strict = render(self._escaped(messages, [*{word[0] for word in spelled}, *self._controls.all]))
+            if any(text.count(word) > strict.count(word) for word in spelled):
+                return strict
+        return text
+
+    def _render(self, messages: list[Message], reply: bool) -> str:
+        return self._template.render(messages, add_generation_prompt=reply, **self._special_tokens)
+
+    def _continued(self, messages: list[Message]) -> str:
+        """Up to the end of the last message's content. If the template trims that, so is the text trimmed."""
+        last, content = messages[-1], messages[-1]["content"]
+        if isinstance(content, str):
+            last = last | {"content": f"{content}{_END} "}
+        elif content and isinstance(content, list) and isinstance(part := content[-1], dict) and "text" in part:
+            last = last | {"content": [*content[:-1], part | {"text": f"{part['text']}{_END} "}]}
+        before, end, after = self._render([*messages[:-1], last], reply=False).rpartition(_END)
+        if not end:
+            raise UsageError("The last message cannot be continued, since the chat template does not write its text.")
+        return before if after.startswith(" ") else before.rstrip()
+
+    def _escaped(self, messages: list[Message], words: list[str]) -> list[Message]:
+        """`words` are for the roles that are not trusted."""
+        said = "".join(strings_in(messages))
+        in_trusted, in_others = escaper(self._controls.special, said), escaper(words, said)
+        return [map_strings(each, in_trusted if each["role"] in _TRUSTED else in_others) for each in messages]
+
+    def _takes_strings(self) -> bool:
+        """Some templates, made for several media, read only lists of parts."""
+        try:
+            return _END in self._render([{"role": "user", "content": _END}], reply=False)
+        except UsageError:
+            return "text" not in self._template.source
+
+
+def _is_spelled(word: str, text: str) -> bool:
+    """Whether its characters occur in order, with anything between them."""
+    position = 0
+    return all(position := text.find(character, position) + 1 for character in word)

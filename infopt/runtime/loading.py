@@ -1,0 +1,121 @@
+"""Makes a model of an artifact: finds its build, opens an executor and gives it its drafters."""
+
+from typing import NoReturn
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from infopt.artifact.folder import WEIGHTS, Artifact, read_draft_tables
+from infopt.artifact.tensors import map_tensors
+from infopt.errors import UsageError
+from infopt.runtime.backend import Backend, choose_backend
+from infopt.runtime.builds import Build, current_build
+from infopt.runtime.decoding.text import Tokenizer
+from infopt.runtime.executor import Executor
+from infopt.runtime.mapped_file import MappedFile
+from infopt.runtime.model import Model
+from infopt.runtime.speculation.draft_model import DraftModel
+from infopt.runtime.speculation.drafter import Drafter
+from infopt.runtime.speculation.echo import Echo
+from infopt.runtime.speculation.head import HEAD, Head
+from infopt.runtime.speculation.layers import LAYERS, Layers
+from infopt.runtime.speculation.lookup import Lookup
+from infopt.runtime.speculation.phrases import Phrases
+from infopt.runtime.speculation.recycling import Recycling
+from infopt.support.cpus import choose_threads
+from infopt.support.files import PathLike
+
+_FEWEST_ENTRIES = 32
+
+
+def load(
+    path: PathLike,
+    *,
+    threads: int | None = None,
+    backend: str = "auto",
+    device: str = "cpu",
+    rebuild: bool = False,
+    draft: PathLike | None = None,
+    cache_memory: int | str | None = None,
+) -> Model:
+    """Open an artifact.
+
+    Args:
+        threads: The default is one for each physical core that the process may use, within any CPU quota.
+        backend: "auto" is the one that the artifact was compiled for. Another is built now.
+        device: "cpu" or "cuda". Any artifact runs on either, and is built for it now if need be.
+        rebuild: Ignore the artifact's build and make a new one. A TVM build is native code, so use this for an
+            artifact from someone you do not trust.
+        draft: A smaller model's artifact, with the same vocabulary, to draft tokens. It runs on the same backend.
+        cache_memory: The most that the key-value cache holds for all requests and kept prefixes, in bytes or like
+            "4GiB". The default is 1 GiB, or one whole context if that is more. Less than that shortens the context.
+    """
+    memory = None if cache_memory is None else parse_memory(cache_memory)
+    artifact, smaller = Artifact.open(path), None if draft is None else Artifact.open(draft)
+    if smaller:
+        _require_same_vocabulary(artifact, smaller)
+    count = choose_threads(threads)
+    chosen = choose_backend(artifact.manifest.backend if backend == "auto" else backend, device)
+    return open_model(artifact, chosen, count, rebuild, smaller, memory)
+
+
+def open_model(
+    artifact: Artifact,
+    backend: Backend,
+    threads: int,
+    rebuild: bool = False,
+    draft: Artifact | None = None,
+    cache_memory: int | None = None,
+) -> Model:
+    executor, build = _open_executor(artifact, backend, threads, rebuild)
+    if cache_memory is not None and cache_memory < (least := _FEWEST_ENTRIES * executor.entry_bytes):
+        raise UsageError(f"cache_memory must be at least {least:,} bytes, for {_FEWEST_ENTRIES} tokens of this model.")
+    drafters: list[Drafter] = [Lookup(), Recycling(), Echo()]
+    if HEAD in executor.signature.graphs and (tables := read_draft_tables(artifact.folder)):
+        drafters += [Phrases(tables), Head(executor, tables)]
+    if LAYERS in executor.signature.graphs:
+        drafters.append(Layers(executor))
+    if draft:
+        drafters.append(DraftModel(_open_executor(draft, backend, threads, rebuild)[0], executor.signature.vocabulary))
+    return Model(artifact, executor, build.folder, build.backend, threads, drafters, cache_memory)
+
+
+def model_to_save(artifact: Artifact, backend: Backend, threads: int) -> Model:
+    """For a build that was made for another machine."""
+    build = current_build(artifact, backend)
+    return Model(artifact, _Absent(artifact.manifest.signature, 0), build.folder, backend, threads, [])
+
+
+class _Absent(Executor):
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise UsageError("A model that was compiled with arch= can only be saved. Then load it with device='cuda'.")
+
+    _run = _move = _truncate = _copy = _read = _refuse
+
+
+def parse_memory(size: int | str) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(size))
+    except ValidationError:
+        raise UsageError(f"cache_memory must be a number of bytes or a size like '4GiB', not {size!r}.") from None
+
+
+def _open_executor(artifact: Artifact, backend: Backend, threads: int, rebuild: bool) -> tuple[Executor, Build]:
+    build, weights = current_build(artifact, backend, rebuild), artifact.folder / WEIGHTS
+    mapped_files = [MappedFile(path) for path in build.backend.mapped_files(build.folder, weights)]
+    executor = build.backend.open(build.folder, artifact.manifest.signature, map_tensors(weights), threads)
+    executor.mapped_files = mapped_files
+    return executor, build
+
+
+def _require_same_vocabulary(main: Artifact, draft: Artifact) -> None:
+    """By the tokenizers where both have one, since embedding tables are often padded to different sizes."""
+    refusal = f"{draft.folder} cannot draft for {main.folder}, since its vocabulary is another"
+    texts = main.text_files, draft.text_files
+    if all(text.tokenizer for text in texts):
+        ours, theirs = (Tokenizer(text).vocabulary() for text in texts)
+        if differing := ours.items() ^ theirs.items():
+            piece = min(differing, key=lambda item: item[::-1])[0]
+            ids = [f"token {each[piece]}" if piece in each else "missing" for each in (theirs, ours)]
+            raise UsageError(f"{refusal}: {piece!r} is {ids[0]} in the draft and {ids[1]} in the model.")
+    elif len({*(sizes := [each.manifest.signature.vocabulary for each in (draft, main)])}) > 1:
+        raise UsageError(f"{refusal}: it has {sizes[0]:,} tokens, and the model has {sizes[1]:,}.")

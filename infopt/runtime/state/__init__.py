@@ -1,0 +1,1 @@
+"""Shares out and bounds the state that sequences keep between steps."""

@@ -1,0 +1,143 @@
+"""Shares the cache's memory among running requests and the prefixes that finished ones leave behind."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+
+from infopt.ir.signature import MAIN
+from infopt.runtime.executor import Executor, shared_length
+from infopt.runtime.request import Request
+from infopt.runtime.state.eviction import Evictor
+
+DEFAULT_MEMORY = 2**30
+"""Bytes, unless one whole context takes more."""
+_MOST_IDLE = {True: 64, False: 4}
+"""By whether the executor shares prefixes. One that does not also has a row for each slot in its steps."""
+_ROOM_TO_START, _ROOM_TO_GO_ON = 128, 48
+"""Entries to spare for each running request. The gap keeps one from being started and stopped by turns."""
+_WORTH_WAITING_FOR = 8
+"""Tokens."""
+
+
+class Slots:
+    """A request starts from the longest prefix that any slot holds. Idle slots are dropped, least lately used first."""
+
+    def __init__(self, executor: Executor, evictor: Evictor, memory: int | None) -> None:
+        self._executor, self._evictor = executor, evictor
+        signature, entry_bytes = executor.signature, max(executor.entry_bytes, 1)
+        self._longest = signature.token_budget.tokens if signature.token_budget else signature.max_context
+        self.capacity = max(DEFAULT_MEMORY // entry_bytes, self._longest) if memory is None else memory // entry_bytes
+        """In entries."""
+        self.max_context = signature.max_context if self._longest <= self.capacity else self.capacity
+        self._shares = executor.shares_prefixes and not signature.token_budget  # Eviction rewrites what was shared.
+        self._is_sparse = signature.graphs[MAIN].is_sparse
+        self.running: dict[int, Request] = {}
+        """In the order of their starting."""
+        self._idle: dict[int, list[int]] = {}
+        """The tokens that each was last given."""
+
+    def unused(self) -> int:
+        taken = self.running.keys() | self._idle.keys()
+        return min(set(range(len(taken) + 1)) - taken)
+
+    def shares(self) -> Counter[Hashable]:
+        """How many running requests each group has."""
+        return Counter(request.group for request in self.running.values())
+
+    def first_to_stop(self) -> int:
+        """The latest slot of the groups that have the most."""
+        shares = self.shares()
+        return max(reversed(self.running), key=lambda slot: shares[self.running[slot].group])
+
+    def clear(self) -> None:
+        """For an executor that has been cleared."""
+        self.running, self._idle = {}, {}
+
+    def would_gain_by_waiting(self, request: Request) -> bool:
+        """Whether a running request is about to read a part of this one's prompt."""
+        most = 0
+        for slot, other in self.running.items():
+            if self._executor.position(slot) < other.prompt_length:
+                common = self._common(other.tokens, request, other.prompt_length)
+                # Under a token budget, the middle of a long prompt is gone again too soon to be waited for.
+                most = max(most, common if common >= other.prompt_length - 1 else min(common, self._longest))
+        return most >= _WORTH_WAITING_FOR and most >= self._longest_prefix(request)[1] + _WORTH_WAITING_FOR
+
+    def take(self, request: Request) -> bool:
+        """Start a request, unless it must wait for memory."""
+        source, shared = self._longest_prefix(request)
+        entries = shared and shared - self._evictor.evicted(source)
+        if is_idle := source in self._idle:
+            self._idle[source] = self._idle.pop(source)
+        needed = self._goal(request, _ROOM_TO_START) - (entries if self._shares else 0)
+        goes_on = is_idle and self._executor.position(source) <= shared + 1
+        if not goes_on and self._drop_until_fits(needed, _ROOM_TO_START, keeping=is_idle):
+            slot = self.unused()
+            if entries:
+                self._executor.copy_prefix(source, slot, entries)
+                self._evictor.copy(source, slot)
+        elif is_idle:
+            del self._idle[slot := source]
+            self._executor.truncate(slot, entries)
+        elif self.running:
+            return False
+        else:
+            slot = self.unused()
+        self.running[slot] = request
+        request.start(shared)
+        return True
+
+    def release(self, slot: int) -> Request:
+        request = self.running.pop(slot)
+        if self._executor.length(slot):
+            self._idle[slot] = self._reusable(request)
+        self.forget(keeping=_MOST_IDLE[self._executor.shares_prefixes])
+        return request
+
+    def make_room(self) -> list[Request]:
+        """For a step. Returns the requests that lost their slots to it, in that order."""
+        stopped = []
+        while not self._drop_until_fits(0, _ROOM_TO_GO_ON) and len(self.running) > 1:
+            stopped.append(self.release(self.first_to_stop()))
+        return stopped
+
+    def forget(self, keeping: int = 0) -> None:
+        """Free idle slots, but for the latest few."""
+        while len(self._idle) > keeping:
+            del self._idle[slot := next(iter(self._idle))]
+            self._executor.keep(slot, ())
+
+    def _drop_until_fits(self, more: int, spare: int, keeping: int = 0) -> bool:
+        length = self._executor.length
+        more += sum(max(self._goal(request, spare) - length(slot), 0) for slot, request in self.running.items())
+        while self._held() + more > self.capacity:
+            if len(self._idle) <= keeping:
+                return False
+            self.forget(len(self._idle) - 1)
+        return True
+
+    def _held(self) -> int:
+        if self._shares:
+            return self._executor.held_entries()
+        return sum(map(self._executor.length, (*self.running, *self._idle)))
+
+    def _goal(self, request: Request, spare: int) -> int:
+        return min(len(request.tokens) + min(request.room, spare), self._longest)
+
+    def _longest_prefix(self, request: Request) -> tuple[int, int]:
+        """A slot, or -1, and how many of the request's tokens it has read. Of equals, an idle one that ends there."""
+        best, rank = (-1, 0), (0, math.inf)
+        for slot, known in (self._idle | {slot: self._reusable(each) for slot, each in self.running.items()}).items():
+            shared = self._common(known, request, position := self._executor.position(slot))
+            own = (shared, -position if slot in self._idle else -math.inf)
+            if own > rank and self._evictor.can_rewind(slot, shared):
+                best, rank = (slot, shared), own
+        return best
+
+    def _common(self, known: list[int], request: Request, most: int) -> int:
+        """The request's last token is always left to run, since logits are not kept."""
+        return shared_length(known, self._reusable(request), min(most, len(request.tokens) - 1))
+
+    def _reusable(self, request: Request) -> list[int]:
+        """The tokens whose entries are what a prompt would have made of them."""
+        return request.tokens[: request.prompt_length] if self._is_sparse else request.tokens

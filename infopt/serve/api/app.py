@@ -1,0 +1,205 @@
+"""The HTTP routes."""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+import traceback
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+
+from fastapi import Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from infopt.errors import InfoptError
+from infopt.serve.api.engine import Engine
+from infopt.serve.api.metrics import Metrics
+from infopt.serve.api.protocol import MAX_BODY_BYTES, ROUTES, ApiError, Body, Job, Json, parse_json
+from infopt.serve.api.replies import Reply
+from infopt.serve.api.request_log import DISCONNECTED, STATUS, USAGE, RequestLog
+from infopt.serve.api.work import Update, Usage
+
+_log = logging.getLogger("infopt")
+
+_STALLED_SECONDS = 60
+"""A client that reads nothing of its stream for so long loses its place."""
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+@dataclass(frozen=True)
+class Settings:
+    model_name: str
+    api_key: str | None
+    max_requests: int
+
+
+def create_app(engine: Engine, settings: Settings) -> ASGIApp:
+    app, metrics = FastAPI(openapi_url=None), Metrics()
+    completions = _Completions(engine, settings, metrics)
+    card = {"id": settings.model_name, "object": "model", "created": int(time.time()), "owned_by": "infopt"}
+
+    async def authorize(request: Request) -> None:
+        _authorize(request, settings.api_key)
+
+    @app.get("/health")
+    async def health() -> Json:
+        await engine.load()
+        return {"status": "ok"}
+
+    @app.get("/metrics", dependencies=[Depends(authorize)])
+    async def render_metrics() -> Response:
+        return Response(metrics.render(await engine.load()), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models", dependencies=[Depends(authorize)])
+    async def models() -> Json:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{name:path}", dependencies=[Depends(authorize)])
+    async def model(name: str) -> Json:
+        if name != settings.model_name:
+            raise ApiError(404, f"The only model here is '{settings.model_name}'.", "model_not_found", "model")
+        return card
+
+    @app.exception_handler(ApiError)
+    async def refuse(_: Request, error: ApiError) -> Response:
+        return _refusal(error)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        return _refusal(ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}."))
+
+    for path in ROUTES:
+        app.router.add_route(path, completions, ["POST"])  # type: ignore[arg-type]
+    return RequestLog(app)
+
+
+class _Completions:
+    """Plain ASGI, so that a disconnect cancels a request at any stage, streamed or not."""
+
+    def __init__(self, engine: Engine, settings: Settings, metrics: Metrics) -> None:
+        self._engine, self._settings, self._metrics = engine, settings, metrics
+        self._choices = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, arrived, status = Request(scope, receive), time.monotonic(), DISCONNECTED
+        try:
+            _authorize(request, self._settings.api_key)
+            body = ROUTES[request.url.path].parse(parse_json(await _read_body(request)))
+            with self._place_for(job := body.job({})):
+                answer = asyncio.create_task(self._answer(request, send, body, self._updates(job, scope, arrived)))
+                watch = asyncio.create_task(receive())  # type: ignore[arg-type, var-annotated]
+                try:  # After the body, the only message that can come is a disconnect.
+                    await asyncio.wait([answer, watch], return_when=asyncio.FIRST_COMPLETED)
+                    status = answer.result() if answer.done() else status
+                finally:
+                    answer.cancel()
+                    watch.cancel()
+        except ClientDisconnect:
+            status = scope.get(STATUS, status)  # The server may be the one that hung up.
+        except Exception as error:
+            status = (refusal := _logged(error)).status
+            await _refusal(refusal)(scope, receive, send)
+        finally:
+            scope[STATUS] = status
+            self._metrics.requests.labels(status).inc()
+
+    @contextmanager
+    def _place_for(self, job: Job) -> Iterator[None]:
+        if self._choices and self._choices + job.choices > self._settings.max_requests:
+            raise ApiError(429, "The server's queue is full. Try again shortly.", "queue_full")
+        self._choices += job.choices
+        try:
+            yield
+        finally:
+            self._choices -= job.choices
+
+    async def _updates(self, job: Job, scope: Scope, arrived: float) -> AsyncGenerator[Update, None]:
+        counted = Usage()
+        async with aclosing(self._engine.run(job)) as updates:
+            async for update in updates:
+                if not counted.prompt_tokens:
+                    self._metrics.first_token.observe(time.monotonic() - arrived)
+                self._metrics.count(counted, counted := update.usage)
+                scope[USAGE] = counted
+                yield update
+        self._metrics.duration.observe(time.monotonic() - arrived)
+
+    async def _answer(self, request: Request, send: Send, body: Body, updates: AsyncGenerator[Update, None]) -> int:
+        """Returns the status to count it under. An error before the first token is raised, and so has its own."""
+        reply = Reply(body, self._settings.model_name)
+        async with aclosing(updates):
+            if body.stream:
+                return await _stream(send, reply, updates)
+            await _json(200, reply.whole([each async for each in updates]))(request.scope, request.receive, send)
+            return 200
+
+
+async def _stream(send: Send, reply: Reply, updates: AsyncGenerator[Update, None]) -> int:
+    update: Update | None = await anext(updates)
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    status, end = 200, b"data: [DONE]\n\n"
+    try:
+        while update:
+            events = b"".join(map(_event, reply.chunks(update)))
+            try:
+                async with asyncio.timeout(_STALLED_SECONDS):
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+            except TimeoutError:
+                return DISCONNECTED
+            update = await anext(updates, None)
+    except Exception as error:
+        refusal = _logged(error)
+        status, end = refusal.status, _event(refusal.body)
+    await send({"type": "http.response.body", "body": end})
+    return status
+
+
+def _authorize(request: Request, key: str | None) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if key and not (scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode())):
+        raise ApiError(
+            401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.", "invalid_api_key"
+        )
+
+
+async def _read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB.", "body_too_large")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+def _logged(error: Exception) -> ApiError:
+    """Another library's error may quote a prompt, so only its type and its traceback are logged."""
+    if (refusal := ApiError.of(error)).status >= 500:
+        frames = [] if isinstance(error, InfoptError | ApiError) else traceback.format_tb(error.__traceback__)
+        _log.error("A request failed: %r%s", refusal.message, "".join(f"\n{frame.rstrip()}" for frame in frames))
+    return refusal
+
+
+def _refusal(error: ApiError) -> Response:
+    return _json(error.status, error.body)
+
+
+def _json(status: int, content: Json) -> Response:
+    """In ASCII, since an error may quote text that is not valid Unicode."""
+    return Response(json.dumps(content), status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def _event(content: Json) -> bytes:
+    return f"data: {json.dumps(content)}\n\n".encode()

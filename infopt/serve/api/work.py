@@ -1,0 +1,93 @@
+"""A job's requests, and their progress as plain data that can cross threads and machines."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from infopt.runtime.decoding.sampling import Logprob
+from infopt.runtime.model import Model
+from infopt.runtime.request import FinishReason, Request
+from infopt.serve.api.protocol import Job
+
+
+@dataclass(frozen=True)
+class Token:
+    data: bytes
+    logprob: float
+    rivals: tuple["Token", ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="backslashreplace")
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What is new in one choice."""
+
+    index: int
+    text: str
+    tokens: list[Token] | None
+    """If logprobs were asked for."""
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Update:
+    deltas: list[Delta]
+    usage: Usage
+    """So far."""
+    is_last: bool
+
+
+class Work:
+    """Making one checks and tokenizes the prompts, which any thread may do."""
+
+    def __init__(self, model: Model, job: Job, group: Hashable = None) -> None:
+        """Each job gets its own share of the slots, unless it is given a `group` in common with others."""
+        self.job, self._tokenizer = job, model._require_tokenizer("Text")
+        self.requests = model._requests(job.prompts, job.samples, job.options)
+        for request in self.requests:
+            request.group = self.requests[0].group if group is None else group
+        self._told = dict.fromkeys(range(len(self.requests)), (0, 0))
+        """For each choice whose end is yet to be told, how many of its pieces and logprobs have been."""
+
+    @property
+    def is_done(self) -> bool:
+        return all(each.is_done for each in self.requests) or any(each.error for each in self.requests)
+
+    @property
+    def has_output(self) -> bool:
+        return any(each.pieces for each in self.requests)
+
+    def update(self) -> Update:
+        """What has happened since the last one. Raises the error of a request that failed."""
+        deltas = [delta for index in list(self._told) if (delta := self._delta(index, self.requests[index]))]
+        firsts = self.requests[:: self.job.samples]
+        usage = Usage(
+            prompt_tokens=sum(each.prompt_length for each in firsts),
+            cached_tokens=sum(each.cached for each in firsts),
+            completion_tokens=sum(len(each.tokens) - each.prompt_length for each in self.requests),
+        )
+        return Update(deltas, usage, is_last=not self._told)
+
+    def _delta(self, index: int, request: Request) -> Delta | None:
+        if request.error:
+            raise request.error
+        pieces, logprobs = self._told.pop(index)
+        if not request.finish_reason:
+            self._told[index] = (len(request.pieces), len(request.logprobs))
+        text, tokens = "".join(request.pieces[pieces:]), list(map(self._token, request.logprobs[logprobs:]))
+        if not (text or tokens or request.finish_reason):
+            return None
+        return Delta(index, text, tokens if "logprobs" in self.job.options else None, request.finish_reason)
+
+    def _token(self, found: Logprob) -> Token:
+        spell = self._tokenizer.token_bytes
+        return Token(spell(found.token_id), found.logprob, tuple(Token(spell(x), y) for x, y in found.top.items()))

@@ -1,0 +1,102 @@
+"""Replicas of the engine on Ray Serve. The HTTP server stays in this process, so its routes and limits are the same."""
+
+import asyncio
+import importlib
+import logging
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from typing import Any
+
+import ray
+from ray import serve
+
+from infopt.errors import InfoptError
+from infopt.serve.api.engine import Engine, Load, LocalEngine
+from infopt.serve.api.protocol import ApiError, Job
+from infopt.serve.api.work import Update
+from infopt.serve.ray import Layout
+from infopt.serve.ray.shipment import Shipment
+
+_ANSWER_SECONDS = 5
+
+
+class Replica:
+    def __init__(self, shipment: Shipment, is_local: bool) -> None:
+        if is_local:
+            _listen_on_loopback()
+        self._engine = LocalEngine(shipment.load())
+
+    async def run(self, job: Job) -> AsyncGenerator[Update | ApiError, None]:
+        try:
+            async with aclosing(self._engine.run(job)) as updates:
+                async for update in updates:
+                    yield update
+        except InfoptError as error:  # Raised, it would come back wrapped in a traceback.
+            yield ApiError.of(error)
+
+    async def load(self) -> list[Load]:
+        return await self._engine.load()
+
+    async def check_health(self) -> None:
+        await self._engine.load()
+
+
+def _listen_on_loopback() -> None:
+    """Once a replica has started, Ray Serve gives it a gRPC port on every interface, and has no setting for that."""
+    module: Any = importlib.import_module("ray.serve._private.replica")
+    add_port = module.add_port_to_grpc_server
+    module.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
+
+
+class _RayEngine:
+    def __init__(self, handle: Any) -> None:
+        self._handle, self._streams = handle, handle.options(stream=True)
+
+    async def run(self, job: Job) -> AsyncGenerator[Update, None]:
+        updates = self._streams.run.remote(job)
+        try:
+            async for update in updates:
+                if isinstance(update, ApiError):
+                    raise update
+                yield update
+        except ray.exceptions.RayActorError:
+            raise ApiError(503, "The replica that had this request was lost. Send it again.") from None
+        finally:
+            updates.cancel()
+
+    async def load(self) -> list[Load]:
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                answers = await self._handle.broadcast("load").results_async(return_exceptions=True)
+        except (TimeoutError, serve.exceptions.RayServeException):
+            answers = []
+        if loads := [load for answer in answers if isinstance(answer, list) for load in answer]:
+            return loads
+        raise ApiError(503, "No replica answers.")
+
+
+@contextmanager
+def deploy(shipment: Shipment, layout: Layout, max_requests: int) -> Iterator[Engine]:
+    name, quiet = f"infopt-{uuid.uuid4().hex[:8]}", {"log_level": "WARNING", "enable_access_log": False}
+    deployment = serve.deployment(
+        Replica,
+        num_replicas=layout.replicas,
+        ray_actor_options={"num_cpus": layout.threads, "num_gpus": layout.gpus},
+        max_ongoing_requests=2 * max_requests + 16,  # The server keeps the limit, and /health must still get through.
+        max_constructor_retry_count=2,
+        logging_config=quiet,
+    )
+    before = serve.status()
+    serve.start(proxy_location="Disabled", logging_config=quiet)
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+    try:
+        try:
+            handle = serve.run(deployment.bind(shipment, layout.is_local), name=name, route_prefix=None)
+        except RuntimeError as error:
+            raise InfoptError(f"The replicas did not start: {str(error).strip().splitlines()[-1]}") from error
+        yield _RayEngine(handle)
+    finally:
+        serve.delete(name)
+        if not (before.proxies or serve.status().applications):  # Left running, it would deny later users a proxy.
+            serve.shutdown()

@@ -1,0 +1,1 @@
+"""What every layer may use: files, caches, plugins, progress and the machine."""

@@ -1,0 +1,85 @@
+"""Refuses a compilation that cannot fit this machine's memory or disks, before it starts.
+
+Only lower bounds refuse. A checkpoint is mapped from disk, so it need not fit in memory, but what passes make must.
+"""
+
+import itertools
+import logging
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from infopt.errors import ResourceError
+from infopt.support import cgroups
+
+_log = logging.getLogger("infopt")
+
+OVERRIDE = "INFOPT_SKIP_RESOURCE_CHECK"
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes."""
+
+    least_memory: float = 0
+    peak_memory: float = 0
+    """A prediction, which counts the mapped checkpoint."""
+    least_disk: float = 0
+    """For the artifact."""
+
+
+@dataclass(frozen=True)
+class Download:
+    folder: Path
+    size: int
+
+
+def require_resources(needs: Needs, output: Path, download: Download | None = None) -> None:
+    if os.environ.get(OVERRIDE):
+        return
+    override = f"To try anyway, set {OVERRIDE}=1."
+    memory, limit = psutil.virtual_memory(), min(_cgroup_limits(), default=math.inf)
+    if needs.least_memory > (most := min(memory.total, limit) + psutil.swap_memory().free):
+        owner = "this process's cgroup allows" if limit < memory.total else "this machine has"
+        raise ResourceError(
+            f"Compiling this model needs at least {_size(needs.least_memory)} of memory, and {owner} {_size(most)}, "
+            f"swap included. Use fewer bits, a smaller model or a larger machine. {override}"
+        )
+    writes = {"the artifact": (_existing(output), needs.least_disk)}
+    if download:
+        writes = {"the download": (_existing(download.folder), download.size), **writes}
+    for folder, _ in writes.values():
+        parts = {what: size for what, (other, size) in writes.items() if other.stat().st_dev == folder.stat().st_dev}
+        if sum(parts.values()) > (free := shutil.disk_usage(folder).free):
+            listed = " and ".join(f"{_size(size)} for {what}" for what, size in parts.items() if size)
+            raise ResourceError(
+                f"Compiling this model needs at least {listed}, and the disk of {folder} has {_size(free)} free. "
+                f"Free some space, or use another disk: HF_HOME moves downloads, and -o (INFOPT_CACHE in Python) "
+                f"the artifact. {override}"
+            )
+    if needs.peak_memory > (available := min(memory.available + psutil.Process().memory_info().rss, limit)):
+        _log.warning(
+            "Compiling this model takes about %s of memory, and %s is available. It may be slow, or be killed.",
+            *(_size(needs.peak_memory), _size(available)),
+        )
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """The memory limits of this process's cgroups and of their ancestors, in version 1 or 2."""
+    for folder, name in itertools.product(cgroups.folders("memory"), ("memory.max", "memory.limit_in_bytes")):
+        with suppress(OSError, ValueError):  # Where there is no limit, the file is missing or reads "max".
+            yield int((folder / name).read_text("utf-8"))
+
+
+def _existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
+def _size(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

@@ -1,0 +1,1 @@
+"""Passes that shrink the key-value cache."""

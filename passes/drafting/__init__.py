@@ -1,0 +1,1 @@
+"""Passes that add a drafter for speculative decoding."""

@@ -1,0 +1,106 @@
+"""A step of a few tokens costs little more than a step of one, so good guesses at the next tokens are speed.
+
+This adds a small graph that predicts the next hidden state from the last one and the token just chosen, and so can be
+applied repeatedly (Hydra, Ankner et al., 2024; EAGLE, Li et al., 2024). Its logits cover the commonest tokens only
+(FR-Spec, Zhao et al., 2025). The model writes a `corpus`, which gives `examples` for `training` the `network` that
+becomes the `graph`, and a table of `phrases`.
+"""
+
+import logging
+import time
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from infopt.calibration.context import Context, Record
+from infopt.calibration.recorder import Transcript
+from infopt.calibration.stream import statistics_device
+from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
+from infopt.errors import UsageError
+from infopt.ir import Program, head
+from infopt.ir.outline import Change
+from infopt.runtime.speculation.head import HEAD
+from infopt.support.hashing import content_key
+
+from .corpus import write_corpus
+from .examples import TEMPERATURE, Examples
+from .graph import head_bytes, head_graph
+from .phrases import count_phrases
+from .training import count_stages, train
+
+_log = logging.getLogger("infopt")
+
+_WRITING = {"cpu": 0.65, "cuda": 0.85}
+"""The share of the time in which the model writes, by the device that training has."""
+_FINISHING = 0.02
+_LEAST_EXAMPLES, _SAMPLE = 32, 4096
+_LEAST_CONTEXT = 8
+_POOR = 0.2
+_LEAST_MINUTES, _SPARE_MINUTES = 8, 3
+"""What is worth starting on, and what a search needs afterwards to measure the result."""
+
+
+class DraftHeads(Pass):
+    """Train a small head, on text that the model writes, to draft tokens for speculation. The output is unchanged."""
+
+    name = "draft-heads"
+    stage = Stage.DRAFTING
+
+    minutes: float = Field(default=20, gt=0, le=24 * 60)
+    """The time to spend on writing and training."""
+    vocabulary: int = Field(default=8192, ge=16)
+    """How many tokens the head can guess. The commonest are chosen, and more make each guess slower."""
+
+    def check(self, program: Program) -> None:
+        if program.max_context < _LEAST_CONTEXT:
+            raise UsageError(f"The pass 'draft-heads' needs a context of {_LEAST_CONTEXT} tokens or more.")
+
+    def foresee(self, program: Program) -> Change:
+        tokens, hidden = program.resolve(head(program.main))["weight"].shape
+        return Change(added_bytes=head_bytes(hidden, min(self.vocabulary, tokens)), calibrates=True)
+
+    @classmethod
+    def choices(cls, program: Program, context: Context, limits: Limits) -> list[Choice]:
+        if (minutes := int(min(cls().minutes, limits.minutes - _SPARE_MINUTES))) < _LEAST_MINUTES:
+            raise UsageError(
+                f"It needs {_LEAST_MINUTES + _SPARE_MINUTES} minutes, and {max(limits.minutes, 0):.0f} were left. "
+                "It can be added to the artifact."
+            )
+        return [Choice(step := cls(minutes=minutes), 0, step.foresee(program))]
+
+    def run(self, program: Program, context: Context) -> Record:
+        budget, device = 60 * self.minutes, statistics_device().type
+        text, spent = write_corpus(program, _WRITING[device] * budget, context)
+        if (count := np.count_nonzero(text.places)) < _LEAST_EXAMPLES:
+            raise UsageError(
+                f"With minutes={self.minutes:g}, 'draft-heads' has only {count} tokens to learn from. Allow it more."
+            )
+
+        start, examples = time.perf_counter(), Examples(program, text, self.vocabulary)
+        rows, held_out = examples.rows.tensor_split([-min(_SAMPLE, len(examples.rows) // 16)])
+        planned = (1 - _WRITING[device] - _FINISHING) * budget
+        seconds = max((1 - _FINISHING) * budget - spent - (time.perf_counter() - start), planned / 2)
+        key = content_key([program.digest(), text.hidden.data, text.tokens.data, repr([self, context.seed, device])])
+        network = train(examples, rows, seconds, count_stages(planned), context, key)
+
+        with context.progress.working("Quantizing the draft head"):
+            sample = _inputs(text, rows[:: 1 + len(rows) // (2 * _SAMPLE)])
+            program.graphs[HEAD] = head_graph(program, network, examples, *sample)
+            program.draft_tables = count_phrases(text, examples.vocabulary.int().numpy(), TEMPERATURE)
+        ids, states = _inputs(text, held_out)
+        guesses = examples.vocabulary[program.run(ids, graph=HEAD, states=states)[1].argmax(1)]
+        accuracy = float((guesses.numpy() == text.rivals[held_out.cpu().numpy() + 1, 0]).mean())
+        if accuracy < _POOR:
+            _log.warning("The draft head guesses only %.0f%% of tokens. Give it more minutes.", 100 * accuracy)
+        return {
+            "tokens": len(text.tokens),
+            "accuracy": round(accuracy, 3),
+            "contexts": len(program.draft_tables.contexts),
+            "trained_on": device,
+        }
+
+
+def _inputs(text: Transcript, rows: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.from_numpy(text.tokens)[rows.cpu()].long(), torch.from_numpy(text.hidden)[rows.cpu()].float()

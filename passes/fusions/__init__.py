@@ -1,0 +1,1 @@
+"""Lossless rewrites that every build applies."""

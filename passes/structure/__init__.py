@@ -1,0 +1,1 @@
+"""Passes that remove work from the model, and recover what that loses."""
