@@ -18,7 +18,6 @@ from infopt.backends.tvm.cpu.kernels.matmul import PackedMatmul, output_starts
 from infopt.backends.tvm.cpu.kernels.rowwise import Operand, Pointwise, Round, RowKernel
 from infopt.backends.tvm.cpu.kernels.sparse import PARTIAL_ROWS, SparseMatmul
 from infopt.backends.tvm.cpu.lower import lower
-from infopt.backends.tvm.cpu.selection import _format
 
 import infopt
 from infopt.artifact.programs import read_program
