@@ -7,8 +7,8 @@ from onnx_ir import Value
 from torch import fx
 
 from infopt.ir import ops
-from infopt.ir.packing import round_up
 from infopt.ir.program import attributes, operands
+from infopt.ir.weights.packing import round_up
 
 from .fused_ops import FusedOps
 from .lowering import Lowering

@@ -15,7 +15,7 @@ def stored_bits(weight: QuantizedWeight) -> int:
 
 def levels(parts: Sequence[QuantizedWeight]) -> NDArray[np.int8]:
     """`[outputs, groups, group_size]`, joined along the outputs."""
-    return (np.concatenate([part.group_codes().numpy() for part in parts]) - 2 ** (parts[0].bits - 1)).view(np.int8)
+    return np.concatenate([part.encoding.levels(part.group_codes()).numpy() for part in parts])
 
 
 def blocks(parts: Sequence[QuantizedWeight]) -> NDArray[Any]:

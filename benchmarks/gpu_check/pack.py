@@ -29,7 +29,7 @@ from infopt.compile.bundle import bundled_backends, write_bundle, write_model
 from infopt.compile.bundle.requirements import pinned
 from infopt.compile.pipeline.run import fuse
 from infopt.ir import Program, QuantizedWeight, ops
-from infopt.ir.packing import PLANES
+from infopt.ir.weights.packing import PLANES
 from infopt.runtime.backend import Backend
 from tests.backends.cuda.cases import CASES, save_case
 from tests.backends.cuda.rehearsal import rehearsal

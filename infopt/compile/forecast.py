@@ -15,7 +15,7 @@ from infopt.errors import UsageError
 from infopt.ir import FloatWeight, Program, widths
 from infopt.ir.analysis import signature
 from infopt.ir.outline import Change, Outline
-from infopt.ir.packing import PLANES
+from infopt.ir.weights.packing import PLANES
 from infopt.runtime.backend import Backend
 from infopt.runtime.model import Model
 from infopt.support import plugins

@@ -4,33 +4,17 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
 
 from infopt.ir import ops
 from infopt.ir.analysis import head, sublayers
 from infopt.ir.program import Program, attributes, graph_input
 from infopt.ir.verifier import widths
-from infopt.ir.weights import QuantizedWeight, Weight
+from infopt.ir.weights import Encoding
 
 Role = Literal["attn", "mlp", "head", "lookup", "other"]
 """What a matrix is for. A table that is tied to the head is the head."""
 _CACHE_BITS = {"float32": 32, "float16": 16, "int8": 8}
-
-
-class Format(NamedTuple):
-    bits: int
-    group_size: int = 0
-    """Inputs that share a float16 scale, or 0 for floats."""
-
-    @classmethod
-    def of(cls, weight: Weight) -> Self:
-        if isinstance(weight, QuantizedWeight):
-            return cls(weight.bits, weight.group_size)
-        return cls(8 * weight.tensor.element_size())
-
-    @property
-    def bytes_per_weight(self) -> float:
-        return self.bits / 8 + (2 / self.group_size if self.group_size else 0)
 
 
 @dataclass(frozen=True)
@@ -41,8 +25,8 @@ class Change:
     """The share of the weights that is left."""
     read: Mapping[Role, float] = field(default_factory=dict)
     """The share that a generated token reads."""
-    formats: Mapping[Role, Mapping[Format, float]] = field(default_factory=dict)
-    """The share that takes each new format."""
+    formats: Mapping[Role, Mapping[Encoding, float]] = field(default_factory=dict)
+    """The share that takes each new encoding."""
     sublayers_kept: float = 1
     cache_kept: float = 1
     cache_bits: int | None = None
@@ -53,7 +37,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Outline:
-    weights: Mapping[tuple[Role, Format], float]
+    weights: Mapping[tuple[Role, Encoding], float]
     """How many there are of each kind."""
     read: Mapping[Role, float]
     other_bytes: float
@@ -66,10 +50,10 @@ class Outline:
     @classmethod
     def of(cls, program: Program) -> Self:
         """Taken as dense, since how much `sparsify` skips is not in the program."""
-        counts, rest = Counter[tuple[Role, Format]](), dict(program.weights)
+        counts, rest = Counter[tuple[Role, Encoding]](), dict(program.weights)
         for name, role in roles(program).items():
             weight = rest.pop(name)
-            counts[role, Format.of(weight)] += prod(weight.shape)
+            counts[role, weight.encoding] += prod(weight.shape)
         attentions = program.main.find_nodes(op="call_function", target=ops.attention)
         width = widths(program, program.main)
         return cls(
@@ -82,7 +66,7 @@ class Outline:
         )
 
     def after(self, change: Change) -> "Outline":
-        counts: dict[tuple[Role, Format], float] = {}
+        counts: dict[tuple[Role, Encoding], float] = {}
         for (role, old), count in self.weights.items():
             shares = change.formats.get(role, {})
             for new, share in (*shares.items(), (old, 1 - sum(shares.values()))):

@@ -9,10 +9,9 @@ from torch import fx
 
 from infopt.errors import InvalidProgramError, first_line
 from infopt.ir import ops
-from infopt.ir.input_major import InputMajor
 from infopt.ir.program import INPUTS, Program, graph_input, operands, weight_names
 from infopt.ir.signature import MAIN
-from infopt.ir.weights import FloatWeight, Weight
+from infopt.ir.weights import FloatWeight, InputMajor, Weight
 
 INDEX = 0
 """The width given to the inputs that have one integer for each token."""
@@ -70,13 +69,13 @@ def _check_call(program: Program, node: fx.Node, earlier: dict[fx.Node, Any]) ->
 def _width(op: Any, inputs: Any, given: dict[str, Any]) -> Any:
     match op, inputs:
         case ops.embedding, [0]:
-            _require(not isinstance(given["table"], InputMajor), "its table is stored input-major")
+            _require(not isinstance(given["table"].layout, InputMajor), "its table is stored input-major")
             return _matrix(given["table"])[1]
         case ops.linear, [width]:
             return _linear_width(width, given["weight"], given["bias"])
         case ops.linears, [width]:
             _require(len({weight.format for weight in given["weights"]}) == 1, "its weights differ in format")
-            sheets = {weight.place.sheet for weight in given["weights"] if isinstance(weight, InputMajor)}
+            sheets = {weight.layout.sheet for weight in given["weights"] if isinstance(weight.layout, InputMajor)}
             _require(len(sheets) <= 1, "its weights lie in different sheets")
             return tuple(_linear_width(width, *pair) for pair in zip(given["weights"], given["biases"], strict=True))
         case ops.norm, [width]:

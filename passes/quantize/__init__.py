@@ -17,10 +17,10 @@ from infopt.calibration.context import Context, Record
 from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
 from infopt.errors import NumericalError, UsageError, unknown
 from infopt.ir import FloatWeight, Program, QuantizedWeight, head, linear_groups, ops
-from infopt.ir.input_major import InputMajorFloat, input_major
 from infopt.ir.outline import Change, roles
-from infopt.ir.packing import PLANES
 from infopt.ir.program import attributes, graph_input
+from infopt.ir.weights import InputMajor, input_major
+from infopt.ir.weights.packing import PLANES
 from infopt.support.options import Many
 
 from .budget import Harms, measure_harms, spend
@@ -102,7 +102,7 @@ class Quantize(Pass):
         before = program.size
         bits = self._widths(program, chosen, lambda names: measure_harms(program, names, context))
         sheets = [weights_of(group) for group in linear_groups(program.main)]
-        sheets = [x for x in sheets if x[0] in chosen and isinstance(program.weights[x[0]], InputMajorFloat)]
+        sheets = [x for x in sheets if x[0] in chosen and isinstance(program.weights[x[0]].layout, InputMajor)]
         if self.method == "gptq":
             quantize_calibrated(program, bits, self.group_size, context)
         # After gptq, that leaves an embedding of its own: a lookup has no inputs to calibrate on.

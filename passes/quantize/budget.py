@@ -15,8 +15,8 @@ from infopt.calibration.context import Context
 from infopt.calibration.gradients import gradient_batches, sensitivities
 from infopt.calibration.stream import Stream, first_tokens
 from infopt.ir import Program
-from infopt.ir.packing import BLOCK, PLANES
 from infopt.ir.program import attributes, graph_input
+from infopt.ir.weights.packing import BLOCK, PLANES
 from infopt.support.hashing import content_key
 
 from .calibrated import matrix_parts, own_groups, prepare, weights_of, work_key

@@ -15,8 +15,8 @@ from infopt.calibration.context import Context
 from infopt.calibration.moments import add_outer_products, mirrored
 from infopt.calibration.stream import Stream, statistics_device
 from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, linear_groups, ops
-from infopt.ir.packing import TILE
 from infopt.ir.program import attributes, operands
+from infopt.ir.weights.packing import TILE
 from infopt.support.hashing import content_key
 
 from .folding import fold_gains

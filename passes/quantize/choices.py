@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from infopt.ir import Program
-from infopt.ir.outline import Change, Format, Role
-from infopt.ir.packing import PLANES
+from infopt.ir.outline import Change, Role
+from infopt.ir.weights import Encoding, IntegerEncoding
+from infopt.ir.weights.packing import PLANES
 
 from .budget import Harms, allocate, by_name, count
 
@@ -61,8 +62,8 @@ class Shares:
         self._shares = {name: (role, count(program, name) / totals[role]) for name, role in roles.items()}
 
     def change(self, widths: Mapping[str, int], group_size: int, calibrates: bool) -> Change:
-        formats: dict[Role, dict[Format, float]] = defaultdict(lambda: defaultdict(float))
+        formats: dict[Role, dict[Encoding, float]] = defaultdict(lambda: defaultdict(float))
         for name in widths.keys() & self._shares.keys():
             role, share = self._shares[name]
-            formats[role][Format(widths[name], group_size)] += share
+            formats[role][IntegerEncoding(widths[name], group_size)] += share
         return Change(formats=dict(formats), cache_bits=16, calibrates=calibrates)

@@ -6,8 +6,8 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, ops
-from infopt.ir.packing import TILE
 from infopt.ir.program import attributes, operands, weight_names
+from infopt.ir.weights.packing import TILE
 
 
 def fold_gains(program: Program) -> None:

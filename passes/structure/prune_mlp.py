@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from infopt.calibration.context import Record
 from infopt.ir import Program, Sublayer
-from infopt.ir.packing import BLOCK, STRIP
+from infopt.ir.weights.packing import BLOCK, STRIP
 
 from .pruning.narrowing import Narrowing
 from .pruning.surgery import inner_value, keep_outputs, stored

@@ -22,9 +22,9 @@ from infopt.calibration.study import Study
 from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
 from infopt.errors import UsageError
 from infopt.ir import FloatWeight, Program, WeightName, head, linear_groups, ops
-from infopt.ir.input_major import input_major
 from infopt.ir.outline import Change
 from infopt.ir.program import attributes, graph_input, operands, weight_names
+from infopt.ir.weights import input_major
 
 _SHARES = torch.tensor([0, *range(10, 96)]) / 100
 """What a group may drop. Less than a tenth would not repay the slower layout."""

@@ -139,7 +139,7 @@ def test_an_overwritten_library_or_a_deleted_artifact_has_no_effect(copy):
 
 
 @pytest.mark.parametrize(
-    "changed", ["passes/fusions/fuse_norms.py", "ir/packing.py", "backends/tvm/cpu/thread_pool.ll"]
+    "changed", ["passes/fusions/fuse_norms.py", "ir/weights/packing.py", "backends/tvm/cpu/thread_pool.ll"]
 )
 def test_a_change_to_any_code_outdates_a_build(changed, copy, tmp_path):
     for name, path in installation.files().items():

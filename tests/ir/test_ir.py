@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 
 from infopt.capture import capture
 from infopt.errors import InvalidProgramError
-from infopt.ir import FloatWeight, QuantizedWeight, WeightName, linear_groups, ops, packing, sublayers, verify
+from infopt.ir import FloatWeight, QuantizedWeight, WeightName, linear_groups, ops, sublayers, verify
 from infopt.ir.program import operands
+from infopt.ir.weights import packing
 from tests.tiny import assert_close, random_ids, tiny_model
 
 

@@ -8,9 +8,9 @@ from typing import Any, Literal, Protocol
 from torch import fx
 
 from infopt.ir import MAIN, Program, ops, widths
-from infopt.ir.input_major import InputMajor
-from infopt.ir.packing import BLOCK, STRIP, round_up
 from infopt.ir.program import INPUTS, attributes, operands
+from infopt.ir.weights import InputMajor
+from infopt.ir.weights.packing import BLOCK, STRIP, round_up
 from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
 
 from ..pages import PAGE, Pool
@@ -222,13 +222,14 @@ class _Selector:
         return [Value(y, x.count, start) for start in starts]
 
     def sparse_matmul(self, x: Value, names: list[str]) -> list[Value]:
-        weights = [weight for name in names if isinstance(weight := self.program.weights[name], InputMajor)]
-        first = min(weight.place.start for weight in weights)
-        stop = round_up(max(weight.place.start + weight.shape[0] for weight in weights), STRIP)
+        weights = [self.program.weights[name] for name in names]
+        starts = [weight.layout.start for weight in weights if isinstance(weight.layout, InputMajor)]
+        first = min(starts)
+        stop = round_up(max(start + weight.shape[0] for start, weight in zip(starts, weights, strict=True)), STRIP)
         kernel = SparseMatmul(self.format(names[0]), range(first // STRIP, stop // STRIP), x.columns.stride)
         y, partials = (Tensor((rows, stop - first)) for rows in (MAX_STEP_TOKENS, PARTIAL_ROWS))
         self.calls.append(Call(kernel, ("threads", x.count, x.tensor, y, partials, *self.stored(names[0]))))
-        return [Value(y, x.count, weight.place.start - first) for weight in weights]
+        return [Value(y, x.count, start - first) for start in starts]
 
     def with_vector(self, x: Value, name: str, combine: Callable[[Any, Any], Any]) -> Value:
         form = self.format(name)

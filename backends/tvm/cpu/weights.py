@@ -1,17 +1,15 @@
 """How the kernels read each weight."""
 
-from infopt.ir import FloatWeight, Weight
-from infopt.ir.input_major import InputMajorFloat, InputMajorQuantized
+from infopt.ir.weights import FloatEncoding, InputMajor, Weight
 
 from .kernels.formats import Floats, FloatSheet, Packed, PackedSheet
 
 
 def format_of(weight: Weight) -> Floats | Packed:
-    match weight:
-        case InputMajorFloat():
-            return FloatSheet((weight.columns, weight.shape[1]), weight.dtype)
-        case InputMajorQuantized():
-            return PackedSheet((weight.columns, weight.shape[1]), weight.bits, weight.group_size)
-        case FloatWeight():
-            return Floats(weight.shape, weight.dtype)
-    return Packed(weight.shape, weight.bits, weight.group_size)
+    encoding, layout, shape = weight.encoding, weight.layout, weight.shape
+    if isinstance(layout, InputMajor):
+        shape = (layout.columns, shape[1])
+        if isinstance(encoding, FloatEncoding):
+            return FloatSheet(shape, encoding.dtype)
+        return PackedSheet(shape, encoding)
+    return Floats(shape, encoding.dtype) if isinstance(encoding, FloatEncoding) else Packed(shape, encoding)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import te, tirx
 
-from infopt.ir.packing import PLANES
+from infopt.ir.weights.packing import PLANES
 
 from .weights import Matrix
 

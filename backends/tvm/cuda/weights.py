@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from infopt.ir import FloatWeight, Program, QuantizedWeight, ops
-from infopt.ir.input_major import InputMajor
-from infopt.ir.packing import PLANES, STRIP
 from infopt.ir.program import attributes, weight_names
+from infopt.ir.weights import InputMajor
+from infopt.ir.weights.packing import PLANES, STRIP
 from infopt.runtime.executor import MAX_STEP_TOKENS
 
 
@@ -45,7 +45,7 @@ class DeviceWeights:
 
     def _matrix(self, names: Sequence[str]) -> Matrix:
         name, parts = "+".join(names), [self._program.weights[each] for each in names]
-        first, is_input_major = parts[0], isinstance(parts[0], InputMajor)
+        first, is_input_major = parts[0], isinstance(parts[0].layout, InputMajor)
         outputs = sum(part.shape[0] for part in parts)
         spare = -outputs % STRIP if is_input_major else 0
 

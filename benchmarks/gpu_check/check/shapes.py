@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from infopt.ir import MAIN, FloatWeight, Program, QuantizedWeight, Weight, WeightName, ops
-from infopt.ir.packing import BLOCK, LINE, TILE
 from infopt.ir.program import graph_input, new_graph
+from infopt.ir.weights.packing import BLOCK, LINE, TILE
 
 CONTEXT = 4096
 

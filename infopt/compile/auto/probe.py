@@ -8,10 +8,9 @@ import torch
 from torch import fx
 
 from infopt.ir import MAIN, FloatWeight, Program, QuantizedWeight, Weight, WeightName, ops, sublayers, widths
-from infopt.ir.input_major import input_major
-from infopt.ir.outline import Format
-from infopt.ir.packing import BLOCK, LINE, TILE, round_up
 from infopt.ir.program import attributes, graph_input, new_graph, operands
+from infopt.ir.weights import Encoding, IntegerEncoding, Tiled, input_major
+from infopt.ir.weights.packing import BLOCK
 
 EMPTY = "empty"
 """The graph without layers. The main one has layers with next to no weights."""
@@ -25,7 +24,7 @@ _WIDEST, _WIDEST_INNER = 1536, 4096
 
 
 class Kind(NamedTuple):
-    format: Format
+    encoding: Encoding
     is_sparse: bool = False
 
 
@@ -56,14 +55,14 @@ class Shape:
         return self.layers * self.width * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.inner)
 
     def shortened(self, kinds: Sequence[Kind]) -> Self:
-        layer_bytes = sum(kind.format.bytes_per_weight for kind in kinds) * self.weights / self.layers
+        layer_bytes = sum(kind.encoding.bytes_per_weight for kind in kinds) * self.weights / self.layers
         return replace(self, layers=min(self.layers, max(round(_BYTES / layer_bytes), 1)))
 
 
 def probe(shape: Shape, kinds: Sequence[Kind]) -> Program:
     """Each kind's graph is named by its index."""
     program, narrow = Program({}, {}, CONTEXT), replace(shape, width=BLOCK, inner=BLOCK)
-    cache = "float16" if any(kind.format.group_size for kind in kinds) else "float32"
+    cache = "float16" if any(isinstance(kind.encoding, IntegerEncoding) for kind in kinds) else "float32"
     graphs = {MAIN: (narrow, kinds[0]), EMPTY: (replace(narrow, layers=0), kinds[0])}
     for name, (sizes, kind) in (graphs | {str(index): (shape, kind) for index, kind in enumerate(kinds)}).items():
         program.graphs[name] = _Builder(program, name, kind).model(sizes, cache)
@@ -118,15 +117,13 @@ class _Builder:
     def _matrix(self, outputs: int, inputs: int) -> Weight:
         """Layers share it here, and the artifact gives each a copy."""
         if (outputs, inputs) not in self._matrices:
-            (bits, group), spread = self._kind.format, inputs**-0.5
-            if group:
-                tiles, padded = round_up(outputs, TILE) // TILE, round_up(inputs, group)
-                codes = torch.empty(tiles, padded // BLOCK, bits, LINE, dtype=torch.uint8).random_(
-                    generator=self._random
-                )
-                scales = torch.full((tiles, padded // group, TILE), spread / 2**bits, dtype=torch.float16)
+            encoding, spread = self._kind.encoding, inputs**-0.5
+            if isinstance(encoding, IntegerEncoding):
+                code_shape, scale_shape = Tiled.shapes((outputs, inputs), encoding)
+                codes = torch.empty(code_shape, dtype=torch.uint8).random_(generator=self._random)
+                scales = torch.full(scale_shape, spread / 2**encoding.bits, dtype=torch.float16)
                 self._matrices[outputs, inputs] = QuantizedWeight((outputs, inputs), codes, scales)
             else:
                 values = spread * torch.randn(outputs, inputs, generator=self._random)
-                self._matrices[outputs, inputs] = FloatWeight(values.bfloat16() if bits == 16 else values)
+                self._matrices[outputs, inputs] = FloatWeight(values.to(getattr(torch, encoding.dtype)))
         return self._matrices[outputs, inputs]

@@ -12,8 +12,9 @@ from typing import Self
 
 from infopt.compile.auto.probe import CONTEXT, DENSITY, EMPTY, Kind, Shape, probe
 from infopt.ir import MAIN, Program
-from infopt.ir.outline import Format, Outline
-from infopt.ir.packing import BLOCK
+from infopt.ir.outline import Outline
+from infopt.ir.weights import Encoding, IntegerEncoding
+from infopt.ir.weights.packing import BLOCK
 from infopt.runtime.executor import Span
 from infopt.runtime.model import Model
 
@@ -31,7 +32,7 @@ class Roofline:
 
     @classmethod
     def fit(cls, shape: Shape, kinds: Collection[Kind], compile_program: Callable[[Program], Model]) -> Self:
-        ordered = sorted(kinds, key=lambda kind: (kind.is_sparse, kind.format))
+        ordered = sorted(kinds, key=lambda kind: (kind.is_sparse, kind.encoding.bits, str(kind.encoding)))
         shape = shape.shortened(ordered)
         times = _time_graphs(compile_program(probe(shape, ordered)))
         # A tiny model's weights may take less time than the clock's noise.
@@ -61,9 +62,9 @@ def kinds_for(outlines: Iterable[Outline], sparse: bool) -> set[Kind]:
     return {Kind(_plain(form), is_sparse) for form in forms for is_sparse in {False, sparse}}
 
 
-def _plain(form: Format) -> Format:
-    """Each format takes seconds to build, and larger groups differ only by their bytes."""
-    return Format(form.bits, min(form.group_size, BLOCK))
+def _plain(encoding: Encoding) -> Encoding:
+    """Each encoding takes seconds to build, and larger groups differ only by their bytes."""
+    return IntegerEncoding(encoding.bits, BLOCK) if isinstance(encoding, IntegerEncoding) else encoding
 
 
 def _time_graphs(model: Model) -> dict[str, float]:

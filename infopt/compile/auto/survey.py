@@ -4,7 +4,6 @@ import json
 import math
 import platform
 from collections.abc import Collection, Sequence
-from dataclasses import astuple
 
 from infopt.calibration.context import Context
 from infopt.compile.auto.candidates import Candidate, combine
@@ -14,7 +13,7 @@ from infopt.compile.auto.roofline import Roofline, kinds_for
 from infopt.compile.pipeline.base import Choice, Limits, Pass
 from infopt.errors import NumericalError, UsageError
 from infopt.ir import Program
-from infopt.ir.outline import Format, Outline
+from infopt.ir.outline import Outline
 from infopt.support.hashing import content_key
 from infopt.support.units import nats
 
@@ -64,8 +63,9 @@ class Survey:
 
         def fit() -> bytes:
             with self._context.progress.working("Fitting the cost model"):
-                return json.dumps(astuple(Roofline.fit(shape, kinds, self._context.compile))).encode()
+                found = Roofline.fit(shape, kinds, self._context.compile)
+            return json.dumps([found.step, found.sublayer, {repr(kind): x for kind, x in found.per_weight}]).encode()
 
-        key = content_key(["roofline", platform.node(), self._machine, repr(shape), repr(sorted(kinds))])
+        key = content_key(["roofline", platform.node(), self._machine, repr(shape), *sorted(map(repr, kinds))])
         step, sublayer, rates = json.loads(self._context.cache.remember(key, fit))
-        return Roofline(step, sublayer, [(Kind(Format(*form), sparse), rate) for (form, sparse), rate in rates])
+        return Roofline(step, sublayer, [(kind, rates[repr(kind)]) for kind in kinds])

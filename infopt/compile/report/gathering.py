@@ -9,8 +9,8 @@ from infopt.compile.pipeline.recipe import resolved_spec
 from infopt.compile.pipeline.run import Run
 from infopt.compile.report.contents import Findings, Linears, Load, Report, Roof, Row, Sample, SublayerState, Timing
 from infopt.ir import FloatWeight, Program, sublayers
-from infopt.ir.input_major import InputMajor
-from infopt.ir.outline import Format, Outline, Role
+from infopt.ir.outline import Outline, Role
+from infopt.ir.weights import InputMajor
 from infopt.measure.judge import Judge, Verdict
 from infopt.measure.speed import BandwidthProbe, bytes_read
 from infopt.runtime.executor import MAX_STEP_TOKENS
@@ -74,8 +74,8 @@ def _row(done: PassReport) -> Row:
 def _layers(before: Program, after: Program) -> Iterator[SublayerState]:
     def linears(node: fx.Node) -> Linears:
         weight = after.resolve(node)["weight"]
-        kinds = {"is_float": isinstance(weight, FloatWeight), "is_sparse": isinstance(weight, InputMajor)}
-        return Linears(bits=Format.of(weight).bits, **kinds)
+        kinds = {"is_float": isinstance(weight, FloatWeight), "is_sparse": isinstance(weight.layout, InputMajor)}
+        return Linears(bits=weight.encoding.bits, **kinds)
 
     left = {each.linears[-1].name: each.linears for each in sublayers(after.main)}
     for each in sublayers(before.main):

@@ -7,9 +7,9 @@ from torch import Tensor, fx, nn
 
 from infopt.errors import NumericalError
 from infopt.ir import FloatWeight, Program, WeightName, ops
-from infopt.ir.outline import Format
-from infopt.ir.packing import BLOCK
 from infopt.ir.program import graph_input, new_graph
+from infopt.ir.weights import FloatEncoding, IntegerEncoding
+from infopt.ir.weights.packing import BLOCK
 
 from ...quantize.gptq import Gptq
 from .examples import EPS, Basis, Examples, token_lookup
@@ -52,7 +52,11 @@ def head_bytes(hidden: int, vocabulary: int) -> int:
     """The most that the graph's weights take."""
     narrow, states = WIDTH * (hidden + vocabulary + 4.5 * WIDTH * BLOCKS), 2 * WIDTH * hidden
     biases = vocabulary + hidden + WIDTH * (2 + 4 * BLOCKS)
-    sizes = ((narrow, Format(_BITS, BLOCK)), (states, Format(_STATE_BITS, BLOCK)), (biases, Format(32)))
+    sizes = (
+        (narrow, IntegerEncoding(_BITS, BLOCK)),
+        (states, IntegerEncoding(_STATE_BITS, BLOCK)),
+        (biases, FloatEncoding("float32")),
+    )
     return round(sum(count * form.bytes_per_weight for count, form in sizes))
 
 

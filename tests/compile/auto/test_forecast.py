@@ -16,7 +16,8 @@ from infopt.compile.auto.roofline import Roofline
 from infopt.compile.compiler import Job
 from infopt.errors import UsageError
 from infopt.ir import verify
-from infopt.ir.outline import Change, Format, Outline
+from infopt.ir.outline import Change, Outline
+from infopt.ir.weights import FloatEncoding, IntegerEncoding
 from tests.conftest import BACKENDS
 from tests.tiny import DATA, FAMILIES, tiny_model
 
@@ -53,13 +54,16 @@ def test_a_dry_run_refuses_what_a_compile_would(source_folder):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_probe_runs_every_kind(llama, backend, tmp_path):
-    job, kinds = Job(source=llama, backend=backend), [Kind(Format(16)), Kind(Format(5, 64)), Kind(Format(4, 32), True)]
+    job, kinds = (
+        Job(source=llama, backend=backend),
+        [Kind(FloatEncoding("bfloat16")), Kind(IntegerEncoding(5, 64)), Kind(IntegerEncoding(4, 32), True)],
+    )
     start = job._starting_point(tmp_path)
     verify(probe(shape := Shape.of(start.program), kinds))
     assert {kind for kind, _ in Roofline.fit(shape, kinds, job._context(start).compile).per_weight} == set(kinds)
 
 
-FLOAT, INTEGER = Format(16), Format(4, 32)
+FLOAT, INTEGER = FloatEncoding("bfloat16"), IntegerEncoding(4, 32)
 ROOFLINE = Roofline(5, 1, [(Kind(FLOAT), 4), (Kind(FLOAT, True), 3), (Kind(INTEGER), 1), (Kind(INTEGER, True), 1.1)])
 BASE = Outline({("attn", FLOAT): 10, ("mlp", FLOAT): 30, ("lookup", FLOAT): 9}, {"lookup": 0}, 0, 4, 1, 32)
 

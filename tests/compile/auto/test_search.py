@@ -28,7 +28,7 @@ QUICK = "minutes=9"
 @pytest.fixture(autouse=True)
 def speed_follows_bytes(monkeypatch):
     def fit(shape, kinds, compile_program):
-        return Roofline(0, 0, [(kind, kind.format.bytes_per_weight) for kind in kinds])
+        return Roofline(0, 0, [(kind, kind.encoding.bytes_per_weight) for kind in kinds])
 
     monkeypatch.setattr(Roofline, "fit", fit)
     monkeypatch.setattr(Judge, "_turns", lambda _, models: [[(bytes_read(each) / 1e9,) * 2 for each in models]])

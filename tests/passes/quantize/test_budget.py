@@ -10,8 +10,8 @@ from infopt.artifact.programs import read_program
 from infopt.calibration.gradients import gradient_batches, sensitivities
 from infopt.errors import UsageError
 from infopt.ir import ops
-from infopt.ir.packing import PLANES
 from infopt.ir.program import attributes
+from infopt.ir.weights.packing import PLANES
 from tests.conftest import BACKENDS
 from tests.tiny import DATA, random_ids, relative_error, source_logits, tiny_model
 

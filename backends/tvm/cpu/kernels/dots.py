@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from infopt.ir.packing import QUADS, TILE
+from infopt.ir.weights.packing import QUADS, TILE
 
 from . import dsl
 from .dsl import Buffer, Expr, bitcast, cast, fma, let, load, splat

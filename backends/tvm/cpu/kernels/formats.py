@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from infopt.ir.packing import BLOCK, LINE, OCTET, PLANES, QUADS, STRIP, TILE, fields, round_up, runs
+from infopt.ir.weights import InputMajor, IntegerEncoding, Tiled
+from infopt.ir.weights.packing import BLOCK, OCTET, PLANES, QUADS, STRIP, TILE, fields, round_up, runs
 
 from .dsl import Array, Buffer, Expr, bitcast, cast, index, lanes, let, like, load, part, splat
 
@@ -44,11 +45,18 @@ class Floats:
 
 @dataclass(frozen=True)
 class Packed:
-    """An integer weight in the layout of `infopt.ir.packing`."""
+    """An integer weight in the `Tiled` layout."""
 
     shape: tuple[int, ...]
-    bits: int
-    group_size: int
+    encoding: IntegerEncoding
+
+    @property
+    def bits(self) -> int:
+        return self.encoding.bits
+
+    @property
+    def group_size(self) -> int:
+        return self.encoding.group_size
 
     @property
     def tiles(self) -> int:
@@ -56,9 +64,8 @@ class Packed:
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        inputs = round_up(self.shape[1], self.group_size)
-        codes = Array((self.tiles, inputs // BLOCK, self.bits, LINE), "uint8")
-        return codes, Array((self.tiles, inputs // self.group_size, TILE), "float16")
+        codes, scales = Tiled.shapes(self.shape, self.encoding)
+        return Array(codes, "uint8"), Array(scales, "float16")
 
     def codes(
         self, buffer: Buffer, block: tuple[Expr, ...], pair: Expr, half: int, output: Expr | int, outputs: int
@@ -77,7 +84,7 @@ class Packed:
 
 @dataclass(frozen=True)
 class FloatSheet(Floats):
-    """Float weights side by side, as `infopt.ir.input_major` lays them out. The shape is `(columns, inputs)`."""
+    """Float weights side by side, in the `InputMajor` layout. The shape is `(columns, inputs)`."""
 
     @property
     def itemsize(self) -> int:
@@ -94,9 +101,8 @@ class PackedSheet(Packed):
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        columns, inputs = self.shape[0], round_up(self.shape[1], self.group_size)
-        codes = Array((inputs, columns // STRIP, OCTET * self.bits), "uint8")
-        return codes, Array((inputs // self.group_size, columns), "float16")
+        codes, scales = InputMajor.shapes(self.shape, self.encoding)
+        return Array(codes, "uint8"), Array(scales, "float16")
 
     def quad(self, buffer: Buffer, rows: Sequence[Expr], strip: Expr, width: int) -> list[Expr]:
         """A strip's codes for four inputs, a byte each, as registers of `width` outputs."""

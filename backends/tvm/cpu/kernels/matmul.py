@@ -13,7 +13,7 @@ from functools import partial
 
 from tvm import tirx
 
-from infopt.ir.packing import BLOCK, LINE, PLANES, QUADS, TILE, round_up
+from infopt.ir.weights.packing import BLOCK, LINE, PLANES, QUADS, TILE, round_up
 
 from . import dsl
 from .dots import Block, Key

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from tvm import tirx
 
-from infopt.ir.packing import BLOCK, QUADS, TILE, round_up
+from infopt.ir.weights.packing import BLOCK, QUADS, TILE, round_up
 
 from . import dsl, functions
 from .dsl import Array, Buffer, Expr, bitcast, cast, fma, let, like, load, loop, splat, store, sweep

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from infopt.ir.packing import BLOCK, STRIP, round_up
+from infopt.ir.weights.packing import BLOCK, STRIP, round_up
 
 from . import dsl
 from .dsl import Array, Buffer, Expr, index, let, load, loop, splat, store, when

@@ -10,7 +10,7 @@ from functools import partial
 
 from tvm import tirx
 
-from infopt.ir.packing import BLOCK, LINE, QUADS, STRIP, TILE
+from infopt.ir.weights.packing import BLOCK, LINE, QUADS, STRIP, TILE
 
 from . import dsl
 from .dots import Block

@@ -18,13 +18,14 @@ from infopt.backends.tvm.cpu.kernels.matmul import PackedMatmul, output_starts
 from infopt.backends.tvm.cpu.kernels.rowwise import Operand, Pointwise, Round, RowKernel
 from infopt.backends.tvm.cpu.kernels.sparse import PARTIAL_ROWS, SparseMatmul
 from infopt.backends.tvm.cpu.lower import lower
+from infopt.backends.tvm.cpu.weights import format_of
 
 import infopt
 from infopt.artifact.programs import read_program
 from infopt.compile.pipeline.run import fuse
 from infopt.ir import FloatWeight, QuantizedWeight, ops
-from infopt.ir.input_major import InputMajor, input_major
-from infopt.ir.packing import PLANES
+from infopt.ir.weights import InputMajor, input_major
+from infopt.ir.weights.packing import PLANES
 from tests.tiny import tiny_model
 
 HOST = Cpu.host()
@@ -88,10 +89,10 @@ def row_kernel(op, inputs, outputs):
 
 def check_products(run, instructions, weights, x, inputs, tokens):
     """`x` is what the kernel reads, and `inputs` what that stands for. A token's bits are the same in any step."""
-    forms, partials, firsts = tuple(map(_format, weights)), [], set()
+    forms, partials, firsts = tuple(map(format_of, weights)), [], set()
     stored = {key: x.numpy() for n, weight in enumerate(weights) for key, x in weight.tensors(str(n)).items()}.values()
-    if isinstance(weights[0], InputMajor):
-        starts = [*(weight.place.start for weight in weights), weights[0].columns]
+    if isinstance(weights[0].layout, InputMajor):
+        starts = [*(weight.layout.start for weight in weights), weights[0].layout.columns]
         kernel = SparseMatmul(forms[0], range(starts[-1] // 64), x.shape[1]).build(instructions)
         partials = [np.zeros((PARTIAL_ROWS, starts[-1]), "f4")]
     else:
