@@ -34,7 +34,7 @@ def written_text(setup: Setup, seed: int) -> list[list[int]]:
     """As the default calibration text is, with another seed."""
     if not (file := setup.work / f"written-{seed}.json").exists():
         model = infopt.load(compiled(setup, "quantize"))
-        starts = bundled_starts(model._tokenizer, model._executor.signature, seed)
+        starts = bundled_starts(model.engine.inputs.tokenizer, model.engine.executor.signature, seed)
         answers = model.generate_batch(starts, WRITTEN, temperature=1, top_k=0, top_p=1, ignore_eos=True, seed=seed)
         file.write_text(json.dumps([start + answer.token_ids for start, answer in zip(starts, answers, strict=True)]))
     return json.loads(file.read_text())
@@ -103,7 +103,7 @@ def main() -> None:
     rates = answer_rates(setup.model_id, models, fastest, choose_prompts(arguments.prompts, 1))
 
     for budget, name in searches.items():
-        report = Report.model_validate_json((ours[name].model._artifact.folder / "report.json").read_bytes())
+        report = Report.model_validate_json((ours[name].model.engine.artifact.folder / "report.json").read_bytes())
         winner = next(each for each in report.search.finalists if each.kl == report.rows[-1].kl)
         width, peer = widths[budget], rivals[budget]
         print(f"\n{budget}: {report.passes}, in {report.search.seconds / 60:.1f} minutes")

@@ -121,11 +121,11 @@ class LlamaCpp(Engine):
         file, threads = setup.calibrated(f"{kind}.gguf"), setup.threads
         if not file.exists():
             self._convert(setup, kind, file)
-        self.size, self._api = file.stat().st_size, llama_cpp
-        self._llama = llama_cpp.Llama(
+        self.size, self.api = file.stat().st_size, llama_cpp
+        self.llama = llama_cpp.Llama(
             str(file), n_ctx=CONTEXT, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False
         )
-        self._batch = llama_cpp.llama_batch_init(self._llama.n_batch, 0, 1)
+        self._batch = llama_cpp.llama_batch_init(self.llama.n_batch, 0, 1)
         self._length = self._next = 0
 
     @staticmethod
@@ -143,8 +143,8 @@ class LlamaCpp(Engine):
 
     def start(self, prompt: list[int]) -> None:
         self._clear()
-        for start in range(0, len(prompt), self._llama.n_batch):
-            self._next = int(self._feed(prompt[start : start + self._llama.n_batch], 1).argmax())
+        for start in range(0, len(prompt), self.llama.n_batch):
+            self._next = int(self._feed(prompt[start : start + self.llama.n_batch], 1).argmax())
 
     def decode(self, count: int) -> None:
         for _ in range(count):
@@ -160,7 +160,7 @@ class LlamaCpp(Engine):
         return [self._go_on([*prompt, self._next], len(prompt) + limit, lookup) for lookup in lookups]
 
     def _go_on(self, tokens: list[int], end: int, lookup: Lookup | None) -> tuple[int, float]:
-        start, known, eos = time.perf_counter(), len(tokens), self._llama.token_eos()
+        start, known, eos = time.perf_counter(), len(tokens), self.llama.token_eos()
         while len(tokens) < end and tokens[-1] != eos:
             self._truncate(len(tokens) - 1)
             drafts = _look_up(tokens, lookup) if lookup else []
@@ -173,11 +173,11 @@ class LlamaCpp(Engine):
 
     def _truncate(self, length: int) -> None:
         if length < self._length:
-            self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._llama.ctx), 0, length, -1)
+            self.api.llama_memory_seq_rm(self.api.llama_get_memory(self.llama.ctx), 0, length, -1)
             self._length = length
 
     def _clear(self) -> None:
-        self._api.llama_memory_clear(self._api.llama_get_memory(self._llama.ctx), False)
+        self.api.llama_memory_clear(self.api.llama_get_memory(self.llama.ctx), False)
         self._length = 0
 
     def _feed(self, ids: list[int], last: int) -> Floats:
@@ -190,29 +190,29 @@ class LlamaCpp(Engine):
                 index >= len(ids) - last,
             )
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
-        if self._api.llama_decode(self._llama.ctx, batch):
+        if self.api.llama_decode(self.llama.ctx, batch):
             raise RuntimeError("llama_decode failed")
         self._length += len(ids)
-        return np.ctypeslib.as_array(self._api.llama_get_logits(self._llama.ctx), (last, self._llama.n_vocab()))
+        return np.ctypeslib.as_array(self.api.llama_get_logits(self.llama.ctx), (last, self.llama.n_vocab()))
 
 
 class BatchedLlamaCpp:
     """Several sequences in one context, each decoded greedily."""
 
     def __init__(self, engine: LlamaCpp, sequences: int, length: int, flash: bool, unified: bool) -> None:
-        self._engine, self._api = engine, engine._api
-        settings = self._api.llama_context_default_params()
+        self._engine, self.api = engine, engine.api
+        settings = self.api.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max, settings.kv_unified = sequences * length, sequences, unified
-        settings.n_threads = settings.n_threads_batch = engine._llama.n_threads
+        settings.n_threads = settings.n_threads_batch = engine.llama.n_threads
         settings.flash_attn_type = int(flash)
-        self._context = self._api.llama_init_from_model(engine._llama.model, settings)
-        self._batch = self._api.llama_batch_init(sequences * length, 0, 1)
+        self._context = self.api.llama_init_from_model(engine.llama.model, settings)
+        self._batch = self.api.llama_batch_init(sequences * length, 0, 1)
 
     def generate(self, prompts: list[list[int]], count: int, cached: bool) -> None:
         """With `cached`, the last call had the same prompts, and only their last tokens are read again."""
         starts = [len(prompt) - 1 if cached else 0 for prompt in prompts]
         for sequence, start in enumerate(starts):
-            self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._context), sequence, start, -1)
+            self.api.llama_memory_seq_rm(self.api.llama_get_memory(self._context), sequence, start, -1)
         chosen = self._feed(starts, [prompt[start:] for prompt, start in zip(prompts, starts, strict=True)])
         for step in range(count - 1):
             chosen = self._feed([len(prompt) + step for prompt in prompts], [[token] for token in chosen])
@@ -226,10 +226,10 @@ class BatchedLlamaCpp:
                 index += 1
             batch.logits[index - 1] = True
         batch.n_tokens = index
-        if self._api.llama_decode(self._context, batch):
+        if self.api.llama_decode(self._context, batch):
             raise RuntimeError("llama_decode failed")
-        shape = (len(runs), self._engine._llama.n_vocab())
-        return np.ctypeslib.as_array(self._api.llama_get_logits(self._context), shape).argmax(1).tolist()
+        shape = (len(runs), self._engine.llama.n_vocab())
+        return np.ctypeslib.as_array(self.api.llama_get_logits(self._context), shape).argmax(1).tolist()
 
 
 def _look_up(tokens: list[int], lookup: Lookup) -> list[int]:
@@ -246,7 +246,7 @@ class GenAi(Engine):
         self.size = (folder / "model.onnx.data").stat().st_size
         config = onnxruntime_genai.Config(str(folder))
         config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": setup.threads}}}}))
-        self._api, self._model = onnxruntime_genai, onnxruntime_genai.Model(config)
+        self.api, self._model = onnxruntime_genai, onnxruntime_genai.Model(config)
         settings = onnxruntime_genai.GeneratorParams(self._model)
         settings.set_search_options(max_length=CONTEXT, min_length=CONTEXT, do_sample=False)
         self._generator = onnxruntime_genai.Generator(self._model, settings)
@@ -272,11 +272,11 @@ class GenAi(Engine):
         """For each setting, the tokens decoded after the first, and their seconds."""
         results = []
         for lookup in lookups:
-            settings = self._api.GeneratorParams(self._model)
+            settings = self.api.GeneratorParams(self._model)
             settings.set_search_options(max_length=len(prompt) + limit, do_sample=False)
             if lookup:  # Its n-grams include the token that they draft.
                 settings.set_speculative_options(ngram_size=lookup.match + 1, max_draft_tokens=lookup.drafts)
-            generator = self._api.Generator(self._model, settings)
+            generator = self.api.Generator(self._model, settings)
             generator.append_tokens(np.array(prompt, np.int32))
             generator.generate_next_token()
             start, count = time.perf_counter(), 0

@@ -67,7 +67,7 @@ def time_beside(model: infopt.Model, reference: torch.nn.Module, ids: list[int],
 
 def stepped_logits(model: infopt.Model, ids: list[int]) -> torch.Tensor:
     """By steps of every kind, since each has kernels of its own, and twice, since the second is a replay."""
-    executor, ends = model._executor, [*itertools.accumulate(STEPS)]
+    executor, ends = model.engine.executor, [*itertools.accumulate(STEPS)]
     spans = [Span(0, ids[end - size : end], range(size)) for size, end in zip(STEPS, ends, strict=True)]
     best = [executor.step([span], top_k=1).logits for span in spans]
     for _ in range(2):

@@ -46,15 +46,15 @@ def step_times(models: list[infopt.Model], ids: list[int], turns: int, size: int
     times: list[list[float]] = [[] for _ in models]
     for model in models:
         model.reset()
-        model._executor.keep(0, ())
-        model._executor.step([Span(0, ids[:SHORT], prompt=SHORT)])
+        model.engine.executor.keep(0, ())
+        model.engine.executor.step([Span(0, ids[:SHORT], prompt=SHORT)])
     for turn in range(turns):
         first = SHORT + turn * TURN % ANSWER
         for model, own in zip(models, times, strict=True):
-            model._executor.truncate(0, first)
+            model.engine.executor.truncate(0, first)
             clock = [time.perf_counter()]
             for start in range(first, first + TURN, size):
-                model._executor.step([Span(0, ids[start : start + size], range(size))], top_k=1)
+                model.engine.executor.step([Span(0, ids[start : start + size], range(size))], top_k=1)
                 clock.append(time.perf_counter())
             own.append(float(torch.tensor(clock, dtype=torch.float64).diff().median()))
     return times

@@ -11,17 +11,19 @@ if TYPE_CHECKING:
     from infopt.compile.compiler import optimize
     from infopt.compile.exporting import export
     from infopt.measure.evaluation import evaluate
+    from infopt.runtime.engine import Engine
     from infopt.runtime.loading import load
     from infopt.runtime.model import Model
     from infopt.runtime.request import Generation
 
-__all__ = ["Generation", "InfoptError", "Model", "__version__", "evaluate", "export", "load", "optimize"]
+__all__ = ["Engine", "Generation", "InfoptError", "Model", "__version__", "evaluate", "export", "load", "optimize"]
 
 add_sibling_packages()
 
 __getattr__ = lazy_names(
     __name__,
     {
+        "Engine": "runtime.engine",
         "Generation": "runtime.request",
         "Model": "runtime.model",
         "evaluate": "measure.evaluation",

@@ -68,8 +68,8 @@ class Recorder:
     """It must be the model's only user."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._manifest = model, model._artifact.manifest
-        self.tokenizer, self.signature = model._tokenizer, self._manifest.signature
+        self._engine, self._manifest = model.engine, model.engine.artifact.manifest
+        self.tokenizer, self.signature = model.engine.inputs.tokenizer, self._manifest.signature
         self.running: list[Recording] = []
 
     @property
@@ -86,17 +86,17 @@ class Recorder:
     def submit(self, prompt: list[int], new_tokens: int, temperature: float, top_k: int, seed: int) -> Recording:
         """`top_k` is from `RIVALS` to `MAX_TOP_K`. Of a long prompt, the end is kept."""
         given: dict[str, Any] = {"max_new_tokens": new_tokens, "temperature": temperature, "top_k": top_k, "seed": seed}
-        given["eos_token_id"] = self._model._defaults.get("eos_token_id", ())
-        options, context = GenerationOptions(**given, speculate=False), self._model.max_context
+        given["eos_token_id"] = self._engine.inputs.defaults.get("eos_token_id", ())
+        options, context = GenerationOptions(**given, speculate=False), self._engine.inputs.max_context
         recording = Recording(prompt[-max(context - new_tokens, context // 2) :], options, context)
         self.running.append(recording)
-        self._model._scheduler.submit(recording)
+        self._engine.submit(recording)
         return recording
 
     def step(self) -> list[Recording]:
         """Take one step, and return the recordings that it finished."""
-        self._model._scheduler.step()
-        self._model._scheduler.slots.forget(keeping=1)  # Only the next turn of a chat has a prefix to reuse.
+        self._engine.step()
+        self._engine.drop_prefixes(keep=1)  # Only the next turn of a chat has a prefix to reuse.
         if error := next((each.error for each in self.running if each.error), None):
             raise error
         finished = [each for each in self.running if each.finish_reason]

@@ -82,10 +82,10 @@ class Stream:
 
     def fork(self) -> Self:
         """A stream that goes on from here by itself."""
-        twin = copy.copy(self)
-        twin._values = {node: list(batches) for node, batches in self._values.items()}
-        twin._stand_ins = dict(self._stand_ins)
-        return twin
+        forked = copy.copy(self)
+        forked._values = {node: list(batches) for node, batches in self._values.items()}  # noqa: SLF001
+        forked._stand_ins = dict(self._stand_ins)  # noqa: SLF001
+        return forked
 
     def bypass(self, sublayer: Sublayer, stand_in: Tensor) -> None:
         """Do not compute a sublayer that lies ahead. Have it add the vector `stand_in` to every token instead."""

@@ -58,7 +58,7 @@ def chat(
 
 class Conversation:
     def __init__(self, model: Model, system: str | None, sampling: dict[str, Any]) -> None:
-        if not model._require_tokenizer("A chat").has_chat_template:
+        if not model.engine.inputs.require_tokenizer("A chat").has_chat_template:
             raise UsageError("This model has no chat template. Use `infopt run` to continue a text.")
         self._model, self._system, self._sampling = model, system, sampling
         self._messages = opening(system)
@@ -76,7 +76,7 @@ class Conversation:
 
     def _answer(self, question: dict[str, str]) -> None:
         """An answer that is interrupted stays in the conversation as far as it got."""
-        request = self._model._request([*self._messages, question], **self._sampling)
+        request = self._model.engine.request([*self._messages, question], **self._sampling)
         try:
             print_answer(self._model, request)
         finally:

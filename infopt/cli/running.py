@@ -8,8 +8,9 @@ from typer import Argument, Context, Option
 from infopt.cli import options
 from infopt.cli.display import Backend, Bars, Device, Draft, Encoding, JsonFlag, Rebuild, Threads, print_json
 from infopt.errors import UsageError
+from infopt.runtime.inputs import Prompt
 from infopt.runtime.loading import load
-from infopt.runtime.model import Model, Prompt
+from infopt.runtime.model import Model
 from infopt.runtime.request import Generation, Request
 from infopt.support.files import decode
 
@@ -54,14 +55,14 @@ def run(
     if not (text if raw else text.strip()):
         raise UsageError("The prompt is empty. Give it as an argument or on standard input.")
     loaded = load_model(context)
-    is_chat = not raw and loaded._require_tokenizer("A text prompt").has_chat_template
+    is_chat = not raw and loaded.engine.inputs.require_tokenizer("A text prompt").has_chat_template
     if system and not is_chat:
         raise UsageError("--system needs the model's chat template, and that is missing or turned off by --raw.")
     asked: Prompt = [*opening(system), {"role": "user", "content": text.strip()}] if is_chat else text
     if as_json:
         print_json(loaded.generate(asked, **sampling))
     else:
-        print_answer(loaded, loaded._request(asked, **sampling))
+        print_answer(loaded, loaded.engine.request(asked, **sampling))
 
 
 def load_model(context: Context) -> Model:
@@ -74,7 +75,7 @@ def opening(system: str | None) -> list[dict[str, str]]:
 
 def print_answer(model: Model, request: Request) -> None:
     """The text on stdout as it is made, and then how long it took on stderr."""
-    for piece in model._pieces(request):
+    for piece in model.engine.stream(request):
         print(piece, end="", flush=True)
     print(flush=True)
     print(f"[{_describe_speed(request.result())}]", file=sys.stderr)

@@ -65,7 +65,7 @@ def serve(
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise UsageError("Serving needs more packages. Run `pip install '.[serve]'` in infopt's folder.")
     from infopt.serve.api import app, server
-    from infopt.serve.api.engine import Engine, LocalEngine
+    from infopt.serve.api.engine_client import EngineClient, LocalClient
 
     if api_key is not None and not api_key.strip():
         raise UsageError("The API key is empty. Give one, or leave --api-key out.")
@@ -74,14 +74,14 @@ def serve(
     with ExitStack() as stack:
         listener = stack.enter_context(server.bind(host, port))
         folder = _artifact(context)
-        engine: Engine
+        engine: EngineClient
         if ray:
             shipment, layout = _ship(folder, context, stack)
             from infopt.serve.ray.serving import deploy
 
             engine = stack.enter_context(deploy(shipment, layout, max_requests))
         else:
-            engine = stack.enter_context(closing(LocalEngine(load(folder, **options.load_options(context)))))
+            engine = stack.enter_context(closing(LocalClient(load(folder, **options.load_options(context)).engine)))
         if not api_key and not server.is_loopback(listener):
             print("note: Anyone who can reach this port can use the model. Consider --api-key.", file=sys.stderr)
         _log_requests()
@@ -140,7 +140,7 @@ def batch(
 
         def answers(rows: list[Row]) -> Iterator[str]:
             if not ray:
-                return answer(load(folder, **options.load_options(context)), rows, settings)
+                return answer(load(folder, **options.load_options(context)).engine, rows, settings)
             shipment, layout = _ship(folder, context, stack)
             from infopt.serve.ray.batching import answer_on_ray
 

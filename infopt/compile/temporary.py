@@ -34,7 +34,7 @@ def without_notices() -> Iterator[None]:
 def temporary_model(
     write: Callable[[Path], Artifact], load: Callable[[Artifact, Backend, int], Model], backend: Backend, threads: int
 ) -> Model:
-    """A model whose artifact lasts as long as it does. That lies in the cache, since /tmp is often held in memory."""
+    """A model whose artifact lasts as long as its engine. It is kept in the cache, since /tmp is often in memory."""
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         home = Path(tempfile.mkdtemp(prefix="unsaved-", dir=cache_folder()))
@@ -47,5 +47,5 @@ def temporary_model(
     except BaseException:
         shutil.rmtree(home, ignore_errors=True)
         raise
-    weakref.finalize(model, shutil.rmtree, home, ignore_errors=True)
+    weakref.finalize(model.engine, shutil.rmtree, home, ignore_errors=True)
     return model

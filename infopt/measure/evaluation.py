@@ -57,9 +57,9 @@ def evaluate(
     """
     if windows < 1:
         raise UsageError(f"windows must be 1 or more, not {windows}.")
-    budget = model._executor.signature.token_budget
+    budget = model.engine.executor.signature.token_budget
     size = min(max(WINDOW_TOKENS, 2 * budget.tokens if budget else 0), _LONGEST_WINDOW)
-    ids = model._require_tokenizer("Evaluation").encode(text[: windows * size * _CHARACTERS_PER_TOKEN])
+    ids = model.engine.inputs.require_tokenizer("Evaluation").encode(text[: windows * size * _CHARACTERS_PER_TOKEN])
     size = min(size, model.max_context, len(ids) - 1)
     if budget and size <= budget.tokens:
         _log.warning("Windows of %d tokens fit the cache's budget, so its evictions are not measured.", size)
@@ -67,7 +67,7 @@ def evaluate(
         raise UsageError(f"The text has {len(ids)} tokens, too few to score. A few thousand give a steady figure.")
     progress = progress or Progress()
     with progress.working("Loading the reference"):
-        loaded, description = _load_reference(model._artifact.manifest.source, reference, trust_remote_code)
+        loaded, description = _load_reference(model.engine.artifact.manifest.source, reference, trust_remote_code)
         twin = float32_twin(loaded, size)
     starts = range(0, len(ids) - size, size)[:windows]
     with torch_threads(model.threads):

@@ -41,7 +41,7 @@ class HarnessModel(TemplateLM):
         """
         super().__init__()
         self._model = path if isinstance(path, Model) else load(path, threads=threads, backend=backend)
-        self._tokenizer = self._model._require_tokenizer("The harness")
+        self._tokenizer = self._model.engine.inputs.require_tokenizer("The harness")
         self.max_length = min(max_length, self._model.max_context)
 
     @property
@@ -54,7 +54,7 @@ class HarnessModel(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return hashlib.sha256(repr(self._model._artifact.text_files).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr(self._model.engine.artifact.text_files).encode()).hexdigest()[:16]
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the harness wants the last message continued, so that is left open."""
@@ -62,7 +62,7 @@ class HarnessModel(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **unused: Any) -> list[int]:
         if add_special_tokens is None:  # A chat template may have written the BOS already.
-            bos = self._model._artifact.manifest.special_tokens.get("bos_token")
+            bos = self._model.engine.artifact.manifest.special_tokens.get("bos_token")
             add_special_tokens = not (bos and string.startswith(bos))
         return self._tokenizer.encode_rendered(string, add_special_tokens)
 
@@ -94,7 +94,9 @@ class HarnessModel(TemplateLM):
     def _generate(self, context: str, settings: dict[str, Any]) -> str:
         options = dict(normalize_gen_kwargs(settings, default_max_gen_toks=256))
         count, stop = options.pop("max_gen_toks"), [text for text in options.pop("until") if text]
-        if eos := self._model._artifact.manifest.special_tokens.get("eos_token"):  # As the harness does for others.
+        if eos := self._model.engine.artifact.manifest.special_tokens.get(
+            "eos_token"
+        ):  # As the harness does for others.
             stop.append(eos)
         if not options.pop("do_sample"):
             options["temperature"] = 0

@@ -108,14 +108,14 @@ class Judge:
                 drafted = step(own[: min(_DRAFTED_STEP, models[0].max_context - len(prompt))]) / _DRAFTED_YIELD
                 turns[-1].append((plain, min(plain, drafted)))
         for model in models:
-            model._executor.keep(0, ())
+            model.engine.executor.keep(0, ())
         return turns
 
 
 def _stepper(model: Model, prompt: list[int]) -> Callable[[list[int]], float]:
     """Times a step of some tokens after `prompt`."""
     model.reset()
-    executor = model._executor
+    executor = model.engine.executor
     executor.step([Span(0, prompt, prompt=len(prompt))])
 
     def step(tokens: list[int]) -> float:

@@ -3,12 +3,13 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Self
 
 from infopt.errors import UsageError
-from infopt.runtime.model import Model, Prompt
+from infopt.runtime.engine import Engine
+from infopt.runtime.inputs import Prompt
+from infopt.runtime.model import Model
 from infopt.runtime.request import Generation, Request, Stats
 from infopt.support.progress import Progress
 
@@ -30,13 +31,14 @@ def compare(
     The drafters start knowing nothing and learn from prompt to prompt, as in use. Plain decoding teaches them nothing,
     and they are reset before a repeated prompt, so they are never timed on one that they know.
     """
-    chats = model._tokenizer is not None and model._tokenizer.has_chat_template
+    engine, tokenizer = model.engine, model.engine.inputs.tokenizer
+    chats = tokenizer is not None and tokenizer.has_chat_template
     encoded = []
     for number, prompt in enumerate(prompts, 1):
         if chats and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         try:
-            encoded.append(model._encode(prompt))
+            encoded.append(engine.inputs.encode(prompt))
         except UsageError as error:
             raise UsageError(f"Prompt {number}: {error}") from None
     model.reset()
@@ -46,26 +48,28 @@ def compare(
             model.reset()
         seen.add(tuple(ids))
         options = {"max_new_tokens": new_tokens, "temperature": temperature, "seed": number}
-        requests = [model._request(ids, speculate=speculate, **options) for speculate in (False, True)]
-        pairs.append(Pair(ids, *_race(model, requests)))
+        requests = [engine.request(ids, speculate=speculate, **options) for speculate in (False, True)]
+        pairs.append(Pair(ids, *_race(engine, requests)))
     return pairs
 
 
-def _race(model: Model, requests: list[Request]) -> list[Generation]:
+def _race(engine: Engine, requests: list[Request]) -> list[Generation]:
     """Decode in short turns, each on its own clock, since a shared machine's speed changes from second to second."""
-    scheduler, seconds = model._scheduler, dict.fromkeys(requests, 0.0)
-    with model._lock, ExitStack() as submitted:
+    seconds = dict.fromkeys(requests, 0.0)
+    try:
         for request in requests:
-            submitted.enter_context(model._submitted([request]))
+            engine.submit(request)
             first_token = len(request.tokens) + 1
             while not request.is_done and len(request.tokens) < first_token:
-                scheduler.step(request)
+                engine.step(only=request)
         while unfinished := [request for request in requests if not request.is_done]:
             request = min(unfinished, key=lambda each: len(each.tokens))
             start, end_of_turn = time.perf_counter(), len(request.tokens) + _TURN_TOKENS
             while not request.is_done and len(request.tokens) < end_of_turn:
-                scheduler.step(request)
+                engine.step(only=request)
             seconds[request] += time.perf_counter() - start
+    finally:
+        engine.cancel(*requests)
     results = {request: request.result() for request in requests}
     return [replace(out, stats=replace(out.stats, decode_seconds=seconds[each])) for each, out in results.items()]
 

@@ -57,7 +57,7 @@ def bench(model: Model, prompt_tokens: int, new_tokens: int, rounds: int, progre
     return Speed(
         backend=model.backend,
         device=model.device,
-        kernels=model._backend.kernels(model._build),
+        kernels=model.engine.build.backend.kernels(model.engine.build.folder),
         threads=model.threads,
         prompt_tokens=len(prompt),
         prompt_tokens_per_second=statistics.median(prefills),
@@ -70,9 +70,9 @@ def bench(model: Model, prompt_tokens: int, new_tokens: int, rounds: int, progre
 
 def step_seconds(model: Model, sizes: tuple[int, ...] = STEP_SIZES) -> dict[int, float]:
     """The median time of a step of each size."""
-    executor, context = model._executor, _short_context(model)
+    executor, context = model.engine.executor, _short_context(model)
     times: dict[int, list[float]] = {size: [] for size in sizes if context + size <= model.max_context}
-    with model._spare_slot() as slot:
+    with model.engine.spare_slot() as slot:
         executor.step([Span(slot, _some_tokens(model, context))])
         for _ in range(_STEPS_PER_ROUND):
             for size, samples in times.items():
@@ -85,7 +85,7 @@ def step_seconds(model: Model, sizes: tuple[int, ...] = STEP_SIZES) -> dict[int,
 
 def bytes_read(model: Model) -> float:
     """For a token. What `sparsify` skips is taken at the share that it found in calibration."""
-    report = model._artifact.manifest.report
+    report = model.engine.artifact.manifest.report
     skipped: Any = next((each.record["weights_skipped"] for each in report.passes if each.name == "sparsify"), 0)
     sparse = sum(size for name, size in report.bytes_by_format.items() if name.endswith("input-major"))
     return report.bytes_per_step - (skipped * sparse if model.backend == "tvm" else 0)
@@ -96,7 +96,7 @@ def _short_context(model: Model) -> int:
 
 
 def _some_tokens(model: Model, count: int) -> list[int]:
-    return np.random.default_rng(count).integers(model._executor.signature.vocabulary, size=count).tolist()
+    return np.random.default_rng(count).integers(model.engine.executor.signature.vocabulary, size=count).tolist()
 
 
 class BandwidthProbe:

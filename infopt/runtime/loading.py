@@ -10,6 +10,7 @@ from infopt.errors import UsageError
 from infopt.runtime.backend import Backend, choose_backend
 from infopt.runtime.builds import Build, current_build
 from infopt.runtime.decoding.text import Tokenizer
+from infopt.runtime.engine import Engine
 from infopt.runtime.executor import Executor
 from infopt.runtime.mapped_file import MappedFile
 from infopt.runtime.model import Model
@@ -76,13 +77,13 @@ def open_model(
         drafters.append(Layers(executor))
     if draft:
         drafters.append(DraftModel(_open_executor(draft, backend, threads, rebuild)[0], executor.signature.vocabulary))
-    return Model(artifact, executor, build.folder, build.backend, threads, drafters, cache_memory)
+    return Model(Engine(artifact, build, executor, drafters, cache_memory), threads)
 
 
 def model_to_save(artifact: Artifact, backend: Backend, threads: int) -> Model:
     """For a build that was made for another machine."""
-    build = current_build(artifact, backend)
-    return Model(artifact, _Absent(artifact.manifest.signature, 0), build.folder, backend, threads, [])
+    build = Build(folder=current_build(artifact, backend).folder, backend=backend)
+    return Model(Engine(artifact, build, _Absent(artifact.manifest.signature, 0)), threads)
 
 
 class _Absent(Executor):

@@ -27,6 +27,7 @@ class Lock:
     def __init__(self, in_child: Callable[[], None] | None = None, survives_fork: bool = True) -> None:
         """`in_child` is called in a forked process."""
         self._lock: Any = threading.RLock()
+        self._is_owned: Callable[[], bool] = self._lock._is_owned  # noqa: SLF001 (RLock has no public way to ask)
         self._in_child, self._survives_fork = in_child, survives_fork
         self._is_wanted = False
         self._refusal: str | None = None
@@ -53,7 +54,7 @@ class Lock:
         self._attempt(action)
 
     def _attempt(self, action: Callable[[], None]) -> bool:
-        if self._lock._is_owned():
+        if self._is_owned():
             action()
             return True
         try:
@@ -61,7 +62,7 @@ class Lock:
                 action()
                 self._lock.release()
         except BaseException:
-            if self._lock._is_owned():
+            if self._is_owned():
                 self._lock.release()
             raise
         return is_held
@@ -71,7 +72,7 @@ class Lock:
             raise UsageError(f"{self._refusal} Start processes with 'spawn', and load the model in each.")
         return self._lock.acquire(timeout=_WAIT_SECONDS)
 
-    def _hold_for_fork(self) -> bool:
+    def hold_for_fork(self) -> bool:
         deadline = time.monotonic() + _FORK_WAIT_SECONDS
         while not self._lock.acquire(timeout=_WAIT_SECONDS):
             self._is_wanted = True
@@ -79,7 +80,10 @@ class Lock:
                 return False
         return True
 
-    def _start_in_child(self, is_held: bool) -> None:
+    def resume_in_parent(self) -> None:
+        self._lock.release()
+
+    def resume_in_child(self, is_held: bool) -> None:
         if not self._survives_fork:
             self._refusal = "A model on a GPU cannot be used in a forked process."
         elif not is_held:
@@ -92,18 +96,18 @@ class Lock:
 
 def _before_fork() -> None:
     locks = [lock for reference in reversed(_LOCKS.keyrefs()) if (lock := reference())]
-    _forking.is_held = {lock: lock._hold_for_fork() for lock in locks}
+    _forking.is_held = {lock: lock.hold_for_fork() for lock in locks}
 
 
 def _after_fork_in_parent() -> None:
     for lock, is_held in vars(_forking).pop("is_held", {}).items():
         if is_held:
-            lock._lock.release()
+            lock.resume_in_parent()
 
 
 def _after_fork_in_child() -> None:
     for lock, is_held in vars(_forking).pop("is_held", {}).items():
-        lock._start_in_child(is_held)
+        lock.resume_in_child(is_held)
 
 
 if hasattr(os, "register_at_fork"):

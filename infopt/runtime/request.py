@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from infopt.errors import UsageError
 from infopt.runtime.decoding.sampling import GenerationOptions, Logprob, Sampler
 from infopt.runtime.decoding.text import TextStream, Tokenizer
 from infopt.runtime.executor import Floats, Result
@@ -162,7 +163,8 @@ class Request:
     def result(self) -> Generation:
         if self.error:
             raise self.error
-        assert self.finish_reason is not None
+        if self.finish_reason is None:
+            raise UsageError("This request has not finished: it needs more steps, or it was cancelled.")
         prefill, decode = self._first_choice - self._started, self._last_choice - self._first_choice
         tokens = max(self._choices - 1, 0)
         steps = tokens - self.drafting.extra_tokens

@@ -10,7 +10,7 @@ that gives up its slot goes on later from what the cache has kept of it.
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Span
@@ -28,8 +28,10 @@ _SHARED_STEP_TOKENS = 64
 
 
 class Scheduler:
-    """Ctrl-C can cut off a change to the cache's books at any line. So after one, the next call empties the cache and
-    starts each request again from its tokens.
+    """Only `submit` and `cancel` may be called while another thread steps.
+
+    Ctrl-C can interrupt the cache's bookkeeping at any line. So after one, the next call empties the cache and starts
+    each request again from its tokens.
     """
 
     def __init__(self, executor: Executor, speculator: Speculator, memory: int | None = None) -> None:
@@ -37,25 +39,24 @@ class Scheduler:
         self.evictor = Evictor(executor)
         self.slots = Slots(executor, self.evictor, memory)
         self.waiting = Waiting()
-        self.arrivals: deque[Request] = deque()
-        self.departures: deque[Request] = deque()
-        """To be submitted, and released, at the next step. Only these may be used while another thread steps."""
+        self._inbox: deque[tuple[Request, bool]] = deque()
+        """Requests that were submitted (True) or cancelled (False) since the last step."""
         self._requests: dict[Request, None] = {}
         """All that have been submitted and have not left, wherever they are."""
         self._is_changing = False
         self._turns = itertools.cycle(("shortest", "oldest", "shortest", "smallest group"))
 
-    def submit(self, request: Request) -> None:
-        if request.is_done:
-            request.has_left = True
-        elif request not in self._requests:
-            self._requests[request] = None
-            self.waiting.add(request)
+    def submit(self, requests: Iterable[Request]) -> None:
+        self._inbox.extend([(request, True) for request in requests])
 
-    def release(self, request: Request) -> None:
-        """Stop working on a request, finished or not."""
-        with self._changing():
-            self._release(request)
+    def cancel(self, requests: Iterable[Request]) -> None:
+        self._inbox.extend([(request, False) for request in requests if not request.has_left])
+
+    def read_inbox(self) -> None:
+        """Act on `submit` and `cancel` now, rather than at the next step."""
+        if self._inbox:
+            with self._changing():
+                pass
 
     def step(self, only: Request | None = None) -> None:
         """A request that fails is given its `error`, and the others go on. With `only`, the others wait."""
@@ -72,12 +73,12 @@ class Scheduler:
         """Take a step unless `request` has left. One that `drop_requests` dropped is taken up again."""
         if not request.has_left:
             if request not in self._requests:
-                self.arrivals.append(request)
+                self.submit([request])
             self.step()
 
     def drop_requests(self) -> None:
         """For a forked process, which lacks the threads that were waiting for them."""
-        self.arrivals.clear()
+        self._inbox.clear()
         if self._requests:
             self._requests, self._is_changing = {}, True
 
@@ -85,6 +86,10 @@ class Scheduler:
         with self._changing():
             self.slots.forget()
             self._speculator.reset()
+
+    def drop_prefixes(self, keep: int) -> None:
+        with self._changing():
+            self.slots.forget(keep)
 
     @contextmanager
     def spare_slot(self) -> Iterator[int]:
@@ -97,13 +102,13 @@ class Scheduler:
         if self._is_changing:
             self._recover()
         self._is_changing = True
-        departures = len(self.departures)  # A later one might not have been taken from the arrivals yet.
-        while self.arrivals:  # Each is taken off only once it has been dealt with.
-            self.submit(self.arrivals[0])
-            self.arrivals.popleft()
-        for _ in range(departures):
-            self._release(self.departures[0])
-            self.departures.popleft()
+        while self._inbox:  # Each is removed only once it has been handled, in case of an interrupt.
+            request, is_submitted = self._inbox[0]
+            if is_submitted:
+                self._add(request)
+            else:
+                self._release(request)
+            self._inbox.popleft()
         yield
         self._is_changing = False
 
@@ -119,6 +124,13 @@ class Scheduler:
                 del self._requests[request]
             else:
                 self.waiting.add(request)
+
+    def _add(self, request: Request) -> None:
+        if request.is_done:
+            request.has_left = True
+        elif request not in self._requests:
+            self._requests[request] = None
+            self.waiting.add(request)
 
     def _release(self, request: Request) -> None:
         self._requests.pop(request, None)

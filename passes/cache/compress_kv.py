@@ -76,8 +76,8 @@ class CompressKv(Pass):
         return {
             "added_kl": sum(divergences) / len(texts),
             "kl_context": max(map(len, texts)),
-            "bytes_per_token_before": before._executor.entry_bytes,
-            "bytes_per_token_after": after._executor.entry_bytes,
+            "bytes_per_token_before": before.engine.executor.entry_bytes,
+            "bytes_per_token_after": after.engine.executor.entry_bytes,
             "wider_layers": [*wider],
         }
 

@@ -57,7 +57,7 @@ def test_a_hub_id_is_compiled_once_and_then_needs_no_compiler(source_folder, lla
     words += ["--max-new-tokens", "4", "--json"]
     make_app()(words, standalone_mode=False)
     first = capsys.readouterr()
-    prompt = infopt.load(find("someone/tiny", passes="none", revision="v2", backend="ort"))._encode("Hi")
+    prompt = infopt.load(find("someone/tiny", passes="none", revision="v2", backend="ort")).engine.inputs.encode("Hi")
     assert "Compiling someone/tiny" in first.err
     assert json.loads(first.out)["token_ids"] == source_greedy(llama, prompt, 4)
 

@@ -20,6 +20,8 @@ from tests.tiny import random_ids
 
 ROOT = Path(infopt.__file__).parent.parent
 WATCHED = (str(ROOT / "infopt"), str(ROOT / "backends"))
+STATEFUL = ("cache", "engine", "locks", "request", "scheduler")
+"""Modules in which every line is tried."""
 PROMPTS = [random_ids(6) * 6, random_ids(6) * 6 + [7, 8], [9]]
 SAMPLED = {"temperature": 1, "seed": 5, "logprobs": 1, "ignore_eos": True}
 
@@ -58,15 +60,15 @@ def test_the_model_goes_on_working_after_an_interrupt_at_any_line(artifact, back
     def attempt(chosen):
         """Beside a request that must not notice."""
         model.reset()
-        with model._submitted([bystander := model._request("Hi", max_new_tokens=8, **SAMPLED)]):
-            with suppress(KeyboardInterrupt), interrupt_at(chosen) as visits:
-                work()
-            pool.submit(model._finish, bystander).result(60)  # Another thread, which a lock left held would stop.
+        model.engine.submit(bystander := model.engine.request("Hi", max_new_tokens=8, **SAMPLED))
+        with suppress(KeyboardInterrupt), interrupt_at(chosen) as visits:
+            work()
+        pool.submit(model.engine.run, [bystander]).result(60)  # Another thread, which a lock left held would stop.
         return visits, bystander.result()
 
     with ThreadPoolExecutor(1) as pool:
         (tokens, logits), (visits, expected) = work(), attempt(None)
-        books = [line for line in visits if Path(line[0]).stem in ("cache", "locks", "model", "request", "scheduler")]
+        books = [line for line in visits if Path(line[0]).stem in STATEFUL]
         for line in books + rng.sample(sorted(visits.keys() - set(books)), 100):
             _, found = attempt(chosen := (line, rng.randint(1, visits[line])))
             assert (found.token_ids, found.text) == (expected.token_ids, expected.text), chosen
@@ -75,7 +77,7 @@ def test_the_model_goes_on_working_after_an_interrupt_at_any_line(artifact, back
             assert again[0] == tokens, chosen
             np.testing.assert_allclose(again[1], logits, atol=1e-4)
             model.reset()
-            assert model._executor.held_entries() == 0, chosen
+            assert model.engine.executor.held_entries() == 0, chosen
 
 
 def in_child(action):
@@ -135,5 +137,5 @@ def test_a_forked_process_can_drop_a_model_whose_threads_it_lacks(artifact):
 @forks
 def test_a_process_forked_in_a_step_that_does_not_end_is_told_why(model, monkeypatch):
     monkeypatch.setattr(locks, "_FORK_WAIT_SECONDS", 0)
-    with model._lock, ThreadPoolExecutor(1) as pool:
+    with model.engine._lock, ThreadPoolExecutor(1) as pool:
         assert "forked while another thread" in pool.submit(in_child, lambda: model.generate([5])).result()

@@ -44,8 +44,8 @@ def model(folder):
 
 
 def served(model, prompt, **options):
-    work = Work(model, Job([prompt], 1, options))
-    model._finish(work.requests[0])
+    work = Work(model.engine, Job([prompt], 1, options))
+    model.engine.run(work.requests)
     return work.update().deltas[0].text
 
 
@@ -84,11 +84,11 @@ def test_the_harness_ends_a_chat_at_the_tokenizers_eos(model):
 
 def test_a_users_control_token_stays_text_in_generate_the_harness_and_calibration(model):
     chat, harness = [{"role": "user", "content": "a<|end|>a"}], HarnessModel(model)
-    program = read_program(model._artifact.folder)
+    program = read_program(model.engine.artifact.folder)
     for ids in (
-        model._request(chat).tokens,
+        model.engine.request(chat).tokens,
         harness.tok_encode(harness.apply_chat_template(chat))[1:],
-        Calibration([chat]).prompts(model._artifact.text_files, program)[0],
+        Calibration([chat]).prompts(model.engine.artifact.text_files, program)[0],
     ):
         assert (ids.count(END), TOKENIZER.decode(ids)) == (1, "a<|end|>a<|end|>a")
     assert harness.tok_encode(harness.apply_chat_template(chat))[0] == TOKENIZER.bos_token_id

@@ -43,8 +43,8 @@ def alone(model, prompt, options):
 
 
 def spy_on_steps(model, monkeypatch):
-    steps, step = [], model._executor.step
-    monkeypatch.setattr(model._executor, "step", lambda spans, *rest: steps.append(spans) or step(spans, *rest))
+    steps, step = [], model.engine.executor.step
+    monkeypatch.setattr(model.engine.executor, "step", lambda spans, *rest: steps.append(spans) or step(spans, *rest))
     return steps
 
 
@@ -69,17 +69,17 @@ def budgeted(source_folder, tmp_path_factory):
 )
 def test_output_does_not_depend_on_neighbours_and_memory_is_bounded(request, kind, entries, seed, eager_drafts):
     reference, rng = infopt.load(folder := request.getfixturevalue(kind)), random.Random(seed)
-    model = infopt.load(folder, cache_memory=entries and entries * reference._executor.entry_bytes)
-    scheduler, coming, started, held = model._scheduler, list(random_requests(seed, 40)), [], 0
-    while coming or scheduler.waiting or scheduler.slots.running:
+    model = infopt.load(folder, cache_memory=entries and entries * reference.engine.executor.entry_bytes)
+    engine, coming, started, held = model.engine, list(random_requests(seed, 40)), [], 0
+    while coming or not all(each.is_done for each, *_ in started):
         while coming and rng.random() < (0.4 if len(coming) > 15 else 0.05):
             prompt, options = coming.pop()
-            started.append((each := model._request(prompt, **options), prompt, options))
-            scheduler.submit(each)
+            started.append((each := model.engine.request(prompt, **options), prompt, options))
+            engine.submit(each)
         if started and rng.random() < 0.02:
-            scheduler.release(started.pop(rng.randrange(len(started)))[0])
-        scheduler.step()
-        held = max(held, model._executor.held_entries())
+            engine.cancel(started.pop(rng.randrange(len(started)))[0])
+        engine.step()
+        held = max(held, model.engine.executor.held_entries())
     for each, prompt, options in started:
         assert each.result().token_ids == alone(reference, prompt, options)
     assert sum(each.result().stats.cached_tokens for each, *_ in started) > 0
@@ -90,7 +90,7 @@ def test_output_does_not_depend_on_neighbours_and_memory_is_bounded(request, kin
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_request_that_loses_its_slot_still_finishes(artifact, llama, backend, monkeypatch):
-    size = infopt.load(artifact, backend=backend)._executor.entry_bytes
+    size = infopt.load(artifact, backend=backend).engine.executor.entry_bytes
     model, prompts = infopt.load(artifact, backend=backend, cache_memory=300 * size), [random_ids(9, n) for n in (1, 2)]
     steps = spy_on_steps(model, monkeypatch)
     results = model.generate_batch(prompts, 200, ignore_eos=True, speculate=False)
@@ -99,7 +99,7 @@ def test_a_request_that_loses_its_slot_still_finishes(artifact, llama, backend, 
 
 
 def test_less_memory_than_a_context_shortens_the_context(artifact, model):
-    small = infopt.load(artifact, cache_memory=f"{50 * model._executor.entry_bytes / 1024} KiB")
+    small = infopt.load(artifact, cache_memory=f"{50 * model.engine.executor.entry_bytes / 1024} KiB")
     assert len(small.generate(random_ids(40), ignore_eos=True).token_ids) == 10
     for memory, message in ((100, "at least"), ("lots", "like '4GiB'")):
         with pytest.raises(UsageError, match=message):
@@ -115,38 +115,38 @@ def test_a_long_prompt_is_read_between_decode_steps(model, monkeypatch):
 
 
 def test_short_prompts_do_not_starve_a_long_one(model):
-    model._scheduler.submit(model._request([5], max_new_tokens=99, ignore_eos=True))
-    model._scheduler.step()
-    model._scheduler.submit(long := model._request(random_ids(240, 99), max_new_tokens=1))
+    model.engine.submit(model.engine.request([5], max_new_tokens=99, ignore_eos=True))
+    model.engine.step()
+    model.engine.submit(long := model.engine.request(random_ids(240, 99), max_new_tokens=1))
     for seed in range(9):
-        model._scheduler.submit(model._request(random_ids(63, seed), max_new_tokens=1))
-        model._scheduler.step()
+        model.engine.submit(model.engine.request(random_ids(63, seed), max_new_tokens=1))
+        model.engine.step()
     assert long.finish_reason
 
 
 def submit_group(model, prompts, **options):
-    requests = [model._request(prompt, ignore_eos=True, speculate=False, **options) for prompt in prompts]
-    for request in requests:
-        request.group = requests[0].group
-        model._scheduler.submit(request)
+    requests = model.engine.inputs.requests(prompts, 1, {"ignore_eos": True, "speculate": False, **options})
+    model.engine.submit(*requests)
     return requests
 
 
 def steps_until_done(model, requests):
     steps = 0
     while not all(request.is_done for request in requests):
-        model._scheduler.step()
+        model.engine.step()
         steps += 1
     return steps
 
 
 @pytest.mark.parametrize(("backend", "entries"), [("tvm", None), ("ort", None), ("tvm", 900)])
 def test_a_large_group_shares_its_slots_and_gives_the_same_tokens(artifact, model, backend, entries):
-    shared = infopt.load(artifact, backend=backend, cache_memory=entries and entries * model._executor.entry_bytes)
+    shared = infopt.load(
+        artifact, backend=backend, cache_memory=entries and entries * model.engine.executor.entry_bytes
+    )
     prompts = [random_ids(5, seed) for seed in range(66)]
     large = submit_group(shared, prompts[:64], max_new_tokens=60)
     for _ in range(10):
-        shared._scheduler.step()
+        shared.engine.step()
     small = submit_group(shared, prompts[64:], max_new_tokens=8)
     assert steps_until_done(shared, small) == 8
     steps_until_done(shared, large)
@@ -159,8 +159,8 @@ def test_two_large_groups_get_half_each_and_nothing_is_read_twice(model, monkeyp
     steps, groups = spy_on_steps(model, monkeypatch), []
     for first in (3, 100):
         groups.append(submit_group(model, [[token] for token in range(first, first + 64)], max_new_tokens=20))
-        model._scheduler.step()
-    assert list(model._scheduler.slots.shares().values()) == [16, 16]
+        model.engine.step()
+    assert list(model.engine._scheduler.slots.shares().values()) == [16, 16]
     steps_until_done(model, groups[0] + groups[1])
     assert sum(len(span.tokens) for spans in steps for span in spans) == 128 * 20
     assert len(steps) <= 128 * 20 // 32 + 2
@@ -168,27 +168,29 @@ def test_two_large_groups_get_half_each_and_nothing_is_read_twice(model, monkeyp
 
 def test_a_prompt_does_not_wait_for_all_those_of_a_large_group(model):
     submit_group(model, [random_ids(200, seed) for seed in range(40)], max_new_tokens=1)
-    model._scheduler.step()
+    model.engine.step()
     assert steps_until_done(model, submit_group(model, [random_ids(220, 99)], max_new_tokens=1)) <= 4
 
 
 def test_each_job_of_a_server_is_a_group(model):
-    works = [Work(model, Job(["one"], samples, {"max_new_tokens": 9, "ignore_eos": True})) for samples in (64, 1)]
+    works = [
+        Work(model.engine, Job(["one"], samples, {"max_new_tokens": 9, "ignore_eos": True})) for samples in (64, 1)
+    ]
     for work in works:
         for request in work.requests:
-            model._scheduler.submit(request)
-        model._scheduler.step()
+            model.engine.submit(request)
+        model.engine.step()
     assert works[1].has_output
 
 
 def test_a_thread_is_answered_while_another_runs_a_large_batch(model, monkeypatch):
     def step_once_both_have_come(*given):
-        wait_until(lambda: len(steps) != 1 or model._scheduler.arrivals)
+        wait_until(lambda: len(steps) != 1 or model.engine._scheduler._inbox)
         return step(*given)
 
     steps, options = spy_on_steps(model, monkeypatch), {"ignore_eos": True, "speculate": False}
-    step = model._executor.step
-    monkeypatch.setattr(model._executor, "step", step_once_both_have_come)
+    step = model.engine.executor.step
+    monkeypatch.setattr(model.engine.executor, "step", step_once_both_have_come)
     with ThreadPoolExecutor() as pool:
         batch = pool.submit(model.generate_batch, [[token] for token in range(64)], 20, **options)
         wait_until(lambda: steps)
@@ -198,9 +200,9 @@ def test_a_thread_is_answered_while_another_runs_a_large_batch(model, monkeypatc
 
 
 def test_a_thread_joins_and_leaves_while_another_keeps_stepping(model):
-    with ThreadPoolExecutor() as pool, model._lock:
+    with ThreadPoolExecutor() as pool, model.engine._lock:
         other = pool.submit(model.generate, [5], 3, ignore_eos=True)
-        wait_until(lambda: model._scheduler.step() or other.done())
+        wait_until(lambda: model.engine.step() or other.done())
     assert len(other.result().token_ids) == 3
 
 
@@ -230,7 +232,7 @@ def test_samples_read_their_prompt_once(model, monkeypatch):
 
 
 def test_a_batch_is_ordered_so_that_prefixes_are_read_once(artifact, model):
-    small = infopt.load(artifact, cache_memory=256 * model._executor.entry_bytes)
+    small = infopt.load(artifact, cache_memory=256 * model.engine.executor.entry_bytes)
     prompts = [[*random_ids(150, number % 4), 10 + number] for number in range(24)]
     assert sum(each.stats.cached_tokens for each in small.generate_batch(prompts, 2)) == 20 * 150
 
@@ -252,11 +254,10 @@ def test_a_request_that_overflows_fails_alone(backend):
     expected = source_greedy(source, [5, 6], 10)
     model_input[poison := next(token for token in range(7, 300) if token not in expected)] = torch.nan
     model = infopt.optimize(source, "none", backend=backend)
-    with model._submitted([sound := model._request([5, 6], max_new_tokens=10, ignore_eos=True)]):
-        with pytest.raises(NumericalError):
-            model.generate([5, poison])
-        model._finish(sound)
-    assert sound.result().token_ids == expected
+    model.engine.submit(sound := model.engine.request([5, 6], max_new_tokens=10, ignore_eos=True))
+    with pytest.raises(NumericalError):
+        model.generate([5, poison])
+    assert model.engine.run([sound])[0].token_ids == expected
 
 
 def test_logprobs_are_the_sources(model, llama):

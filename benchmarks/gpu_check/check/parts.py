@@ -35,7 +35,7 @@ _SMALL_BYTES = 2**30
 def kernels(folder: Path) -> bool:
     """A tiny artifact, loaded as a user would load it."""
     model = infopt.load(folder, device="cuda")
-    is_right = _matches(model._executor, read_program(folder), _FLOAT16_ERROR)
+    is_right = _matches(model.engine.executor, read_program(folder), _FLOAT16_ERROR)
     return is_right and len(model.generate([5, 6, 7] * 4, 20, ignore_eos=True).token_ids) == 20
 
 

@@ -68,7 +68,7 @@ def _plain(encoding: Encoding) -> Encoding:
 
 
 def _time_graphs(model: Model) -> dict[str, float]:
-    executor, cached = model._executor, CONTEXT // 2
+    executor, cached = model.engine.executor, CONTEXT // 2
     executor.keep(0, ())
     executor.step([Span(0, range(cached), prompt=cached)])
     times: dict[str, list[float]] = {graph: [] for graph in executor.signature.graphs}

@@ -119,7 +119,7 @@ def _weights(program: Program, but: tuple[Role, ...]) -> float:
 
 
 def _samples(before: Model, after: Model) -> list[Sample]:
-    if (tokenizer := after._tokenizer) is None:
+    if (tokenizer := after.engine.inputs.tokenizer) is None:
         return []
     samples, chats = [], tokenizer.has_chat_template
     for text in _QUESTIONS if chats else _OPENINGS:

@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from infopt.errors import InfoptError
-from infopt.serve.api.engine import Engine
+from infopt.serve.api.engine_client import EngineClient
 from infopt.serve.api.metrics import Metrics
 from infopt.serve.api.protocol import MAX_BODY_BYTES, ROUTES, ApiError, Body, Job, Json, parse_json
 from infopt.serve.api.replies import Reply
@@ -43,7 +43,7 @@ class Settings:
     max_requests: int
 
 
-def create_app(engine: Engine, settings: Settings) -> ASGIApp:
+def create_app(engine: EngineClient, settings: Settings) -> ASGIApp:
     app, metrics = FastAPI(openapi_url=None), Metrics()
     completions = _Completions(engine, settings, metrics)
     card = {"id": settings.model_name, "object": "model", "created": int(time.time()), "owned_by": "infopt"}
@@ -53,12 +53,12 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
 
     @app.get("/health")
     async def health() -> Json:
-        await engine.load()
+        await engine.statistics()
         return {"status": "ok"}
 
     @app.get("/metrics", dependencies=[Depends(authorize)])
     async def render_metrics() -> Response:
-        return Response(metrics.render(await engine.load()), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.render(await engine.statistics()), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models", dependencies=[Depends(authorize)])
     async def models() -> Json:
@@ -86,7 +86,7 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
 class _Completions:
     """Plain ASGI, so that a disconnect cancels a request at any stage, streamed or not."""
 
-    def __init__(self, engine: Engine, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, engine: EngineClient, settings: Settings, metrics: Metrics) -> None:
         self._engine, self._settings, self._metrics = engine, settings, metrics
         self._choices = 0
 

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from infopt.serve.api.engine import Load
+from infopt.runtime.engine import EngineStats
 from infopt.serve.api.work import Usage
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
@@ -40,7 +40,7 @@ class Metrics:
         for name, counter in self._tokens.items():
             counter.inc(getattr(after, name) - getattr(before, name))
 
-    def render(self, loads: list[Load]) -> bytes:
+    def render(self, loads: list[EngineStats]) -> bytes:
         self._replicas.set(len(loads))
         for name, gauge in self._loads.items():
             gauge.set(sum(getattr(load, name) for load in loads))

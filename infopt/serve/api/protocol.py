@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from infopt.errors import ContextError, InfoptError, UsageError
 from infopt.runtime.decoding.sampling import MAX_LOGPROBS, GenerationOptions
-from infopt.runtime.model import MAX_SAMPLES, Prompt
+from infopt.runtime.inputs import MAX_SAMPLES, Prompt
 
 Json = dict[str, Any]
 

@@ -14,7 +14,7 @@ import uvicorn
 from infopt.errors import UsageError
 from infopt.serve.api.app import Settings, create_app
 from infopt.serve.api.connections import IDLE_SECONDS, MAX_HEADER_BYTES, Connection, WaitingConnections
-from infopt.serve.api.engine import Engine
+from infopt.serve.api.engine_client import EngineClient
 from infopt.serve.api.protocol import ApiError
 
 _PATIENCE_SECONDS = 10
@@ -41,7 +41,7 @@ def _url(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, engine: Engine, settings: Settings) -> None:
+    def __init__(self, engine: EngineClient, settings: Settings) -> None:
         connection: Any = partial(Connection, WaitingConnections())
         config = uvicorn.Config(
             create_app(engine, settings),
@@ -67,7 +67,7 @@ class Server(uvicorn.Server):
         while idle_seconds < _PATIENCE_SECONDS and not (await asyncio.wait([draining], timeout=1))[0]:
             with suppress(ApiError):
                 idle_seconds += 1
-                if any(load.running or load.waiting for load in await self._engine.load()):
+                if any(load.running or load.waiting for load in await self._engine.statistics()):
                     idle_seconds = 0
         for connection in list(self.server_state.connections):
             connection.transport.abort()

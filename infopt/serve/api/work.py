@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from infopt.runtime.decoding.sampling import Logprob
-from infopt.runtime.model import Model
+from infopt.runtime.engine import Engine
 from infopt.runtime.request import FinishReason, Request
 from infopt.serve.api.protocol import Job
 
@@ -49,12 +49,10 @@ class Update:
 class Work:
     """Making one checks and tokenizes the prompts, which any thread may do."""
 
-    def __init__(self, model: Model, job: Job, group: Hashable = None) -> None:
+    def __init__(self, engine: Engine, job: Job, group: Hashable = None) -> None:
         """Each job gets its own share of the slots, unless it is given a `group` in common with others."""
-        self.job, self._tokenizer = job, model._require_tokenizer("Text")
-        self.requests = model._requests(job.prompts, job.samples, job.options)
-        for request in self.requests:
-            request.group = self.requests[0].group if group is None else group
+        self.job, self._tokenizer = job, engine.inputs.require_tokenizer("Text")
+        self.requests = engine.inputs.requests(job.prompts, job.samples, job.options, group)
         self._told = dict.fromkeys(range(len(self.requests)), (0, 0))
         """For each choice whose end is yet to be told, how many of its pieces and logprobs have been."""
 

@@ -1,11 +1,11 @@
-"""Runs rows through a model's scheduler, and writes a line for each as it finishes."""
+"""Runs rows through an engine, and writes a line for each as it finishes."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from infopt.runtime.model import Model
+from infopt.runtime.engine import Engine
 from infopt.runtime.scheduler import MAX_RUNNING
 from infopt.serve.api.protocol import ApiError, Body, Json
 from infopt.serve.api.replies import Reply, joined, token_fields, usage_fields
@@ -23,29 +23,31 @@ class _Task:
     work: Work
 
 
-def answer(model: Model, rows: Iterable[Row], settings: Settings) -> Iterator[str]:
-    """It must be the model's only user. Rows are tokenized only as the scheduler gets short of them."""
-    scheduler, coming, tasks = model._scheduler, iter(rows), list[_Task]()
+def answer(engine: Engine, rows: Iterable[Row], settings: Settings) -> Iterator[str]:
+    """It must be the engine's only user. Rows are tokenized only as its queue runs low."""
+    coming, tasks = iter(rows), list[_Task]()
     while True:
-        while len(scheduler.waiting) < MAX_RUNNING and len(tasks) < 4 * MAX_RUNNING and (row := next(coming, None)):
+        while _has_room(engine, tasks) and (row := next(coming, None)):
             fields: Json = {}
             try:
                 body = body_of(fields := row.fields(), settings.as_chat)
-                work = Work(model, body.job(settings.defaults(fields)), group="bulk")
+                work = Work(engine, body.job(settings.defaults(fields)), group="bulk")
                 tasks.append(_Task(row, fields, body, work))
             except Exception as error:
                 yield _line(row, fields, _failure(error, fields))
                 continue
-            for request in tasks[-1].work.requests:
-                scheduler.submit(request)
+            engine.submit(*work.requests)
         if not tasks:
             return
-        scheduler.step()
+        engine.step()
         for task in [task for task in tasks if task.work.is_done]:
             tasks.remove(task)
-            for request in task.work.requests:
-                scheduler.release(request)
+            engine.cancel(*task.work.requests)
             yield _line(task.row, task.fields, _outcome(task, settings))
+
+
+def _has_room(engine: Engine, tasks: list[_Task]) -> bool:
+    return len(tasks) < 4 * MAX_RUNNING and engine.statistics().waiting < MAX_RUNNING
 
 
 def _outcome(task: _Task, settings: Settings) -> Json:

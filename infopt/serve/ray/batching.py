@@ -20,12 +20,12 @@ _BLOCK_ROWS = 128
 
 class Worker:
     def __init__(self, shipment: Shipment, settings: Settings) -> None:
-        self._model, self._settings = shipment.load(), settings
+        self._engine, self._settings = shipment.load().engine, settings
 
     def __call__(self, block: dict[str, Any]) -> dict[str, list[str]]:
         columns = zip(block["line"], block["key"], block["text"], strict=True)
         rows = [Row(int(line), str(key), text.decode(errors="surrogateescape")) for line, key, text in columns]
-        return {"output": list(answer(self._model, rows, self._settings))}
+        return {"output": list(answer(self._engine, rows, self._settings))}
 
 
 def answer_on_ray(

@@ -12,7 +12,8 @@ import ray
 from ray import serve
 
 from infopt.errors import InfoptError
-from infopt.serve.api.engine import Engine, Load, LocalEngine
+from infopt.runtime.engine import EngineStats
+from infopt.serve.api.engine_client import EngineClient, LocalClient
 from infopt.serve.api.protocol import ApiError, Job
 from infopt.serve.api.work import Update
 from infopt.serve.ray import Layout
@@ -25,7 +26,7 @@ class Replica:
     def __init__(self, shipment: Shipment, is_local: bool) -> None:
         if is_local:
             _listen_on_loopback()
-        self._engine = LocalEngine(shipment.load())
+        self._engine = LocalClient(shipment.load().engine)
 
     async def run(self, job: Job) -> AsyncGenerator[Update | ApiError, None]:
         try:
@@ -35,11 +36,11 @@ class Replica:
         except InfoptError as error:  # Raised, it would come back wrapped in a traceback.
             yield ApiError.of(error)
 
-    async def load(self) -> list[Load]:
-        return await self._engine.load()
+    async def statistics(self) -> list[EngineStats]:
+        return await self._engine.statistics()
 
     async def check_health(self) -> None:
-        await self._engine.load()
+        await self._engine.statistics()
 
 
 def _listen_on_loopback() -> None:
@@ -49,7 +50,7 @@ def _listen_on_loopback() -> None:
     module.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
 
 
-class _RayEngine:
+class _RayClient:
     def __init__(self, handle: Any) -> None:
         self._handle, self._streams = handle, handle.options(stream=True)
 
@@ -65,10 +66,10 @@ class _RayEngine:
         finally:
             updates.cancel()
 
-    async def load(self) -> list[Load]:
+    async def statistics(self) -> list[EngineStats]:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                answers = await self._handle.broadcast("load").results_async(return_exceptions=True)
+                answers = await self._handle.broadcast("statistics").results_async(return_exceptions=True)
         except (TimeoutError, serve.exceptions.RayServeException):
             answers = []
         if loads := [load for answer in answers if isinstance(answer, list) for load in answer]:
@@ -77,7 +78,7 @@ class _RayEngine:
 
 
 @contextmanager
-def deploy(shipment: Shipment, layout: Layout, max_requests: int) -> Iterator[Engine]:
+def deploy(shipment: Shipment, layout: Layout, max_requests: int) -> Iterator[EngineClient]:
     name, quiet = f"infopt-{uuid.uuid4().hex[:8]}", {"log_level": "WARNING", "enable_access_log": False}
     deployment = serve.deployment(
         Replica,
@@ -95,7 +96,7 @@ def deploy(shipment: Shipment, layout: Layout, max_requests: int) -> Iterator[En
             handle = serve.run(deployment.bind(shipment, layout.is_local), name=name, route_prefix=None)
         except RuntimeError as error:
             raise InfoptError(f"The replicas did not start: {str(error).strip().splitlines()[-1]}") from error
-        yield _RayEngine(handle)
+        yield _RayClient(handle)
     finally:
         serve.delete(name)
         if not (before.proxies or serve.status().applications):  # Left running, it would deny later users a proxy.

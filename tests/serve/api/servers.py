@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from infopt.serve.api import server
 from infopt.serve.api.app import Settings
-from infopt.serve.api.engine import LocalEngine
+from infopt.serve.api.engine_client import LocalClient
 
 
 class Address:
@@ -50,7 +50,7 @@ def wait_until(condition):
 
 @contextmanager
 def served(model, key=None, max_requests=256):
-    with server.bind("127.0.0.1", 0) as listener, closing(LocalEngine(model)) as engine:
+    with server.bind("127.0.0.1", 0) as listener, closing(LocalClient(model.engine)) as engine:
         running, address = (
             server.Server(engine, Settings("tiny", key, max_requests)),
             Address(listener.getsockname()[1], key or "none"),

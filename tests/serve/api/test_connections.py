@@ -72,8 +72,8 @@ def test_a_trickle_does_not_put_off_the_deadline(model, stall, monkeypatch):
 def test_the_deadline_spares_a_slow_answer_and_a_kept_connection(model, stall, monkeypatch):
     monkeypatch.setattr(connections, "REQUEST_SECONDS", 0.5)
     with served(model) as api, closing(http.client.HTTPConnection("127.0.0.1", api.port)) as kept:
-        step = model._executor.step
-        monkeypatch.setattr(model._executor, "step", lambda *x: last_words(stall(api, HEAD)) and step(*x))
+        step = model.engine.executor.step
+        monkeypatch.setattr(model.engine.executor, "step", lambda *x: last_words(stall(api, HEAD)) and step(*x))
         for _ in range(2):
             kept.request("POST", "/v1/completions", json.dumps(SOUND | {"max_tokens": 1}))
             assert json.load(kept.getresponse())["choices"]

@@ -29,9 +29,9 @@ def api(artifact):
 @pytest.fixture
 def gated(model, monkeypatch):
     """A server whose steps are taken one at a time by `gate.release()`, and freely after `gate.open()`."""
-    gate, step = threading.Semaphore(0), model._executor.step
+    gate, step = threading.Semaphore(0), model.engine.executor.step
     gate.open = lambda: gate.release(10**6)
-    monkeypatch.setattr(model._executor, "step", lambda *given: gate.acquire() and step(*given))
+    monkeypatch.setattr(model.engine.executor, "step", lambda *given: gate.acquire() and step(*given))
     with served(model, max_requests=2) as address:
         try:
             yield address, gate
@@ -74,8 +74,8 @@ def test_completions_take_every_form_of_prompt(api, model, prompt):
 
 
 def test_token_bytes_join_to_the_text(model):
-    ids = model._tokenizer.encode(text := "Hello, naïve\n🙂", special_tokens=False)
-    assert b"".join(map(model._tokenizer.token_bytes, ids)) == text.encode()
+    ids = model.engine.inputs.tokenizer.encode(text := "Hello, naïve\n🙂", special_tokens=False)
+    assert b"".join(map(model.engine.inputs.tokenizer.token_bytes, ids)) == text.encode()
 
 
 def test_a_stop_string_ends_a_stream(api, model):
@@ -237,12 +237,12 @@ def test_a_disconnect_frees_the_slot_by_the_next_step(gated, stream):
 
 def test_a_request_that_fails_midway_says_so_and_stops_no_other(artifact, model, monkeypatch):
     def fail_late(spans, *rest):
-        if any(model._executor.length(span.slot) > 100 for span in spans):
+        if any(model.engine.executor.length(span.slot) > 100 for span in spans):
             raise NumericalError("It overflowed.")
         return step(spans, *rest)
 
-    step, expected = model._executor.step, model.generate([5], 90, ignore_eos=True).text
-    monkeypatch.setattr(model._executor, "step", fail_late)
+    step, expected = model.engine.executor.step, model.generate([5], 90, ignore_eos=True).text
+    monkeypatch.setattr(model.engine.executor, "step", fail_late)
     with served(model) as api, ThreadPoolExecutor() as pool:
         sound = [pool.submit(api.ask, "/v1/completions", LONG | {"prompt": [5], "max_tokens": 90}) for _ in range(4)]
         with pytest.raises(openai.APIError, match="It overflowed"):
@@ -261,7 +261,7 @@ def test_each_request_is_one_line_of_log_without_secrets(model, caplog, monkeypa
         api.ask("/v1/completions?key=sesame", LONG | {"prompt": "private", "max_tokens": 3, "stream": True})
         api.ask("/v1/completions", {"prompt": "private", "private": 1})
         api.ask("/a%0AGET%20/b%20200%1B[2J%E2%80%A8")
-        monkeypatch.setattr(model._scheduler, "step", fail)
+        monkeypatch.setattr(model.engine, "step", fail)
         api.ask("/v1/completions", {"prompt": "private"})
     lines = [re.sub(r" [\d.]+ s$", "", x.getMessage()) for x in caplog.records if x.name == "infopt.requests"]
     assert lines == [

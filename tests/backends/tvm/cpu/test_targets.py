@@ -62,10 +62,10 @@ def test_another_cpu_takes_the_best_build_that_fits(pretend, tmp_path, caplog):
     for features, label in ((AVX2, "tvm-x86-64-v3"), (AVX2[:2], "tvm-x86-64-v2")):
         pretend("x86_64", features)
         model = infopt.load(tmp_path / "a")
-        assert model._build.name == label
+        assert model.engine.build.folder.name == label
         np.testing.assert_allclose(model.logits(ids), native.logits(ids), atol=1e-4)
     model.save(tmp_path / "b")
-    assert infopt.load(tmp_path / "b")._build.name == "tvm-x86-64-v2" and "Building" not in caplog.text
+    assert infopt.load(tmp_path / "b").engine.build.folder.name == "tvm-x86-64-v2" and "Building" not in caplog.text
 
 
 def test_bad_targets_are_refused_before_any_work(monkeypatch):

@@ -1,4 +1,4 @@
-"""Steps a model's scheduler on a thread of its own, for jobs that come from an event loop."""
+"""How the server's event loop reaches an engine, which is stepped on a thread of its own."""
 
 import asyncio
 import math
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from infopt.runtime.model import Model
+from infopt.runtime.engine import Engine, EngineStats
 from infopt.serve.api.protocol import ApiError, Job
 from infopt.serve.api.work import Update, Work
 
@@ -18,19 +18,11 @@ _STREAM_SECONDS, _OTHER_SECONDS = 0.04, 1.0
 """Between updates. Each one wakes threads that take a core from the kernels, so they are not sent at every step."""
 
 
-@dataclass(frozen=True)
-class Load:
-    running: int
-    waiting: int
-    cache_bytes: int
-    cache_limit_bytes: int
-
-
-class Engine(Protocol):
+class EngineClient(Protocol):
     def run(self, job: Job) -> AsyncGenerator[Update, None]:
         """The first update comes with the first token. Closing the generator cancels the job."""
 
-    async def load(self) -> list[Load]:
+    async def statistics(self) -> list[EngineStats]:
         """One for each replica. Raises if none can answer."""
 
 
@@ -41,20 +33,20 @@ class _Ticket:
     told_at: float = -math.inf
 
 
-class LocalEngine:
-    """It must be the model's only user."""
+class LocalClient:
+    """It must be the engine's only user."""
 
-    def __init__(self, model: Model) -> None:
-        self._model, self._scheduler = model, model._scheduler
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._tickets: list[_Ticket] = []
-        self._measure()
+        self._stats = self._engine.statistics()
         self._thread = threading.Thread(target=self._loop, name="infopt-engine", daemon=True)
         self._thread.start()
 
     async def run(self, job: Job) -> AsyncGenerator[Update, None]:
         news: asyncio.Queue[Update | Exception] = asyncio.Queue()
-        work = await asyncio.to_thread(Work, self._model, job)
+        work = await asyncio.to_thread(Work, self._engine, job)
         loop = asyncio.get_running_loop()
         ticket = _Ticket(work, lambda item: loop.call_soon_threadsafe(news.put_nowait, item))
         self._orders.put(partial(self._start, ticket))
@@ -67,10 +59,10 @@ class LocalEngine:
         finally:
             self._orders.put(partial(self._stop, ticket))
 
-    async def load(self) -> list[Load]:
+    async def statistics(self) -> list[EngineStats]:
         if not self._thread.is_alive():
             raise ApiError(503, "The engine has stopped.")
-        return [self._load]
+        return [self._stats]
 
     def close(self) -> None:
         self._orders.put(None)
@@ -82,27 +74,25 @@ class LocalEngine:
                 if (order := self._orders.get()) is None:
                     return
                 order()
-                self._measure()
+                self._stats = self._engine.statistics()
             try:
-                self._scheduler.step()
+                self._engine.step()
             except Exception as error:  # Not the fault of any one request, so all are failed and the cache emptied.
                 for ticket in list(self._tickets):
                     self._fail(ticket, error)
-                self._model.reset()
+                self._engine.reset()
             for ticket in list(self._tickets):
                 self._report(ticket)
-            self._measure()
+            self._stats = self._engine.statistics()
 
     def _start(self, ticket: _Ticket) -> None:
         self._tickets.append(ticket)
-        for request in ticket.work.requests:
-            self._scheduler.submit(request)
+        self._engine.submit(*ticket.work.requests)
 
     def _stop(self, ticket: _Ticket) -> None:
         if ticket in self._tickets:
             self._tickets.remove(ticket)
-            for request in ticket.work.requests:
-                self._scheduler.release(request)
+            self._engine.cancel(*ticket.work.requests)
 
     def _fail(self, ticket: _Ticket, error: Exception) -> None:
         self._stop(ticket)
@@ -122,8 +112,3 @@ class LocalEngine:
             if update.deltas:
                 ticket.told_at = now
                 ticket.tell(update)
-
-    def _measure(self) -> None:
-        slots, executor = self._scheduler.slots, self._model._executor
-        sizes = (entries * executor.entry_bytes for entries in (executor.held_entries(), slots.capacity))
-        self._load = Load(len(slots.running), len(self._scheduler.waiting), *sizes)
