@@ -1,10 +1,11 @@
 """Turns chat messages into a prompt's text, in which only the template has written control tokens."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 
 from infopt.errors import UsageError
 from infopt.runtime.decoding.control_tokens import ControlTokens, escaper
-from infopt.runtime.decoding.messages import Message, map_strings, strings_in, with_parts_joined
+from infopt.runtime.decoding.messages import Message, map_strings, strings_in, with_parts, with_parts_joined
 from infopt.runtime.decoding.template import ChatTemplate
 
 _TRUSTED = ("system", "developer", "assistant")
@@ -20,6 +21,7 @@ class Chat:
         """The text, with escapes for `ControlTokens.encode`. `check` may refuse it before the work of escaping."""
         if any(isinstance(message["content"], list) for message in messages) and self._takes_strings():
             messages = list(map(with_parts_joined, messages))
+        messages = [with_parts(each) if each["role"] in self._roles_needing_parts else each for each in messages]
 
         def render(messages: list[Message]) -> str:
             return self._continued(messages) if continues else self._render(messages, reply)
@@ -62,6 +64,24 @@ class Chat:
             return _END in self._render([{"role": "user", "content": _END}], reply=False)
         except UsageError:
             return "text" not in self._template.source
+
+    @cached_property
+    def _roles_needing_parts(self) -> set[str]:
+        """The roles whose text the template drops or refuses as a string, and writes as a list of parts."""
+        question = {"role": "user", "content": "Hi"}
+        question = question if self._writes([question | {"content": _END}]) else with_parts(question)
+        roles = set()
+        for role, before, after in (("user", [], []), ("system", [], [question]), ("assistant", [question], [])):
+            probe = {"role": role, "content": _END}
+            if not self._writes([*before, probe, *after]) and self._writes([*before, with_parts(probe), *after]):
+                roles.add(role)
+        return roles
+
+    def _writes(self, messages: list[Message]) -> bool:
+        try:
+            return _END in self._render(messages, reply=False)
+        except UsageError:
+            return False
 
 
 def _is_spelled(word: str, text: str) -> bool:

@@ -53,6 +53,12 @@ def _complete(given: Any) -> Message:
     return message
 
 
+def with_parts(message: Message) -> Message:
+    """A string becomes a list of one text part."""
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
 def with_parts_joined(message: Message) -> Message:
     """A list of text parts becomes a string, with a line for each. A tool's other lists are data, and stay."""
     if not isinstance(parts := message["content"], list):

@@ -129,6 +129,20 @@ def test_a_template_that_reads_only_parts_gets_them(continues):
     assert tokenizer.encode_chat(chat, True, continues) == expected_ids(source, chat, continues)
 
 
+@pytest.mark.parametrize("continues", [False, True])
+@pytest.mark.parametrize("plain_role", ["system", "none"])
+def test_strings_become_parts_for_the_roles_whose_strings_a_template_drops(plain_role, continues):
+    template = (
+        "{% for each in messages %}{% if each.role == 'PLAIN' %}({{ each.content }}){% else %}"
+        "{% for part in each.content | selectattr('type', 'equalto', 'text') %}[{{ part.text }}]{% endfor %}"
+        "{% endif %}{% endfor %}"
+    )
+    source, tokenizer = pair(tiny_tokenizer(), template.replace("PLAIN", plain_role))
+    chat = [said("Be brief", "system"), said("One"), said("Two", "assistant")]
+    parts = [x if x["role"] == plain_role else said([{"type": "text", "text": x["content"]}], x["role"]) for x in chat]
+    assert tokenizer.encode_chat(chat, True, continues) == expected_ids(source, parts, continues)
+
+
 def nested(depth):
     return [nested(depth - 1)] if depth else []
 
