@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from infopt.capture.canonical import canonicalize
 from infopt.capture.export import export
+from infopt.capture.sources.causal import causal_model
 from infopt.capture.sources.checkpoint import Checkpoint
 from infopt.capture.twin import STORED_TYPES, float32_twin
 from infopt.errors import UnsupportedModelError
@@ -62,6 +62,6 @@ def _hollow_model(config: Any, trust_remote_code: bool) -> Any:
         return nn.Parameter(torch.zeros((), dtype=dtype).expand(weight.shape), requires_grad=False)
 
     with nn.modules.module.register_module_parameter_registration_hook(hollowed), no_init_weights():
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        model = causal_model(config, trust_remote_code)
     model.tie_weights()
     return model

@@ -1,48 +1,70 @@
 """Refuses the models whose config shows that they cannot be compiled."""
 
+import copy
+import re
 from typing import Any
 
+import torch
 import transformers
 
+from infopt.capture.sources.causal import causal_model
 from infopt.errors import UnsupportedModelError
 
-_REFUSED_TRAITS = {
-    "is_encoder_decoder": "an encoder-decoder",
-    "num_experts": "a mixture of experts",
-    "num_local_experts": "a mixture of experts",
-    "n_routed_experts": "a mixture of experts",
-    "alibi": "biased by ALiBi",
-    "attention_chunk_size": "built on chunked attention",
-    "use_bidirectional_attention": "bidirectional",
-    "quantization_config": "already quantized; start from its float checkpoint",
-}
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_EXPERT_WEIGHT = re.compile("expert|moe|router")
 _OTHER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 
 
 def refuse_by_trait(config: Any) -> None:
-    if trait := _trait(config) or _trait(config.get_text_config()):
+    text = config.get_text_config()
+    if trait := _trait(config) or _trait(text) or _experts(text):
         raise UnsupportedModelError(f"Cannot compile this {config.model_type} model: it is {trait}.")
 
 
-def require_language_model(name: str, config: Any, trust_remote_code: bool) -> None:
+def require_causal_class(name: str, config: Any, trust_remote_code: bool) -> None:
     """For a checkpoint, which has yet to be given a model class."""
-    refuse_by_trait(config)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
         raise UnsupportedModelError(
             f"Cannot compile {name}: a {config.model_type} model is not a causal language model."
         )
-    saved_as = (config.architectures or [""])[0]
-    if saved_as.endswith(_OTHER_HEADS) and not getattr(config, "tie_word_embeddings", False):
+
+
+def refuse_other_heads(name: str, config: Any) -> None:
+    if (saved_as := _saved_as(config)).endswith(_OTHER_HEADS) and not getattr(config, "tie_word_embeddings", False):
         raise UnsupportedModelError(f"Cannot compile {name}: it is a {saved_as}, with no head that predicts tokens.")
 
 
 def _trait(config: Any) -> str | None:
-    for key, trait in _REFUSED_TRAITS.items():
-        if getattr(config, key, None):
-            return f"{trait} ({key})"
+    # The decoder of an encoder-decoder family may be saved alone, with a config that still describes both halves.
+    is_lone_decoder = type(config).is_encoder_decoder and _saved_as(config).endswith("ForCausalLM")
+    if config.is_encoder_decoder and not (is_lone_decoder and config.get_text_config() is config):
+        return "an encoder-decoder (is_encoder_decoder)"
+    if getattr(config, "quantization_config", None):
+        return "already quantized; start from its float checkpoint (quantization_config)"
+    if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):  # That leaves text causal.
+        return "bidirectional (use_bidirectional_attention)"
     if getattr(config, "is_causal", None) is False:
         return "bidirectional (is_causal)"
     # transformers has a causal class for BERT and its like, which attends both ways unless the config says otherwise.
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+    is_decoder = is_lone_decoder or getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder:
         return "an encoder, not a causal language model"
     return None
+
+
+def _experts(config: Any) -> str | None:
+    """A config may count experts that no layer has, so the model's weights decide."""
+    key = next((key for key in _EXPERT_COUNTS if getattr(config, key, None)), None)
+    if key is None:
+        return None
+    try:
+        with torch.device("meta"):
+            model = causal_model(copy.deepcopy(config))
+        has_experts = any(_EXPERT_WEIGHT.search(name) for name, _ in model.named_parameters())
+    except Exception:  # As for a model with code of its own. The config is all there is to go by.
+        has_experts = True
+    return f"a mixture of experts ({key})" if has_experts else None
+
+
+def _saved_as(config: Any) -> str:
+    return (config.architectures or [""])[0]

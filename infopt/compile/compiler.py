@@ -247,7 +247,8 @@ class Job:
         with self.progress.working("Loading the model"):
             from infopt.capture import capture
             from infopt.capture.sources.checkpoint import Checkpoint
-            from infopt.capture.sources.loading import find_source, load_source, text_files
+            from infopt.capture.sources.loading import find_source, load_source
+            from infopt.capture.sources.tokenizer import text_files
 
             if self._is_artifact:
                 start = _reopen(Artifact.open(self.source), self._passes, self.max_context)

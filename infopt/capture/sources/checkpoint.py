@@ -26,6 +26,8 @@ class Checkpoint:
     """Of a Hub id. Every file is read at this commit, even if the branch moves meanwhile."""
     config: Any
     trust_remote_code: bool
+    wrapper: Any = None
+    """The config of a multimodal wrapper, if `config` is that of the text model inside it."""
 
     @classmethod
     def find(cls, source: str | PurePath, revision: str | None = None, trust_remote_code: bool = False) -> Self:

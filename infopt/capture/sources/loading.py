@@ -3,26 +3,29 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from infopt.artifact.manifest import Source
 from infopt.artifact.text_files import TextFiles
 from infopt.capture.sources.checkpoint import Checkpoint, folder_or_hub_id
 from infopt.capture.sources.generation import generation_defaults
-from infopt.capture.traits import require_language_model
+from infopt.capture.sources.tokenizer import own_tokenizer, text_files
+from infopt.capture.sources.towers import copy_without_towers, without_towers
+from infopt.capture.sources.wrappers import text_config, text_model, text_weights, wrapper_class
+from infopt.capture.traits import refuse_by_trait, refuse_other_heads, require_causal_class
 from infopt.errors import UsageError, first_line
 from infopt.ir.weights import raw_bytes
 from infopt.support.hashing import content_key
 
 _log = logging.getLogger("infopt")
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 _HASHED_TOGETHER = 2**18
+_TEXT_ONLY = "This %s model is multimodal. Only its text model (%s) is compiled, so it takes no images or audio."
 
 
 @dataclass(frozen=True)
@@ -34,14 +37,17 @@ class Loaded:
 
 
 def find_source(source: Any, revision: str | None = None, trust_remote_code: bool = False) -> Any:
-    """The `Checkpoint` that a Hub id or a folder names, or a model in memory as it is."""
+    """The `Checkpoint` that a Hub id or a folder names, or a model in memory. Of a wrapper, it gives the text model."""
     if isinstance(source, str | Path):
-        checkpoint = Checkpoint.find(source, revision, trust_remote_code)
-        require_language_model(checkpoint.name, checkpoint.config, trust_remote_code)
-        return checkpoint
+        return _text_checkpoint(Checkpoint.find(source, revision, trust_remote_code))
     if not isinstance(source, transformers.PreTrainedModel):
         raise UsageError(f"The source must be a Hub id, a folder or a transformers model, not {type(source).__name__}.")
-    return source
+    if wrapper_class(source.config) is None:
+        return source
+    refuse_by_trait(source.config)
+    model = text_model(copy_without_towers(source))
+    _log.warning(_TEXT_ONLY, source.config.model_type, model.config.model_type)
+    return model
 
 
 def load_source(found: Any, tokenizer: Any = None, trust_remote_code: bool = False) -> Loaded:
@@ -52,7 +58,7 @@ def load_source(found: Any, tokenizer: Any = None, trust_remote_code: bool = Fal
             text = text_files(tokenizer, trust_remote_code, commit if tokenizer == name else None)
         else:
             try:
-                text = text_files(_own_tokenizer(name), trust_remote_code, commit)
+                text = text_files(own_tokenizer(name), trust_remote_code, commit)
             except UsageError as error:
                 if isinstance(found, Checkpoint):
                     raise
@@ -71,51 +77,57 @@ def load_model(found: Any) -> tuple[Any, Source]:
     return model, Source(name=name, model_type=model.config.model_type, revision=commit, weights_digest=digest)
 
 
-def text_files(tokenizer: Any, trust_remote_code: bool, revision: str | None = None) -> TextFiles:
-    if tokenizer is None:
-        return TextFiles()
-    if isinstance(tokenizer, str | Path):
-        name = folder_or_hub_id(tokenizer)
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
-        except Exception as error:  # Tokenizer files fail to parse in many ways.
-            raise UsageError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from error
-    if getattr(tokenizer, "backend_tokenizer", None) is None:
-        raise UsageError(f"{type(tokenizer).__name__} is not a transformers tokenizer that has a tokenizer.json.")
-    template = tokenizer.chat_template
-    special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    default = template.get("default") if isinstance(template, dict) else template
-    return TextFiles(tokenizer.backend_tokenizer.to_str(), default, special)
-
-
 def _origin(found: Any) -> tuple[str, str | None]:
     """A name and a commit. transformers does not keep the commit that a model in memory was loaded at."""
     return (found.name, found.commit) if isinstance(found, Checkpoint) else (folder_or_hub_id(found.name_or_path), None)
 
 
+def _text_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
+    name, config = checkpoint.name, checkpoint.config
+    refuse_by_trait(config)
+    refuse_other_heads(name, config)
+    has_own_code = checkpoint.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if has_own_code or wrapper_class(config) is None:
+        require_causal_class(name, config, checkpoint.trust_remote_code)
+        return checkpoint
+    text = text_config(config)
+    _log.warning(_TEXT_ONLY, config.model_type, text.model_type)
+    return replace(checkpoint, config=text, wrapper=config)
+
+
 def _load_weights(checkpoint: Checkpoint) -> Any:
-    name, trust = checkpoint.name, checkpoint.trust_remote_code
+    if checkpoint.wrapper is None:
+        model, missing = _from_pretrained(AutoModelForCausalLM, checkpoint)
+        _require_whole(checkpoint, missing)
+        return model
+    # The wrapper's own class loads it, since that knows each layout that its weights' names have had.
+    with without_towers(checkpoint.wrapper) as config:
+        wrapper, missing = _from_pretrained(wrapper_class(config), checkpoint, config=config)
+    _require_whole(checkpoint, missing & text_weights(wrapper))
+    return text_model(wrapper)
+
+
+def _from_pretrained(model_class: Any, checkpoint: Checkpoint, **options: Any) -> tuple[Any, set[str]]:
+    """The model, and the names of the weights that the checkpoint lacks."""
+    options |= {"revision": checkpoint.commit, "trust_remote_code": checkpoint.trust_remote_code}
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, revision=checkpoint.commit, dtype="auto", trust_remote_code=trust, output_loading_info=True
-        )
+        model, report = model_class.from_pretrained(checkpoint.name, dtype="auto", output_loading_info=True, **options)
     except Exception as error:  # Each checkpoint format has errors of its own.
-        raise UsageError(f"Cannot load the weights of {name}: {first_line(error)}") from error
-    if missing := sorted(report["missing_keys"]):
-        raise UsageError(f"The checkpoint {name} lacks {len(missing)} weights of its model, such as {missing[0]}.")
-    return model
+        raise UsageError(f"Cannot load the weights of {checkpoint.name}: {first_line(error)}") from error
+    return model, set(report["missing_keys"])
+
+
+def _require_whole(checkpoint: Checkpoint, missing: set[str]) -> None:
+    if missing:
+        raise UsageError(
+            f"The checkpoint {checkpoint.name} lacks {len(missing)} weights of its model, such as {min(missing)}."
+        )
 
 
 def _weights_digest(model: Any) -> str:
     """A hash of the parameters' values in float32, so that it is the same for a model that was loaded wider."""
     pieces = (piece for weight in model.parameters() for piece in weight.detach().flatten().split(_HASHED_TOGETHER))
     return content_key(raw_bytes(piece.cpu().float()) for piece in pieces)
-
-
-def _own_tokenizer(name: str) -> str | None:
-    """Where to load it from. Given a folder with no tokenizer files, transformers would make up an empty one."""
-    is_bare = not name or (Path(name).is_dir() and not any((Path(name) / file).is_file() for file in _TOKENIZER_FILES))
-    return None if is_bare else name
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, decoders, models, normalizers
 from tokenizers import Tokenizer as RawTokenizer
 from transformers import PreTrainedTokenizerFast
 
-from infopt.capture.sources.loading import text_files
+from infopt.capture.sources.tokenizer import text_files
 from infopt.errors import ContextError, UsageError
 from infopt.runtime.decoding.text import Tokenizer
 from tests.tiny import CHAT_TEMPLATE, marking_tokenizer, tiny_tokenizer

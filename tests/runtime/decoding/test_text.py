@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infopt.capture.sources.loading import text_files
+from infopt.capture.sources.tokenizer import text_files
 from infopt.errors import ContextError
 from infopt.runtime.decoding.text import TextStream, Tokenizer
 from tests.tiny import marking_tokenizer, tiny_tokenizer
