@@ -47,8 +47,8 @@ class DraftLayers(Pass):
         """A draft must cost well under a step, and still be right most of the time."""
         if not limits.kl:
             raise UsageError("It is weighed only along with the lossy passes, whose estimates it shares.")
-        harms = sorted(harm.whole for harm in forecast.harms(context.original, context).values())
-        if (kl := sum(harms[: count_for(cls().ratio, context.original)])) > _MOST_KL:
+        sensitivities = sorted(each.whole for each in forecast.sensitivities(context.original, context).values())
+        if (kl := sum(sensitivities[: count_for(cls().ratio, context.original)])) > _MOST_KL:
             raise UsageError(f"Predicted: a draft would be at a KL of {kl:.2f}, and wrong too often to pay.")
         return [Choice(cls(), 0, cls().foresee(program))]
 

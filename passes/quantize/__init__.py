@@ -23,10 +23,13 @@ from infopt.ir.weights import InputMajor, input_major
 from infopt.ir.weights.packing import PLANES
 from infopt.support.options import Many
 
-from .budget import Harms, measure_harms, spend
+from .budget import Sensitivities, measure_sensitivities, spend
 from .calibrated import quantize_calibrated, weights_of
 from .choices import Shares, options
 from .rounding import round_to_nearest
+
+_SHORTEST_SIDE = 16
+"""A matrix with a shorter side, such as a router, stays float: it is tiny, and every output depends on it."""
 
 
 class Quantize(Pass):
@@ -77,7 +80,7 @@ class Quantize(Pass):
         self._chosen(program)
 
     def foresee(self, program: Program) -> Change:
-        def evenly(names: list[str]) -> Harms:
+        def evenly(names: list[str]) -> Sensitivities:
             return {(name,): prod(program.weights[name].shape) for name in names}
 
         widths = self._widths(program, self._chosen(program)[0], evenly)
@@ -89,7 +92,7 @@ class Quantize(Pass):
             return []
         chosen, shares = cls()._chosen(program)[0], Shares(program, roles(program))
         tables = [name for name in chosen if name in (*_embeddings(program), _head(program))]
-        offered = list(options(program, measure_harms(program, chosen, context), tables))
+        offered = list(options(program, measure_sensitivities(program, chosen, context), tables))
         most = max(limits.kl, min(kl for _, kl, _ in offered))
         return [
             Choice(cls(**given), kl, shares.change(widths, given["group_size"], calibrates=True))
@@ -100,7 +103,7 @@ class Quantize(Pass):
     def run(self, program: Program, context: Context) -> Record:
         chosen, excluded = self._chosen(program)
         before = program.size
-        bits = self._widths(program, chosen, lambda names: measure_harms(program, names, context))
+        bits = self._widths(program, chosen, lambda names: measure_sensitivities(program, names, context))
         sheets = [weights_of(group) for group in linear_groups(program.main)]
         sheets = [x for x in sheets if x[0] in chosen and isinstance(program.weights[x[0]].layout, InputMajor)]
         if self.method == "gptq":
@@ -125,21 +128,22 @@ class Quantize(Pass):
             "bytes_after": program.size,
         }
 
-    def _widths(self, program: Program, chosen: list[str], harms: Callable[[list[str]], Harms]) -> dict[str, int]:
+    def _widths(
+        self, program: Program, chosen: list[str], sensitivities: Callable[[list[str]], Sensitivities]
+    ) -> dict[str, int]:
         tables = {*_embeddings(program), _head(program)}
         allowed = self.widths or (*PLANES,)
         linears = {name: max(x for x in allowed if x <= self.bits) for name in chosen if name not in tables}
         if self.bits not in PLANES:
-            own = {names: harm for names, harm in harms(chosen).items() if names[0] in linears}
+            own = {names: each for names, each in sensitivities(chosen).items() if names[0] in linears}
             linears |= spend(program, own, self.bits, allowed)
         return {name: linears.get(name) or int(self.table_bits) for name in chosen}
 
     def _chosen(self, program: Program) -> tuple[list[str], list[str]]:
-        """The weights to quantize, and those excluded. Linears that read one value are excluded together."""
+        """The weights to quantize, and those that stay float. Linears that read one value stay float together."""
         tables = _embeddings(program)
-        groups = [[table] for table in tables]
-        for graph in program.graphs.values():
-            groups += [[attributes(node)["weight"] for node in group] for group in linear_groups(graph)]
+        linears = [weights_of(group) for graph in program.graphs.values() for group in linear_groups(graph)]
+        groups = [*([table] for table in tables), *linears]
         used = dict.fromkeys(name for group in groups for name in group)
         names = [name for name in used if isinstance(program.weights[name], FloatWeight)]
         output = [_head(program)]
@@ -152,9 +156,14 @@ class Quantize(Pass):
                 raise unknown("weight", pattern, [*parts, *roles], " to exclude")
             named.update(matches)
         excluded = {name for group in groups if named.intersection(group) for name in group}
+        excluded |= {name for group in linears if _is_narrow(program, group) for name in group}
         if excluded.issuperset(names):
             raise UsageError("The pass 'quantize' has nothing to do: every weight is excluded or already quantized.")
         return [name for name in names if name not in excluded], [name for name in names if name in excluded]
+
+
+def _is_narrow(program: Program, group: list[str]) -> bool:
+    return all(min(program.weights[name].shape) < _SHORTEST_SIDE for name in group)
 
 
 def _embeddings(program: Program) -> list[str]:

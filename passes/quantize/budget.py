@@ -1,37 +1,36 @@
-"""Spends a mean number of bits on the groups of linears where rounding does most harm.
+"""Spends a mean number of bits on the groups of linears that are most sensitive to rounding.
 
-To second order, a group's harm is the variance of its outputs' errors times their Fisher information, as in HAWQ-V2
-(Dong et al., 2020). Each further bit divides that variance by four.
+To second order, a group's sensitivity is the variance of its outputs' errors times their Fisher information, as in
+HAWQ-V2 (Dong et al., 2020). Each further bit divides that variance by four.
 """
 
 import itertools
-import json
 from collections.abc import Collection, Iterable, Sequence
 from math import prod
 
 import torch
 
+from infopt.calibration import gradients
 from infopt.calibration.context import Context
-from infopt.calibration.gradients import gradient_batches, sensitivities
 from infopt.calibration.stream import Stream, first_tokens
+from infopt.calibration.study import Study
 from infopt.ir import Program
 from infopt.ir.program import attributes, graph_input
 from infopt.ir.weights.packing import BLOCK, PLANES
-from infopt.support.hashing import content_key
 
-from .calibrated import matrix_parts, own_groups, prepare, weights_of, work_key
+from .calibrated import matrix_parts, own_groups, prepare, weights_of
 
 _TOKENS = 4096
 
 
-Harms = dict[tuple[str, ...], float]
+Sensitivities = dict[tuple[str, ...], float]
 """By the names of a group's weights: the KL divergence of rounding it alone, up to a factor that follows the width."""
 
 
-def spend(program: Program, harms: Harms, mean: float, allowed: Sequence[int]) -> dict[str, int]:
+def spend(program: Program, sensitivities: Sensitivities, mean: float, allowed: Sequence[int]) -> dict[str, int]:
     """A width for each weight."""
-    widths = allocate(list(harms.values()), [count(program, *names) for names in harms], mean, allowed)
-    return by_name(harms, widths)
+    widths = allocate(list(sensitivities.values()), [count(program, *names) for names in sensitivities], mean, allowed)
+    return by_name(sensitivities, widths)
 
 
 def count(program: Program, *names: str) -> int:
@@ -43,19 +42,19 @@ def by_name(groups: Iterable[tuple[str, ...]], widths: Sequence[int]) -> dict[st
     return {name: width for names, width in zip(groups, widths, strict=True) for name in names}
 
 
-def measure_harms(program: Program, chosen: Collection[str], context: Context) -> Harms:
-    key = content_key(["harms", work_key(program, BLOCK, context), json.dumps([*chosen])])
-    stored = context.cache.remember(key, lambda: json.dumps([*_harms(program, chosen, context).items()]).encode())
-    return {tuple(names): harm for names, harm in json.loads(stored)}
+def measure_sensitivities(program: Program, chosen: Collection[str], context: Context) -> Sensitivities:
+    topic = ("quantize sensitivities", *map(str, chosen))
+    stored = Study(program, context).remember_json(topic, lambda: [*_estimate(program, chosen, context).items()])
+    return {tuple(names): each for names, each in stored}
 
 
-def _harms(program: Program, chosen: Collection[str], context: Context) -> Harms:
+def _estimate(program: Program, chosen: Collection[str], context: Context) -> Sensitivities:
     groups, sequences = own_groups(program, chosen), first_tokens(context.calibration, _TOKENS)
     lookups = [node for node in graph_input(program.main, "ids").users if attributes(node)["table"] in chosen]
-    batches = context.progress.track(gradient_batches(sequences), "Measuring sensitivity")
-    fisher = sensitivities(program, batches, [*lookups, *itertools.chain(*groups)], context.seed)
+    batches = context.progress.track(gradients.gradient_batches(sequences), "Measuring sensitivity")
+    fisher = gradients.sensitivities(program, batches, [*lookups, *itertools.chain(*groups)], context.seed)
 
-    stream, found, gains = Stream(program, sequences), Harms(), {}
+    stream, found, gains = Stream(program, sequences), Sensitivities(), {}
     energies = {node: torch.cat(stream.values(node)).square().mean(0) for node in lookups}
     for group in context.progress.track(groups, "Estimating rounding errors"):
         transform, gptq = prepare(program, group, stream, BLOCK, context.seed)
@@ -72,12 +71,12 @@ def _harms(program: Program, chosen: Collection[str], context: Context) -> Harms
 
 
 def allocate(
-    harms: Sequence[float], sizes: Sequence[int], mean: float, allowed: Sequence[int] = (*PLANES,)
+    sensitivities: Sequence[float], sizes: Sequence[int], mean: float, allowed: Sequence[int] = (*PLANES,)
 ) -> list[int]:
-    """From the narrowest width, take the steps up that fit, in order of harm undone for each bit spent."""
+    """From the narrowest width, take the steps up that fit, in order of the KL divergence saved by each bit spent."""
     steps = [
-        (harm * (4.0**-narrow - 4.0**-wide) / (size * (wide - narrow)), group, narrow, wide)
-        for group, (harm, size) in enumerate(zip(harms, sizes, strict=True))
+        (each * (4.0**-narrow - 4.0**-wide) / (size * (wide - narrow)), group, narrow, wide)
+        for group, (each, size) in enumerate(zip(sensitivities, sizes, strict=True))
         for narrow, wide in itertools.pairwise(allowed)
     ]
     widths, room = [allowed[0]] * len(sizes), (mean - allowed[0]) * sum(sizes)

@@ -3,7 +3,6 @@
 Each group's result is cached under all that came before it, so an interrupted compile resumes where it stopped.
 """
 
-import json
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 
@@ -14,10 +13,10 @@ from torch import Tensor, fx
 from infopt.calibration.context import Context
 from infopt.calibration.moments import add_outer_products, mirrored
 from infopt.calibration.stream import Stream, statistics_device
+from infopt.calibration.study import Study
 from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, linear_groups, ops
 from infopt.ir.program import attributes, operands
 from infopt.ir.weights.packing import TILE
-from infopt.support.hashing import content_key
 
 from .folding import fold_gains
 from .gptq import Gptq
@@ -31,13 +30,14 @@ _PART_ELEMENTS = 2**23
 
 def quantize_calibrated(program: Program, bits: Mapping[str, int], group_size: int, context: Context) -> None:
     """Quantize the weights in `bits` that one group of the main graph's linears reads. Others are left as they are."""
-    stream, key = Stream(program, context.calibration), work_key(program, group_size, context)
+    stream, study = Stream(program, context.calibration), Study(program, context)
+    topic: list[object] = ["quantize", group_size]
     for group in context.progress.track(own_groups(program, bits), "Quantizing"):
         names = weights_of(group)
         width = bits[names[0]]
-        key = content_key([key, *names, str(width)])
+        topic += [*names, width]
         work = partial(_quantize_group, program, group, stream, width, group_size, context.seed)
-        stored = safetensors.torch.load(context.cache.remember(key, work))
+        stored = safetensors.torch.load(study.remember(topic, work))
         transform = Transform(stored["gain"], _is_sparse(group))
         transform.insert_before(group, gain := WeightName(f"{names[0]}.gain"))
         program.weights[gain] = FloatWeight(transform.gain)
@@ -60,12 +60,6 @@ def own_groups(program: Program, chosen: Collection[str]) -> list[Group]:
     readers = weights_of(list(program.nodes(ops.linear)))
     groups = linear_groups(program.main)
     return [group for group in groups if all(x in chosen and readers.count(x) == 1 for x in weights_of(group))]
-
-
-def work_key(program: Program, group_size: int, context: Context) -> str:
-    """All that calibrated work on `program` depends on."""
-    settings = [context.calibration, context.seed, group_size, torch.__version__, statistics_device().type]
-    return content_key([program.digest(), json.dumps(settings)])
 
 
 def prepare(program: Program, group: Group, stream: Stream, group_size: int, seed: int) -> tuple[Transform, Gptq]:

@@ -11,7 +11,7 @@ from infopt.ir.outline import Change, Role
 from infopt.ir.weights import Encoding, IntegerEncoding
 from infopt.ir.weights.packing import PLANES
 
-from .budget import Harms, allocate, by_name, count
+from .budget import Sensitivities, allocate, by_name, count
 
 _WIDTH_SETS = (tuple(PLANES), (4, 5, 6, 8), (4, 8))
 """A width between the powers of two is slow on some machines, and no faster than the next one up on ONNX Runtime."""
@@ -20,13 +20,15 @@ _GROUP_SIZES = (32, 64)
 
 
 def options(
-    program: Program, harms: Harms, tables: list[str]
+    program: Program, sensitivities: Sensitivities, tables: list[str]
 ) -> Iterator[tuple[dict[str, Any], float, dict[str, int]]]:
     """The options of each, its predicted KL divergence, and its weights' widths."""
-    groups = [names for names in harms if names[0] not in tables]
-    own, sizes = [harms[names] for names in groups], [count(program, *names) for names in groups]
-    table_harm = sum(harm for names, harm in harms.items() if names[0] in tables)
-    fitting = [size for size in _GROUP_SIZES if all(program.weights[names[0]].shape[1] % size == 0 for names in harms)]
+    groups = [names for names in sensitivities if names[0] not in tables]
+    own, sizes = [sensitivities[names] for names in groups], [count(program, *names) for names in groups]
+    of_tables = sum(each for names, each in sensitivities.items() if names[0] in tables)
+    fitting = [
+        size for size in _GROUP_SIZES if all(program.weights[names[0]].shape[1] % size == 0 for names in sensitivities)
+    ]
 
     bodies: list[tuple[dict[str, Any], list[int]]] = [({"bits": bits}, [bits] * len(groups)) for bits in PLANES]
     for allowed in _WIDTH_SETS:
@@ -34,11 +36,11 @@ def options(
         named = {} if allowed == tuple(PLANES) else {"widths": allowed}
         bodies += [({"bits": x, **named}, allocate(own, sizes, x, allowed)) for x in means if x not in PLANES]
     for body, widths in bodies:
-        harm = sum(each * 4.0**-width for each, width in zip(own, widths, strict=True))
+        of_body = sum(each * 4.0**-width for each, width in zip(own, widths, strict=True))
         own_widths = by_name(groups, widths)
         for size, table_bits in itertools.product(fitting or _GROUP_SIZES[:1], PLANES):
             if table_bits >= min(widths):
-                kl = _error_factor(size) * (harm + table_harm * 4.0**-table_bits) / 2
+                kl = _error_factor(size) * (of_body + of_tables * 4.0**-table_bits) / 2
                 given = body | {"method": "gptq", "group_size": size, "table_bits": table_bits}
                 yield given, kl, own_widths | dict.fromkeys(tables, table_bits)
 

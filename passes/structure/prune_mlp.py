@@ -26,9 +26,10 @@ class PruneMlp(Narrowing):
     def count(self, program: Program, sublayer: Sublayer) -> int:
         return stored(program, sublayer.linears[-1], "weight").shape[1]
 
-    def ways(self, sublayer: Sublayer, harms: Tensor) -> list[Tensor]:
-        step, ranked = len(harms) // _WIDTHS // STRIP * STRIP or BLOCK, harms.argsort(descending=True, stable=True)
-        return [ranked[:width].sort().values for width in (*range(step, len(harms), step), len(harms))]
+    def ways(self, sublayer: Sublayer, sensitivities: Tensor) -> list[Tensor]:
+        ranked = sensitivities.argsort(descending=True, stable=True)
+        step = len(ranked) // _WIDTHS // STRIP * STRIP or BLOCK
+        return [ranked[:width].sort().values for width in (*range(step, len(ranked), step), len(ranked))]
 
     def made_by(self, sublayer: Sublayer) -> list[fx.Node]:
         return [inner_value(sublayer)]

@@ -17,7 +17,7 @@ from infopt.ir.outline import Change
 from infopt.support.options import Many
 
 from .pruning import forecast
-from .pruning.repair import repair, twins
+from .pruning.repair import counterparts, repair
 from .pruning.search import check_ratio, count_for, search
 from .pruning.surgery import remove_sublayers
 
@@ -72,13 +72,15 @@ class SkipLayers(Pass):
         """They name the sublayers that do least harm for their weights, which saves measuring them one by one."""
         if not limits.kl:
             return []
-        harms = forecast.harms(program, context)
-        ranked = sorted(harms, key=lambda each: harms[each].whole / forecast.weight_count(program, each))
+        sensitivities = forecast.sensitivities(program, context)
+        ranked = sorted(
+            sensitivities, key=lambda each: sensitivities[each].whole / forecast.weight_count(program, each)
+        )
         ranked.remove(next(each for each in reversed(ranked) if each.kind == "attn"))
         return [
             Choice(
                 cls(layers=tuple(each.name for each in some)),
-                sum(harms[x].whole for x in some),
+                sum(sensitivities[x].whole for x in some),
                 forecast.without(program, some),
             )
             for count in sorted({count_for(ratio, program) for ratio in forecast.RATIOS})
@@ -87,7 +89,7 @@ class SkipLayers(Pass):
 
     def run(self, program: Program, context: Context) -> Record:
         study, before = Study(program, context), program.copy()
-        everything, goals = sublayers(program.main), twins(program, before)
+        everything, goals = sublayers(program.main), counterparts(program, before)
         removed = self._named(program) if self.layers else self._searched(program, study)
         for survivor, total in remove_sublayers(program.main, removed).items():
             if survivor.target is ops.add:  # The sublayer before a gap should do the work of those in it too.

@@ -87,12 +87,12 @@ class Sparsify(Pass):
             found.append(Choice(cls(ratio=0), 0, Change(read={"mlp": _RELU_READ}, calibrates=True)))
         if limits.kl:
             study = Study(program, context)
-            harms, tokens = cls()._harms(program, groups, study), sum(map(len, first_tokens(study.text, _TOKENS)))
+            sensitivities = cls()._sensitivities(program, groups, study)
+            tokens = sum(map(len, first_tokens(study.text, _TOKENS)))
             for ratio in _OFFERED:
-                shares = allocate(harms, groups, ratio)
-                kl = float(harms.gather(1, torch.bucketize(torch.tensor(shares), _SHARES)[:, None]).sum()) / (
-                    2 * tokens
-                )
+                shares = allocate(sensitivities, groups, ratio)
+                columns = torch.bucketize(torch.tensor(shares), _SHARES)[:, None]
+                kl = float(sensitivities.gather(1, columns).sum()) / (2 * tokens)
                 read = 1 - statistics.fmean(shares, [group.weights for group in groups])
                 found.append(Choice(cls(ratio=ratio), kl, Change(read={"attn": read, "mlp": read}, calibrates=True)))
         return found
@@ -102,7 +102,7 @@ class Sparsify(Pass):
         study = Study(program, context)
         shares = [self.ratio] * len(groups)
         if self.allocate and self.ratio:
-            shares = allocate(self._harms(program, groups, study), groups, self.ratio)
+            shares = allocate(self._sensitivities(program, groups, study), groups, self.ratio)
 
         # Each threshold is set on inputs that have been through the thresholds before it.
         stream, zeros = Stream(program, first_tokens(study.text, _TOKENS)), []
@@ -119,9 +119,9 @@ class Sparsify(Pass):
             "kl": study.divergence(program),
         }
 
-    def _harms(self, program: Program, groups: list[_Group], study: Study) -> Tensor:
+    def _sensitivities(self, program: Program, groups: list[_Group], study: Study) -> Tensor:
         return torch.tensor(
-            study.remember_json((self.name, self.select), lambda: _harms(program, groups, study).tolist())
+            study.remember_json((self.name, self.select), lambda: _sensitivities(program, groups, study).tolist())
         )
 
     def _group(self, program: Program, linears: list[fx.Node]) -> _Group:
@@ -133,14 +133,14 @@ class Sparsify(Pass):
         return _Group(linears, operands(linears[0])[0], outputs, weighing.to(statistics_device()))
 
 
-def allocate(harms: Tensor, groups: Sequence[_Group], ratio: float) -> list[float]:
-    """Each group's share, from its harm at each of `_SHARES`. All pay one price for a weight that is not read."""
+def allocate(sensitivities: Tensor, groups: Sequence[_Group], ratio: float) -> list[float]:
+    """Each group's share, from its sensitivity at each of `_SHARES`. All pay one price for a weight not read."""
     savings = torch.tensor([group.weights for group in groups])[:, None] * _SHARES.double()
     activations = torch.tensor([float(group.activations) for group in groups])
     low, high = -60.0, 20.0  # The price's logarithm.
 
     def shares(log_price: float) -> Tensor:
-        return _SHARES[(harms - torch.e**log_price * savings).argmin(1)]
+        return _SHARES[(sensitivities - torch.e**log_price * savings).argmin(1)]
 
     for _ in range(50):
         middle = (low + high) / 2
@@ -161,7 +161,7 @@ def _gives_zeros(node: fx.Node) -> bool:
     return node.target is ops.activation and attributes(node)["kind"] == "relu"
 
 
-def _harms(program: Program, groups: list[_Group], study: Study) -> Tensor:
+def _sensitivities(program: Program, groups: list[_Group], study: Study) -> Tensor:
     """`[groups, shares]`: in proportion to the KL divergence that one group's sparsity alone would cause."""
     weighings = {group.source: group.weighing for group in groups}
     totals = dict.fromkeys(weighings, torch.zeros(len(_SHARES)))

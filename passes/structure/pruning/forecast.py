@@ -20,14 +20,14 @@ RATIOS = (0.02, 0.05, 0.1, 0.2, 0.3)
 
 
 @dataclass(frozen=True)
-class Harm:
+class Sensitivity:
     """The KL divergence of removing a sublayer, and each of its heads or neurons, with their means left in place."""
 
     whole: float
     parts: list[float]
 
 
-def harms(program: Program, context: Context) -> dict[Sublayer, Harm]:
+def sensitivities(program: Program, context: Context) -> dict[Sublayer, Sensitivity]:
     everything, study = sublayers(program.main), Study(program, context)
 
     def compute() -> list[list[float]]:
@@ -36,10 +36,13 @@ def harms(program: Program, context: Context) -> dict[Sublayer, Harm]:
             width, inner = program.resolve(each.linears[-1])["weight"].shape
             heads = [attributes(node)["heads"] for node in each.nodes if node.target is ops.attention]
             sizes |= {each.nodes[-1]: width, inner_value(each): inner // heads[0] if heads else 1}
-        return [found.harms.tolist() for found in estimate(program, sizes, True, study).values()]
+        return [found.sensitivities.tolist() for found in estimate(program, sizes, True, study).values()]
 
     found = study.remember_json("forecast", compute)
-    return {each: Harm(whole[0], parts) for each, whole, parts in zip(everything, found[::2], found[1::2], strict=True)}
+    return {
+        each: Sensitivity(whole[0], parts)
+        for each, whole, parts in zip(everything, found[::2], found[1::2], strict=True)
+    }
 
 
 def without(program: Program, removed: Collection[Sublayer]) -> Change:

@@ -28,7 +28,7 @@ class Importance:
         self._tokens = self._later_tokens = 0
 
     @property
-    def harms(self) -> Tensor:
+    def sensitivities(self) -> Tensor:
         return self._squares / (2 * self._tokens)
 
     @property

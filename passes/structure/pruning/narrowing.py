@@ -18,7 +18,7 @@ from infopt.ir.outline import Change, Role
 from . import forecast
 from .importance import estimate
 from .quota import cheapest, reachable
-from .repair import repair, twins
+from .repair import counterparts, repair
 from .surgery import inner_value, keep_inputs, sources, stored
 
 
@@ -41,7 +41,7 @@ class Narrowing(Pass):
         """Of its parts."""
 
     @abstractmethod
-    def ways(self, sublayer: Sublayer, harms: Tensor) -> list[Tensor]:
+    def ways(self, sublayer: Sublayer, sensitivities: Tensor) -> list[Tensor]:
         """For each shape that the sublayer may take, its own included, the parts that are best kept, in order."""
 
     @abstractmethod
@@ -80,11 +80,15 @@ class Narrowing(Pass):
         (total, possible), found = cls()._removals(program), []
         if not possible:
             raise UsageError(f"No layer has {cls.parts} to spare.")
-        harms = [torch.tensor(x.parts) for each, x in forecast.harms(program, context).items() if each.kind == cls.kind]
+        sensitivities = [
+            torch.tensor(x.parts)
+            for each, x in forecast.sensitivities(program, context).items()
+            if each.kind == cls.kind
+        ]
         for removals in sorted({min(possible, key=lambda n: abs(n - ratio * total)) for ratio in forecast.RATIOS}):
             step = cls(ratio=math.floor(1e4 * removals / total) / 1e4)
-            chosen = step._kept(program, harms, removals)
-            kl = sum(float(own.index_fill(0, kept, 0).sum()) for own, kept in zip(harms, chosen, strict=True))
+            chosen = step._kept(program, sensitivities, removals)
+            kl = sum(float(own.index_fill(0, kept, 0).sum()) for own, kept in zip(sensitivities, chosen, strict=True))
             found.append(Choice(step, kl, step.foresee(program)))
         return found
 
@@ -92,26 +96,26 @@ class Narrowing(Pass):
         (total, possible), targets = self._removals(program), self._targets(program)
         removals = min(possible, key=lambda count: abs(count - self.ratio * total), default=0)
         study, before = Study(program, context), program.copy()
-        harms = self._effects(program, study) if self.select == "effect" else self._magnitudes(program)
-        chosen = self._kept(program, harms, removals)
-        for sublayer, own, kept in zip(targets, harms, chosen, strict=True):
+        sensitivities = self._effects(program, study) if self.select == "effect" else self._magnitudes(program)
+        chosen = self._kept(program, sensitivities, removals)
+        for sublayer, own, kept in zip(targets, sensitivities, chosen, strict=True):
             if len(kept) < len(own):
                 size = self._size(program, sublayer)
                 self.cut(program, sublayer, kept)
                 keep_inputs(program, sublayer.linears[-1], kept, size)
         if self.repair:
-            repair(program, before, twins(program, before), study, [kept.tolist() for kept in chosen])
+            repair(program, before, counterparts(program, before), study, [kept.tolist() for kept in chosen])
         counts: Record = {"removed": removals, "of": total}
         return counts | self.shapes(program, targets) | study.costs(before, program)
 
-    def _kept(self, program: Program, harms: list[Tensor], removals: int) -> list[Tensor]:
+    def _kept(self, program: Program, sensitivities: list[Tensor], removals: int) -> list[Tensor]:
         """The parts of each sublayer that are best left."""
-        if not torch.cat(harms).isfinite().all():
+        if not torch.cat(sensitivities).isfinite().all():
             raise NumericalError(f"The importance of some {self.parts} is not finite.")
-        ways = [self.ways(*pair) for pair in zip(self._targets(program), harms, strict=True)]
+        ways = [self.ways(*pair) for pair in zip(self._targets(program), sensitivities, strict=True)]
         options = [
             [(len(own) - len(kept), float(own.index_fill(0, kept, 0).sum())) for kept in each]
-            for own, each in zip(harms, ways, strict=True)
+            for own, each in zip(sensitivities, ways, strict=True)
         ]
         return [each[way] for each, way in zip(ways, cheapest(options, removals), strict=True)]
 
@@ -144,7 +148,7 @@ class Narrowing(Pass):
     def _effects(self, program: Program, study: Study) -> list[Tensor]:
         def compute() -> list[list[float]]:
             sizes = {inner_value(each): self._size(program, each) for each in self._targets(program)}
-            return [each.harms.tolist() for each in estimate(program, sizes, self.repair, study).values()]
+            return [each.sensitivities.tolist() for each in estimate(program, sizes, self.repair, study).values()]
 
         return list(map(torch.tensor, study.remember_json((self.name, self.repair), compute)))
 

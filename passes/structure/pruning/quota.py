@@ -16,12 +16,12 @@ def reachable(allowed: Sequence[Collection[int]]) -> list[int]:
 
 
 def cheapest(options: Sequence[Sequence[tuple[int, float]]], count: int) -> list[int]:
-    """For each layer, which of its `(removals, harm)` to take so that `count` are removed with the least harm."""
+    """For each layer, which of its `(removals, cost)` to take so that `count` are removed at the least cost."""
     least, choices = np.where(np.arange(count + 1), np.inf, 0.0), []
     for own in options:
         totals = np.full((len(own), count + 1), np.inf)
-        for total, (removals, harm) in zip(totals, own, strict=True):
-            total[removals:] = least[: max(count + 1 - removals, 0)] + harm
+        for total, (removals, cost) in zip(totals, own, strict=True):
+            total[removals:] = least[: max(count + 1 - removals, 0)] + cost
         least = totals.min(0)
         choices.append(totals.argmin(0))
     taken = []

@@ -20,7 +20,7 @@ from .regression import fit_columns, fit_matrix
 from .surgery import store
 
 
-def twins(program: Program, copy: Program) -> dict[fx.Node, fx.Node]:
+def counterparts(program: Program, copy: Program) -> dict[fx.Node, fx.Node]:
     return dict(zip(program.main.nodes, copy.main.nodes, strict=True))
 
 

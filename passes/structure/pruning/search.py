@@ -18,7 +18,7 @@ from infopt.ir import Program, Sublayer, sublayers
 
 from .importance import estimate
 
-_MOST_ROUNDS, _RIVALS = 6, 3
+_MOST_ROUNDS, _RUNNERS_UP = 6, 3
 """A round measures its share of the sublayers to be chosen, and this many more."""
 _TOKENS, _SEQUENCE_TOKENS = 1536, 192
 
@@ -46,7 +46,7 @@ def search(
     left, text = sublayers(program.main), first_tokens(study.text, _TOKENS, _SEQUENCE_TOKENS)
     width = program.resolve(left[0].linears[-1])["weight"].shape[0]
     estimates = estimate(program, {each.nodes[-1]: width for each in left}, keep_means, study)
-    guessed = {each: float(estimates[each.nodes[-1]].harms) + 1e-12 for each in left}
+    guessed = {each: float(estimates[each.nodes[-1]].sensitivities) + 1e-12 for each in left}
     stand_ins = {each: estimates[each.nodes[-1]].remainder for each in left}
     reference, measured, chosen = Reference(program, text), dict[Sublayer, float](), dict[Sublayer, Tensor]()
 
@@ -67,7 +67,7 @@ def search(
         correction = max(statistics.median([measured[each] / guessed[each] for each in measured] or [1]), 0.1)
         ranked = sorted(left, key=lambda each: measured.get(each, correction * guessed[each]) / saving(each))
         last_attention = next(each for each in reversed(ranked) if each.kind == "attn")
-        fresh = measure([each for each in ranked if each is not last_attention][: share + _RIVALS])
+        fresh = measure([each for each in ranked if each is not last_attention][: share + _RUNNERS_UP])
         measured |= fresh
         for each in sorted(fresh, key=lambda each: fresh[each] / saving(each))[:share]:
             chosen[each] = stand_ins[each]

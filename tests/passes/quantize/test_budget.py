@@ -19,10 +19,10 @@ from tests.tiny import DATA, random_ids, relative_error, source_logits, tiny_mod
 @pytest.mark.parametrize("seed", range(20))
 def test_no_allocation_of_as_few_bits_is_much_better(seed):
     rng = np.random.default_rng(seed)
-    harms, sizes, mean = rng.lognormal(0, 2, 5), rng.integers(3, 6, 5), rng.uniform(3, 8)
-    found, every = np.array(allocate(harms, sizes, mean)), np.array(list(itertools.product(PLANES, repeat=5)))
+    sensitivities, sizes, mean = rng.lognormal(0, 2, 5), rng.integers(3, 6, 5), rng.uniform(3, 8)
+    found, every = np.array(allocate(sensitivities, sizes, mean)), np.array(list(itertools.product(PLANES, repeat=5)))
     assert mean * sizes.sum() - 2 * sizes.max() < found @ sizes <= mean * sizes.sum()
-    assert 4.0**-found @ harms < 1.25 * (4.0 ** -every[every @ sizes <= found @ sizes] @ harms).min()
+    assert 4.0**-found @ sensitivities < 1.25 * (4.0 ** -every[every @ sizes <= found @ sizes] @ sensitivities).min()
 
 
 def test_sensitivity_predicts_the_divergence_that_noise_causes(artifact):

@@ -8,7 +8,7 @@ from infopt.artifact.programs import read_program
 from infopt.errors import NumericalError, UsageError
 from infopt.ir import FloatWeight, QuantizedWeight
 from tests.conftest import BACKENDS
-from tests.tiny import random_ids, relative_error, source_logits, tiny_model
+from tests.tiny import DATA, random_ids, relative_error, source_logits, tiny_model
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -44,8 +44,8 @@ def test_backends_compute_the_quantized_program(family, overrides, options, tmp_
         assert relative_error(infopt.load(tmp_path, backend=backend).logits(ids), expected) < 0.03
 
 
-def float_matrices(source, passes, folder):
-    infopt.optimize(source, passes, backend="ort").save(folder)
+def float_matrices(source, passes, folder, **options):
+    infopt.optimize(source, passes, backend="ort", **options).save(folder)
     weights = read_program(folder).weights
     return {name for name, weight in weights.items() if len(weight.shape) == 2 and isinstance(weight, FloatWeight)}
 
@@ -53,6 +53,14 @@ def float_matrices(source, passes, folder):
 def test_exclusions_take_whole_groups(llama, tmp_path):
     kept = float_matrices(llama, "quantize:exclude=head+layers.1.*.up_proj", tmp_path)
     assert kept == {"lm_head.weight", "model.layers.1.mlp.gate_proj.weight", "model.layers.1.mlp.up_proj.weight"}
+
+
+@pytest.mark.parametrize("method", ["rtn", "gptq"])
+def test_a_group_of_narrow_matrices_stays_float(method, tmp_path):
+    """Keys and values are narrow too, but share their input with the queries."""
+    source = tiny_model(num_hidden_layers=1, intermediate_size=8, num_key_value_heads=1, head_dim=8)
+    kept = float_matrices(source, f"quantize:bits=4:method={method}", tmp_path, calibration=DATA[:2])
+    assert kept == {f"model.layers.0.mlp.{name}_proj.weight" for name in ("gate", "up", "down")}
 
 
 def test_a_tied_table_is_quantized_and_stored_once(tmp_path):

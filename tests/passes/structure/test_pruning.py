@@ -84,7 +84,7 @@ def test_the_quota_is_spread_as_trying_everything_would(seed):
     assert possible == sorted({total for total, _ in every})
     count = rng.choice(possible)
     found = np.sum([own[way] for own, way in zip(options, cheapest(options, count), strict=True)], 0)
-    assert found == pytest.approx([count, min(harm for total, harm in every if total == count)])
+    assert found == pytest.approx([count, min(cost for total, cost in every if total == count)])
 
 
 @pytest.mark.usefixtures("no_calibration")
