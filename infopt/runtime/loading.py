@@ -1,10 +1,10 @@
-"""Makes a model of an artifact: finds its build, opens an executor and gives it its drafters."""
+"""Loads an artifact as a model: finds its build, opens an executor and creates the drafters."""
 
 from typing import NoReturn
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from infopt.artifact.folder import WEIGHTS, Artifact, read_draft_tables
+from infopt.artifact.folder import WEIGHTS, Artifact
 from infopt.artifact.tensors import map_tensors
 from infopt.errors import UsageError
 from infopt.runtime.backend import Backend, choose_backend
@@ -14,14 +14,7 @@ from infopt.runtime.engine import Engine
 from infopt.runtime.executor import Executor
 from infopt.runtime.mapped_file import MappedFile
 from infopt.runtime.model import Model
-from infopt.runtime.speculation.draft_model import DraftModel
-from infopt.runtime.speculation.drafter import Drafter
-from infopt.runtime.speculation.echo import Echo
-from infopt.runtime.speculation.head import HEAD, Head
-from infopt.runtime.speculation.layers import LAYERS, Layers
-from infopt.runtime.speculation.lookup import Lookup
-from infopt.runtime.speculation.phrases import Phrases
-from infopt.runtime.speculation.recycling import Recycling
+from infopt.runtime.speculation.drafter import Target, create_drafters
 from infopt.support.cpus import choose_threads
 from infopt.support.files import PathLike
 
@@ -70,13 +63,8 @@ def open_model(
     executor, build = _open_executor(artifact, backend, threads, rebuild)
     if cache_memory is not None and cache_memory < (least := _FEWEST_ENTRIES * executor.entry_bytes):
         raise UsageError(f"cache_memory must be at least {least:,} bytes, for {_FEWEST_ENTRIES} tokens of this model.")
-    drafters: list[Drafter] = [Lookup(), Recycling(), Echo()]
-    if HEAD in executor.signature.graphs and (tables := read_draft_tables(artifact.folder)):
-        drafters += [Phrases(tables), Head(executor, tables)]
-    if LAYERS in executor.signature.graphs:
-        drafters.append(Layers(executor))
-    if draft:
-        drafters.append(DraftModel(_open_executor(draft, backend, threads, rebuild)[0], executor.signature.vocabulary))
+    draft_executor = _open_executor(draft, backend, threads, rebuild)[0] if draft else None
+    drafters = create_drafters(Target(artifact, executor, draft_executor))
     return Model(Engine(artifact, build, executor, drafters, cache_memory), threads)
 
 

@@ -69,6 +69,15 @@ def test_its_commands_give_the_artifacts_tokens(bundle, python, model, tmp_path)
         assert f"built for {BEST.name}" in output(python(bundle, *words))
 
 
+def test_it_finds_every_built_in_drafter(bundle, python):
+    code = (
+        "import sys; sys.path.insert(0, sys.argv[1]); from infopt.support import plugins;"
+        "print(*(plugins.load('drafter', name).name for name in plugins.installed('drafter')))"
+    )
+    found = output(python("-c", code, bundle)).split()
+    assert sorted(found) == ["echo", "head", "layers", "lookup", "model", "phrases", "recycling"]
+
+
 def test_it_serves(bundle, python, model):
     with python(bundle, "serve", "--port=0") as server:
         try:

@@ -16,7 +16,7 @@ from infopt.compile.building import build_saved
 from infopt.compile.bundle.requirements import requirements
 from infopt.errors import UsageError
 from infopt.runtime.backend import Backend, choose_backend
-from infopt.support import installation
+from infopt.support import installation, plugins
 from infopt.support.files import PathLike, user_path
 from infopt.support.progress import Progress
 from infopt.support.version import VERSION
@@ -58,6 +58,9 @@ def write_bundle(
     backends, progress = bundled_backends(cpus, device, arch), progress or Progress()
     if artifact.manifest.backend != _BACKEND:
         _log.warning("A bundle runs on TVM, so its tokens are those of the artifact with --backend tvm.")
+    for drafter, point in plugins.installed("drafter").items():
+        if not plugins.is_built_in(point):
+            _log.warning("The drafter '%s' is not bundled. To use it, install its package where this runs.", drafter)
     with staged(destination) as folder:
         with progress.working("Copying the runtime"):
             write_runtime(backends[0], folder)

@@ -1,7 +1,7 @@
-"""Speculative decoding: guess a tree of continuations, run it in one step, and keep the path that the model takes.
+"""Speculative decoding: draft a tree of continuations, verify it in one step, and keep the path that the model takes.
 
-At each node the request samples its token as it would have anyway, and goes on if the tree has that token. So drafts
-decide only how many tokens a step gives, never which, under any sampling options.
+At each node the request samples a token as it would without drafts, and continues if the tree has that token. So drafts
+change how many tokens a step gives, but never which tokens, under any sampling options.
 """
 
 import time
@@ -12,26 +12,26 @@ import numpy as np
 from infopt.runtime.executor import Executor, Result, Span
 from infopt.runtime.request import Request, top_k_for
 from infopt.runtime.speculation.controller import Controller
-from infopt.runtime.speculation.drafter import CANDIDATES, Drafter, likeliest
-from infopt.runtime.speculation.panel import Panel
+from infopt.runtime.speculation.drafter import DRAFT_TOP_K, Drafter, top_predictions
+from infopt.runtime.speculation.drafters import Drafters
 from infopt.runtime.speculation.tree import Node, grow, trim
 
 MAX_DRAFTING = 8
-"""More sequences than this leave a step no idle arithmetic to spend on drafts."""
+"""A step with more sequences than this is compute-bound, so it gets no drafts."""
 
 
 class Speculator:
     def __init__(self, executor: Executor, drafters: Sequence[Drafter]) -> None:
-        self._executor, self._drafters = executor, drafters
-        self._panel = Panel(drafters)
+        self._executor, self._plugins = executor, drafters
+        self._drafters = Drafters(drafters, executor.signature.vocabulary)
         self._controllers: dict[int, Controller] = {}
         """By the number of sequences in a step."""
 
     def reset(self) -> None:
-        """Forget what was learned about text. What steps cost on this machine still holds."""
-        for drafter in self._drafters:
+        """Forget what was learned about text. The measured step costs are kept."""
+        for drafter in self._plugins:
             drafter.reset()
-        self._panel = Panel(self._drafters)
+        self._drafters = Drafters(self._plugins, self._executor.signature.vocabulary)
 
     def recover(self) -> None:
         """Forget everything, since an interrupt may have cut off an update."""
@@ -51,13 +51,13 @@ class Speculator:
             grown = [self._grow(slot, each, rooms[slot], len(requests)) for slot, each in requests.items()]
             trees, start = trim(grown, controller), time.perf_counter()
             top_k = top_k_for(requests.values())
-            result = self._executor.step(list(map(_span, requests, trees)), top_k and max(top_k, CANDIDATES))
+            result = self._executor.step(list(map(_span, requests, trees)), top_k and max(top_k, DRAFT_TOP_K))
             results = result.split([len(nodes) for nodes in trees])
-            work = list(zip(requests, requests.values(), trees, results, strict=True))
-            for each in work:
+            verified = list(zip(requests, requests.values(), trees, results, strict=True))
+            for each in verified:
                 self._observe(*each)
             seconds, paths = time.perf_counter() - start, []
-            for slot, request, nodes, own in work:
+            for slot, request, nodes, own in verified:
                 paths.append(taken := self._follow(request, nodes, own))
                 self._keep(slot, cached[slot], taken)
                 del cached[slot]
@@ -79,15 +79,15 @@ class Speculator:
         if not request.wants_drafts:
             return [Node(request.tokens[-1])]
         cached = self._executor.length(slot)
-        self._panel.begin(request.tokens, request.hidden, slot, request.horizon, is_alone=sequences == 1)
-        nodes = grow(request.tokens[-1], self._panel, self._controllers[sequences], min(request.room, room) - 1)
+        self._drafters.begin(request.tokens, request.hidden, slot, request.horizon, is_alone=sequences == 1)
+        nodes = grow(request.tokens[-1], self._drafters, self._controllers[sequences], min(request.room, room) - 1)
         self._executor.truncate(slot, cached)  # A drafter may have used the model's cache.
         return nodes
 
     def _observe(self, slot: int, request: Request, nodes: list[Node], result: Result) -> None:
         if request.wants_drafts:
-            predictions = {node.path: each for node, each in zip(nodes, likeliest(result), strict=True)}
-            for drafter in self._drafters:
+            predictions = {node.path: each for node, each in zip(nodes, top_predictions(result), strict=True)}
+            for drafter in self._plugins:
                 drafter.observe(request.tokens, slot, predictions)
 
     def _follow(self, request: Request, nodes: list[Node], result: Result) -> list[int]:
@@ -97,8 +97,8 @@ class Speculator:
         while index is not None and not request.finish_reason:
             taken.append(index)
             token = request.advance(result, index)
-            if ballot := nodes[index].ballot:
-                self._panel.learn(ballot, token)
+            if candidates := nodes[index].candidates:
+                self._drafters.learn(candidates, token)
             index = children.get((index, token))
         return taken
 

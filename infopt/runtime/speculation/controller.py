@@ -1,11 +1,11 @@
 """Decides how many drafts are worth verifying (Sequoia, Chen et al., 2024; SmartSpec, Liu et al., 2024).
 
-A node is worth its probability in tokens. Time is worth the tokens that decoding has lately made in it, or that this
-tree promises if those are more. The best size has the most of the first, less the second, and that is no drafting at
-all when guesses are poor or large steps dear.
+A tree's gain is its expected number of accepted tokens. Its price is the step's time multiplied by the recent decode
+rate, or by this tree's expected rate if that is higher. The best size maximizes gain minus price. That means no drafts
+when proposals are poor or large steps are slow.
 
-A controller serves one size of batch, and counts tokens for each sequence. A larger batch has less idle arithmetic and
-more sequences for a draft to hold up, so drafts must be likelier to pay.
+There is one controller for each batch size, and it counts tokens per sequence. A larger batch has less spare compute,
+and a draft delays more sequences, so drafts need a higher probability to be verified.
 """
 
 import itertools
@@ -14,15 +14,15 @@ from collections.abc import Sequence
 
 from infopt.runtime.speculation.costs import SIZES, StepCosts
 
-_DOUBTFUL = 0.08
-_DOUBTFUL_AT_PAR = 0.03
-"""The less that drafting gains, the more exactly its cost must be known to tell it from a loss."""
+_MAX_ERROR = 0.08
+_MAX_ERROR_AT_BREAK_EVEN = 0.03
+"""The largest acceptable standard errors of a step's cost. The tighter one applies when drafting barely gains."""
 _MARGIN = 0.03
-"""What drafting must win by. The guesses that look best are more often overrated than underrated."""
+"""The gain that drafting must exceed, since the best-looking proposals tend to be overestimated."""
 _LONGEST_RUN = 4
-"""Steps of one doubtful size after which a plain step is taken, since only a change of size shows what it costs."""
+"""After this many steps of one size with an uncertain cost, a plain step is taken to compare it with."""
 _BATCH = 12
-"""Timings are filtered this many at a time. A step empties the CPU's caches, so one costs half as much as all."""
+"""Timings are filtered this many at a time. With CPU caches cold after a step, one takes half as long as all."""
 
 
 class Controller:
@@ -36,7 +36,7 @@ class Controller:
 
     @property
     def token_seconds(self) -> float:
-        """What a token has lately taken, drafting included."""
+        """The recent time per token, drafting included."""
         return self.costs.plain_seconds * self._cost / self._tokens / self._sequences
 
     def least_probability(self, size: int) -> float:
@@ -45,31 +45,31 @@ class Controller:
 
     def best_size(self, probabilities: Sequence[float]) -> int:
         """One more than how many of these drafts to verify, counting from the first."""
-        tolerance = min(_DOUBTFUL_AT_PAR + 0.15 * max(self._tokens / self._cost - 1, 0), _DOUBTFUL)
-        if self._run >= _LONGEST_RUN and self.costs.doubts[self._size] > tolerance:
+        tolerance = min(_MAX_ERROR_AT_BREAK_EVEN + 0.15 * max(self._tokens / self._cost - 1, 0), _MAX_ERROR)
+        if self._run >= _LONGEST_RUN and self.costs.errors[self._size] > tolerance:
             return 1
         gains = list(itertools.accumulate((each / self._sequences for each in probabilities), initial=1))
         sizes, prices = [size for size in SIZES if size <= len(gains)], self._prices
-        # Where this tree promises more than usual, so does the text after it, and time is worth that much more.
+        # If this tree's expected rate is above average, the following text's is too, so time costs more tokens.
         markup = max(1, *(gains[size - 1] / prices[size] for size in sizes))
         return max(sizes, key=lambda size: gains[size - 1] - markup * prices[size])
 
     def record(self, size: int, tokens: int, drafting_seconds: float, seconds: float) -> None:
         self._size, self._run = size, 1 + self._run * (size == self._size)
         self._timings.append((size, seconds))
-        if len(self._timings) == _BATCH or self.costs.doubts[size] > _DOUBTFUL or not self.costs.measured:
+        if len(self._timings) == _BATCH or self.costs.errors[size] > _MAX_ERROR or not self.costs.measured:
             for timing in self._timings:
                 self.costs.measure(*timing)
             self._timings.clear()
             self._set_prices()
         self._tokens += 0.02 * (tokens / self._sequences - self._tokens)
-        drafting = min(drafting_seconds / self.costs.plain_seconds, 2)  # More is a draft model reading the prompt.
+        drafting = min(drafting_seconds / self.costs.plain_seconds, 2)  # Anything longer is a draft model's prefill.
         self._cost += 0.02 * (self.costs.relative[size] + drafting - self._cost)
 
     def _set_prices(self) -> None:
-        """Each size's cost in tokens. A size gets half the benefit of the doubt, so that it is tried."""
-        pace, doubts = max(1, self._tokens / self._cost), self.costs.doubts
-        self._prices = {size: pace * cost * math.exp(-doubts[size] / 2) for size, cost in self.costs.relative.items()}
+        """Each size's cost in tokens. It is lowered by half a standard error, so that uncertain sizes are tried."""
+        pace, errors = max(1, self._tokens / self._cost), self.costs.errors
+        self._prices = {size: pace * cost * math.exp(-errors[size] / 2) for size, cost in self.costs.relative.items()}
         self._prices[1] -= _MARGIN
         self._least = {}
         for size in range(1, SIZES[-1] + 1):

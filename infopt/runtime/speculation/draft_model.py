@@ -1,17 +1,18 @@
-"""Guesses what a smaller model with the same vocabulary predicts (Leviathan et al., 2023; Chen et al., 2023)."""
+"""Proposes what a smaller model with the same vocabulary predicts (Leviathan et al., 2023; Chen et al., 2023)."""
 
 import time
+from typing import Self
 
 from infopt.errors import NumericalError
 from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Floats, Span, shared_length
-from infopt.runtime.speculation.drafter import CANDIDATES, Drafter, Guess, Kind, Path, likeliest
+from infopt.runtime.speculation.drafter import DRAFT_TOP_K, Drafter, Evidence, Path, Proposal, Target, top_predictions
 
 _SLOT = 0
 _PROBE_TOKENS = 32
 
 
 class DraftModel(Drafter):
-    """It reads the sequence only when it is asked to guess, so it costs nothing while it is passed over."""
+    """It prefills only when it is asked to propose, so it costs nothing while it is skipped."""
 
     name = "model"
     is_costly = holds_one_sequence = True
@@ -21,6 +22,10 @@ class DraftModel(Drafter):
         self._executor, self._vocabulary = executor, vocabulary
         self._reading_seconds = min(self._time_reading() for _ in range(2))  # The first also pages the weights in.
         self.reset()
+
+    @classmethod
+    def create(cls, target: Target) -> Self | None:
+        return cls(target.draft_executor, target.executor.signature.vocabulary) if target.draft_executor else None
 
     def _time_reading(self) -> float:
         """For each token."""
@@ -37,14 +42,14 @@ class DraftModel(Drafter):
     def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         self._tokens = tokens
 
-    def backlog_seconds(self) -> float:
+    def prefill_seconds(self) -> float:
         return self._reading_seconds * (len(self._tokens) - self._shared(self._tokens))
 
     def _shared(self, tokens: list[int]) -> int:
         """The last of `tokens` is always left to run, since logits are not kept."""
         return shared_length(self._cached, tokens, min(self._executor.length(_SLOT), len(tokens) - 1))
 
-    def guess(self, path: Path) -> list[Guess]:
+    def propose(self, path: Path) -> list[Proposal]:
         tokens, limits = [*self._tokens, *path], self._executor.signature
         if len(tokens) > limits.max_context:
             return []
@@ -53,12 +58,12 @@ class DraftModel(Drafter):
         new = [token if token < limits.vocabulary else 0 for token in tokens[shared:]]
         for start in range(0, len(new), MAX_STEP_TOKENS):
             try:
-                result = self._executor.step([Span(_SLOT, new[start : start + MAX_STEP_TOKENS])], CANDIDATES)
+                result = self._executor.step([Span(_SLOT, new[start : start + MAX_STEP_TOKENS])], DRAFT_TOP_K)
             except NumericalError as error:
                 raise NumericalError("The draft model computed NaN or infinite logits. Run without it.") from error
-        (prediction,) = likeliest(result)
+        (prediction,) = top_predictions(result)
         return [(token, (int(9.99 * share),)) for token, share in prediction if token < self._vocabulary]
 
-    def trust(self, kind: Kind) -> float:
-        (tenths,) = kind
+    def prior(self, evidence: Evidence) -> float:
+        (tenths,) = evidence
         return 2.5 + 0.4 * tenths

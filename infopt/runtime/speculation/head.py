@@ -1,19 +1,20 @@
-"""Guesses with the graph that `draft-heads` added, which maps a hidden state and the token chosen there to the next."""
+"""Drafts with the graph that `draft-heads` added, which predicts the next hidden state from the last and its token."""
 
 import math
+from typing import Self
 
 from infopt.errors import NumericalError
 from infopt.ir.draft_tables import DraftTables
 from infopt.runtime.executor import Executor, Floats, Span
-from infopt.runtime.speculation.drafter import CANDIDATES, Drafter, Guess, Kind, Path
+from infopt.runtime.speculation.drafter import DRAFT_TOP_K, Drafter, Evidence, Path, Proposal, Target
 
 HEAD = "head"
 """The name of that graph."""
 
 _COMPARED = 16
-"""Probabilities are shared out among this many tokens."""
+"""Probabilities are normalized over this many top tokens."""
 _GRADES = 2
-"""Kinds to a unit of log odds."""
+"""Evidence values for each unit of log odds."""
 
 
 class Head(Drafter):
@@ -24,18 +25,23 @@ class Head(Drafter):
         self._executor, self._vocabulary = executor, tables.vocabulary.data
         self.reset()
 
+    @classmethod
+    def create(cls, target: Target) -> Self | None:
+        tables = target.draft_tables if HEAD in target.executor.signature.graphs else None
+        return cls(target.executor, tables) if tables else None
+
     def reset(self) -> None:
         self._root = 0
         self._states: dict[Path | None, Floats] = {}
-        """The hidden state after each path. None stands for the place before the root."""
+        """The hidden state after each path. The key None is for the state before the root."""
 
     def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         self._root, self._states = tokens[-1], {None: hidden[None]}
 
-    def guess(self, path: Path) -> list[Guess]:
+    def propose(self, path: Path) -> list[Proposal]:
         parent, token = (path[:-1], path[-1]) if path else (None, self._root)
         if parent not in self._states:
-            self.guess(path[:-1])
+            self.propose(path[:-1])
         try:
             result = self._executor.step([Span(0, [token], states=self._states[parent])], _COMPARED, HEAD)
         except NumericalError as error:
@@ -46,10 +52,10 @@ class Head(Drafter):
         total = sum(weights)
         return [
             (self._vocabulary[index], (round(_GRADES * math.log(weight / (1.01 * total - weight))),))
-            for index, weight in zip(indexes[:CANDIDATES], weights, strict=False)
+            for index, weight in zip(indexes[:DRAFT_TOP_K], weights, strict=False)
             if weight > 0.03 * total
         ]
 
-    def trust(self, kind: Kind) -> float:
-        (grade,) = kind
+    def prior(self, evidence: Evidence) -> float:
+        (grade,) = evidence
         return 2.7 + 0.6 * grade / _GRADES

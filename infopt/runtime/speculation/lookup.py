@@ -1,13 +1,13 @@
-"""Guesses that the text repeats itself: finds the longest earlier match of its end, and offers what came next.
+"""Finds the longest earlier match of the sequence's suffix, and proposes the token that followed it.
 
 This is prompt lookup (Saxena, 2023) with the longest match, as in SAM-Decoding (Hu et al., 2024). Tokens are kept as
-the characters of a string, whose search is faster than any index that Python could keep up.
+the characters of a string, since searching one is faster than maintaining an index in Python.
 """
 
 import math
 
 from infopt.runtime.executor import Floats
-from infopt.runtime.speculation.drafter import Drafter, Guess, Kind, Path
+from infopt.runtime.speculation.drafter import Drafter, Evidence, Path, Proposal
 
 _LENGTHS = (1, 2, 3, 4, 6, 9, 14)
 _OCCURRENCES = 2
@@ -21,7 +21,7 @@ class Lookup(Drafter):
 
     def reset(self) -> None:
         self._known: dict[int, tuple[list[int], str]] = {}
-        """By slot: the sequence, and as much of it as has been made text."""
+        """By slot: the sequence, and the part of it that has been converted to a string."""
         self._text = ""
 
     def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
@@ -30,19 +30,19 @@ class Lookup(Drafter):
         self._text = known + "".join(map(chr, tokens[len(known) :]))
         self._known[slot] = (tokens, self._text)
 
-    def guess(self, path: Path) -> list[Guess]:
+    def propose(self, path: Path) -> list[Proposal]:
         text = self._text + "".join(map(chr, path))
         matched, after = 0, len(text) - 1
         for length in _LENGTHS:
             if length > after or (start := text.rfind(text[-length:], 0, after)) < 0:
                 break
             matched, after = length, start + length
-        guesses: list[Guess] = []
-        while matched and after >= matched and len(guesses) < _OCCURRENCES:
-            guesses.append((ord(text[after]), (matched, len(guesses))))
+        proposals: list[Proposal] = []
+        while matched and after >= matched and len(proposals) < _OCCURRENCES:
+            proposals.append((ord(text[after]), (matched, len(proposals))))
             after = text.rfind(text[-matched:], 0, after - 1) + matched  # Less than `matched` if there is none.
-        return guesses
+        return proposals
 
-    def trust(self, kind: Kind) -> float:
-        matched, occurrence = kind
+    def prior(self, evidence: Evidence) -> float:
+        matched, occurrence = evidence
         return 0.8 if occurrence else 1.5 + 1.05 * math.log(matched)

@@ -1,14 +1,15 @@
-"""The drafter that looks up the last few tokens in the table that `draft-heads` stored."""
+"""Looks up the last few tokens in the n-gram table that `draft-heads` stored."""
 
 from bisect import bisect_left
+from typing import Self
 
 from infopt.ir.draft_tables import LONGEST_CONTEXT, DraftTables, longer_key
 from infopt.runtime.executor import Floats
-from infopt.runtime.speculation.drafter import Drafter, Guess, Kind, Path
+from infopt.runtime.speculation.drafter import Drafter, Evidence, Path, Proposal, Target
 
 
 class Phrases(Drafter):
-    """Guesses what the model predicted after the same last few tokens while it was compiled."""
+    """Proposes what the model predicted after the same last few tokens while it was compiled."""
 
     name = "phrases"
 
@@ -16,8 +17,12 @@ class Phrases(Drafter):
         # Single items come from a memoryview several times quicker than from an array.
         self._contexts, self._counts = tables.contexts.data, tables.counts.data
         self._tokens, self._percents = tables.tokens.data, tables.percents.data
-        self._places = range(tables.tokens.shape[1])
+        self._columns = range(tables.tokens.shape[1])
         self.reset()
+
+    @classmethod
+    def create(cls, target: Target) -> Self | None:
+        return cls(target.draft_tables) if target.draft_tables else None
 
     def reset(self) -> None:
         self._end: Path = ()
@@ -25,7 +30,7 @@ class Phrases(Drafter):
     def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         self._end = tuple(tokens[-LONGEST_CONTEXT:])
 
-    def guess(self, path: Path) -> list[Guess]:
+    def propose(self, path: Path) -> list[Proposal]:
         key = matched = row = 0
         for token in (self._end + path)[: -LONGEST_CONTEXT - 1 : -1]:
             index = bisect_left(self._contexts, key := longer_key(key, matched, token))
@@ -35,9 +40,9 @@ class Phrases(Drafter):
         if not matched:
             return []
         is_common = self._counts[row] > 2
-        found = ((self._tokens[row, place], self._percents[row, place]) for place in self._places)
+        found = ((self._tokens[row, column], self._percents[row, column]) for column in self._columns)
         return [(token, (matched, is_common, min(percent // 20, 4))) for token, percent in found if percent]
 
-    def trust(self, kind: Kind) -> float:
-        _, is_common, fifths = kind
+    def prior(self, evidence: Evidence) -> float:
+        _, is_common, fifths = evidence
         return 0.3 + (0.3 if is_common else 0.15) * fifths

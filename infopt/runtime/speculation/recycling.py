@@ -1,14 +1,14 @@
-"""Guesses what the model has lately predicted after the same last few tokens.
+"""Proposes what the model recently predicted after the same last few tokens.
 
-This is Token Recycling (Luo et al., 2024), with contexts of several lengths and a running mean for each. Rejected nodes
-of a tree teach it as much as accepted ones.
+This is Token Recycling (Luo et al., 2024), with contexts of several lengths and a running mean for each. It learns from
+rejected nodes as well as accepted ones.
 """
 
 from collections import OrderedDict
 from operator import itemgetter
 
 from infopt.runtime.executor import Floats
-from infopt.runtime.speculation.drafter import CANDIDATES, Drafter, Guess, Kind, Path, Prediction
+from infopt.runtime.speculation.drafter import DRAFT_TOP_K, Drafter, Evidence, Path, Prediction, Proposal
 
 MAX_CONTEXTS = 2**16
 """About 45 MB. Past that, the contexts seen longest ago are dropped."""
@@ -31,17 +31,17 @@ class Recycling(Drafter):
     def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         self._end = tuple(tokens[-_LENGTHS[0] :])
 
-    def guess(self, path: Path) -> list[Guess]:
+    def propose(self, path: Path) -> list[Proposal]:
         context = self._end + path
-        guesses: list[Guess] = []
+        proposals: list[Proposal] = []
         for length in _LENGTHS:
             if entry := self._table.get(context[-length:]):
                 is_repeated = entry[0] > 1
-                guesses += [(token, (length, is_repeated, int(4.99 * share))) for token, share in entry[1]]
-        return guesses
+                proposals += [(token, (length, is_repeated, int(4.99 * share))) for token, share in entry[1]]
+        return proposals
 
-    def trust(self, kind: Kind) -> float:
-        _, is_repeated, fifths = kind
+    def prior(self, evidence: Evidence) -> float:
+        _, is_repeated, fifths = evidence
         return 0.4 + (0.25 if is_repeated else 0.1) * fifths
 
     def observe(self, tokens: list[int], slot: int, predictions: dict[Path, Prediction]) -> None:
@@ -59,4 +59,4 @@ def _blend(old: Prediction, new: Prediction, weight: float) -> Prediction:
     shares = {token: (1 - weight) * share for token, share in old}
     for token, share in new:
         shares[token] = shares.get(token, 0) + weight * share
-    return [pair for pair in sorted(shares.items(), key=itemgetter(1), reverse=True)[:CANDIDATES] if pair[1] > _LEAST]
+    return [pair for pair in sorted(shares.items(), key=itemgetter(1), reverse=True)[:DRAFT_TOP_K] if pair[1] > _LEAST]

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from infopt.runtime.speculation.controller import Controller
 from infopt.runtime.speculation.drafter import Path
-from infopt.runtime.speculation.panel import Ballot, Panel
+from infopt.runtime.speculation.drafters import Candidates, Drafters
 
 _DISCOUNT = 0.93
-"""For each draft after the first. Lists and sums look like long repeats, and then break at the same place each time."""
+"""Applied for each draft after the first, since lists and sums look like long repeats but diverge at every item."""
 
 
 @dataclass(slots=True)
@@ -19,28 +19,28 @@ class Node:
     parent: int = -1
     path: Path = ()
     probability: float = 1.0
-    """That the model takes the whole path."""
+    """That the model accepts the whole path."""
     drafters: list[str] = field(default_factory=list)
-    ballot: Ballot | None = None
-    """The guesses at what follows."""
+    candidates: Candidates | None = None
+    """The tokens proposed to follow it."""
 
 
-def grow(root: int, panel: Panel, controller: Controller, depth: int) -> list[Node]:
+def grow(root: int, drafters: Drafters, controller: Controller, depth: int) -> list[Node]:
     """The nodes that may be worth verifying, likeliest first, and no more than `depth` below the root."""
     nodes = [Node(root)]
     frontier: list[tuple[float, int, int]] = []
     while True:
         node, least = nodes[-1], controller.least_probability(len(nodes))
         if len(node.path) < depth and (node.probability > least or not node.path):
-            node.ballot = panel.ask(node.path, (node.probability - least) * controller.token_seconds)
-            for token, probability in node.ballot.probabilities.items():
+            node.candidates = drafters.propose(node.path, (node.probability - least) * controller.token_seconds)
+            for token, probability in node.candidates.probabilities.items():
                 heapq.heappush(frontier, (-node.probability * probability, len(nodes) - 1, token))
         if not frontier or -frontier[0][0] <= least:
             return nodes
         negated, index, token = heapq.heappop(frontier)
         parent = nodes[index]
-        assert parent.ballot
-        nodes.append(Node(token, index, (*parent.path, token), -negated, parent.ballot.backers(token)))
+        assert parent.candidates
+        nodes.append(Node(token, index, (*parent.path, token), -negated, parent.candidates.proposers(token)))
 
 
 def trim(trees: list[list[Node]], controller: Controller) -> list[list[Node]]:
@@ -56,10 +56,10 @@ def trim(trees: list[list[Node]], controller: Controller) -> list[list[Node]]:
 
 def _likeliest_path_first(nodes: list[Node]) -> list[Node]:
     """Depth first, so that the accepted entries usually lie together in the cache already and need not be moved."""
-    lineages: list[tuple[int, ...]] = []
+    ancestries: list[tuple[int, ...]] = []
     for index, node in enumerate(nodes):
-        lineages.append((*lineages[node.parent], index) if index else ())
-    order = sorted(range(len(nodes)), key=lineages.__getitem__)
+        ancestries.append((*ancestries[node.parent], index) if index else ())
+    order = sorted(range(len(nodes)), key=ancestries.__getitem__)
     for node in nodes[1:]:
         node.parent = order.index(node.parent)
     return [nodes[index] for index in order]

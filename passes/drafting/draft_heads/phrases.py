@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from infopt.calibration.recorder import Transcript
 from infopt.ir.draft_tables import LONGEST_CONTEXT, DraftTables, longer_key
-from infopt.runtime.speculation.drafter import CANDIDATES
+from infopt.runtime.speculation.drafter import DRAFT_TOP_K
 
 MAX_CONTEXTS = 2**19
 """12 MiB. The commonest are kept."""
@@ -18,7 +18,7 @@ def count_phrases(text: Transcript, vocabulary: NDArray[np.int32], temperature: 
     contexts, owners, counts = np.unique(keys, return_inverse=True, return_counts=True)
 
     # One sum for each pair of a context and a token.
-    rivals, shares = text.rivals[rows, :CANDIDATES], text.probabilities(temperature)[rows, :CANDIDATES]
+    rivals, shares = text.rivals[rows, :DRAFT_TOP_K], text.probabilities(temperature)[rows, :DRAFT_TOP_K]
     span = int(text.rivals.max()) + 1
     pairs, which = np.unique(owners[:, None] * span + rivals, return_inverse=True)
     owners, following = np.divmod(pairs, span)

@@ -65,7 +65,7 @@ def test_the_compiled_head_is_its_graph_applied_repeatedly(backend, folder):
     state = program.run(torch.tensor(ids[:3]))[0][-1:]
     drafter = Head(executor, program.draft_tables)
     drafter.begin(ids[:4], state[0].numpy(), 0)
-    guesses = drafter.guess(tuple(ids[4:]))  # Its ancestors were never asked for.
+    guesses = drafter.propose(tuple(ids[4:]))  # Its ancestors were never asked for.
     for token in ids[3:]:
         state, logits = program.run(torch.tensor([token]), graph=HEAD, states=state)
     assert logits.shape == (1, 250)
@@ -147,7 +147,7 @@ def test_phrases_are_the_mean_predictions_after_the_longest_known_context(seed, 
     for _ in range(50):
         context = rng.choice([0, 1, 2, 9, 262_143], 4).tolist()
         drafter.begin(context[:3], None, 0)
-        guesses = [token for token, _ in drafter.guess((context[3],))]
+        guesses = [token for token, _ in drafter.propose((context[3],))]
         match = next((end for length in (3, 2, 1) if (end := tuple(context[-length:])) in known), None)
         means = np.mean(seen[match], 0) if match else np.zeros(5)
         assert means[guesses] == pytest.approx(np.sort(means[means >= 0.075])[::-1][:3], abs=0.011)

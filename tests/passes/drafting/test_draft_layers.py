@@ -38,7 +38,7 @@ def test_guesses_follow_any_path_over_the_models_cache(backend, source, folder):
     (drafter := Layers(executor)).begin(IDS, None, 3)
     for path in [(), (5,), (5, 6), (7,), (5, 6, 8), (5, 6, 8), (5, 9)]:
         expected = source_logits(source, [*IDS, *path])[-1].argsort()[::-1][:4]
-        assert [token for token, _ in drafter.guess(path)] == expected.tolist()
+        assert [token for token, _ in drafter.propose(path)] == expected.tolist()
 
 
 @pytest.mark.usefixtures("cheap_steps")

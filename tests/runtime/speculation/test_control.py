@@ -1,42 +1,41 @@
-"""The panel, the tree and the controller on a simulated machine, with a drafter whose accuracy is known."""
+"""Draft probabilities, trees and step sizes on a simulated machine, with a drafter whose accuracy is known."""
 
 import random
 from types import SimpleNamespace
 
 import pytest
 
-from infopt.runtime.speculation import panel as panel_module
+from infopt.runtime.speculation import drafters as drafters_module
 from infopt.runtime.speculation.controller import Controller
 from infopt.runtime.speculation.costs import SIZES, StepCosts
 from infopt.runtime.speculation.drafter import Drafter
-from infopt.runtime.speculation.panel import Panel
+from infopt.runtime.speculation.drafters import Drafters
 from infopt.runtime.speculation.tree import grow, trim
 
 RIGHT, WRONG = 1, 2
 
 
 class Simulation(Drafter):
-    """Always guesses RIGHT, which is what the model takes with probability `accuracy`."""
+    """Always proposes RIGHT, which is what the model takes with probability `accuracy`."""
 
     name = "simulated"
-    backlog, horizon = 0, 100
+    prefill, horizon = 0, 100
 
-    def __init__(self, slope, guess_seconds=0):
-        self.slope, self.guess_seconds, self.is_costly = slope, guess_seconds, guess_seconds > 0
-        self.rng, self.controller, self.panel, self.clock = random.Random(0), Controller(), Panel([self]), 0
+    def __init__(self, slope, propose_seconds=0):
+        self.slope, self.propose_seconds, self.is_costly = slope, propose_seconds, propose_seconds > 0
+        self.rng, self.controller, self.clock = random.Random(0), Controller(), 0
+        self.drafters = Drafters([self], vocabulary=3)
 
     def begin(self, tokens, hidden, slot): ...
 
-    def reset(self): ...
-
-    def guess(self, path):
-        self.clock, self.backlog = self.clock + self.guess_seconds + self.backlog, 0
+    def propose(self, path):
+        self.clock, self.prefill = self.clock + self.propose_seconds + self.prefill, 0
         return [(RIGHT, ())]
 
-    def backlog_seconds(self):
-        return self.backlog
+    def prefill_seconds(self):
+        return self.prefill
 
-    def trust(self, kind):
+    def prior(self, evidence):
         return 3.5
 
     def cost(self, size):
@@ -46,12 +45,12 @@ class Simulation(Drafter):
         tokens, start = 0, self.clock
         for _ in range(steps):
             began = self.clock
-            self.panel.begin([], None, 0, self.horizon, is_alone=True)
-            (nodes,) = trim([grow(0, self.panel, self.controller, depth=99)], self.controller)
+            self.drafters.begin([], None, 0, self.horizon, is_alone=True)
+            (nodes,) = trim([grow(0, self.drafters, self.controller, depth=99)], self.controller)
             for taken, node in enumerate(nodes, 1):  # noqa: B007
                 outcome = RIGHT if self.rng.random() < accuracy else WRONG
-                if node.ballot:
-                    self.panel.learn(node.ballot, outcome)
+                if node.candidates:
+                    self.drafters.learn(node.candidates, outcome)
                 if outcome == WRONG:
                     break
             seconds = self.cost(len(nodes)) * self.rng.lognormvariate(0, 0.1)
@@ -77,30 +76,30 @@ def test_drafting_backs_off_and_comes_back():
 
 
 @pytest.mark.parametrize(
-    ("accuracy", "guess_seconds", "least"), [(0.02, 0.3, 0.97), (0.9, 2, 0.97), (0.8, 0.1, 0.9 * 1.84)]
+    ("accuracy", "propose_seconds", "least"), [(0.02, 0.3, 0.97), (0.9, 2, 0.97), (0.8, 0.1, 0.9 * 1.84)]
 )
-def test_a_costly_drafter_is_asked_only_where_it_pays(accuracy, guess_seconds, least, monkeypatch):
+def test_a_costly_drafter_is_asked_only_where_it_pays(accuracy, propose_seconds, least, monkeypatch):
     """In the last case the best fixed size is 4, with 2.95 tokens in the time of 1.6 plain steps."""
-    machine = Simulation(0.1, guess_seconds)
-    monkeypatch.setattr(panel_module, "time", SimpleNamespace(perf_counter=lambda: machine.clock))
+    machine = Simulation(0.1, propose_seconds)
+    monkeypatch.setattr(drafters_module, "time", SimpleNamespace(perf_counter=lambda: machine.clock))
     machine.speed_up(accuracy, steps=200)
     assert machine.speed_up(accuracy) > least
 
 
 @pytest.mark.parametrize(("horizon", "least"), [(30, 0.99), (1000, 1.5)])
 def test_a_long_prompt_is_read_only_for_an_answer_that_can_repay_it(horizon, least, monkeypatch):
-    machine = Simulation(0.1, guess_seconds=0.1)
-    monkeypatch.setattr(panel_module, "time", SimpleNamespace(perf_counter=lambda: machine.clock))
+    machine = Simulation(0.1, propose_seconds=0.1)
+    monkeypatch.setattr(drafters_module, "time", SimpleNamespace(perf_counter=lambda: machine.clock))
     machine.speed_up(0.8, steps=100)
-    machine.backlog, machine.horizon = 50, horizon
+    machine.prefill, machine.horizon = 50, horizon
     assert machine.speed_up(0.8, steps=horizon // 3) > least
 
 
 def test_a_costly_drafter_that_started_slowly_is_tried_again(monkeypatch):
-    machine = Simulation(0.1, guess_seconds=3)
-    monkeypatch.setattr(panel_module, "time", SimpleNamespace(perf_counter=lambda: machine.clock))
+    machine = Simulation(0.1, propose_seconds=3)
+    monkeypatch.setattr(drafters_module, "time", SimpleNamespace(perf_counter=lambda: machine.clock))
     machine.speed_up(0.8, steps=50)
-    machine.guess_seconds = 0.1
+    machine.propose_seconds = 0.1
     assert machine.speed_up(0.8) > 1.5
 
 

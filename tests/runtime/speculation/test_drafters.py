@@ -19,7 +19,7 @@ def test_lookup_offers_what_followed_the_latest_longest_matches(seed):
         text = [*tokens, *path]
         following = [[text[end] for end in range(n, len(text)) if text[end - n : end] == text[-n:]] for n in _LENGTHS]
         longest = next(filter(None, reversed(following)), [])
-        assert [token for token, _ in lookup.guess(path)] == longest[::-1][:2]
+        assert [token for token, _ in lookup.propose(path)] == longest[::-1][:2]
 
 
 def test_recycling_prefers_the_longest_context_and_averages():
@@ -28,14 +28,14 @@ def test_recycling_prefers_the_longest_context_and_averages():
         drafter.begin(tokens, None, 0)
         drafter.observe(tokens, 0, {(): prediction})
     drafter.begin([1], None, 0)
-    assert [token for token, _ in drafter.guess((2, 3))] == [7, 7, 8, 7]
+    assert [token for token, _ in drafter.propose((2, 3))] == [7, 7, 8, 7]
 
 
 def test_recycling_keeps_a_bounded_number_of_recent_contexts(monkeypatch):
     monkeypatch.setattr(recycling, "MAX_CONTEXTS", 30)
     drafter = Recycling()
     drafter.observe([], 0, {(n, n, n): [(5, 1.0)] for n in range(100)})
-    assert [n for n in range(100) if drafter.guess((n,))] == list(range(90, 100))
+    assert [n for n in range(100) if drafter.propose((n,))] == list(range(90, 100))
 
 
 def test_echo_offers_what_followed_the_rejected_siblings_of_the_chosen_token():
@@ -46,4 +46,4 @@ def test_echo_offers_what_followed_the_rejected_siblings_of_the_chosen_token():
         drafter.observe(tokens, 0, {path: [(token, 1.0)] for path, token in tree.items()})
         tokens += [2, 3]
         drafter.begin(sequence, None, 0)
-        assert [[token for token, _ in drafter.guess(path)] for path in [(), (70,), (90,)]] == expected
+        assert [[token for token, _ in drafter.propose(path)] for path in [(), (70,), (90,)]] == expected
