@@ -55,14 +55,16 @@ def engine(request):
 
 
 @pytest.fixture
-def executor(engine, folder):
+def executor(engine, folder, monkeypatch):
+    """CUDA builds keep all that they can in float32, so that rounding hides no fault. test_arithmetic has float16."""
+    monkeypatch.setattr("infopt.calibration.ranges._HEADROOM", 1e9)
     return load(folder, engine)._executor
 
 
 @pytest.fixture
 def assert_close(engine):
-    """CUDA builds compute in float16. A wrong position or mask moves a logit by about the whole spread."""
-    least = 0 if engine in BACKENDS else 0.1
+    """ONNX Runtime's CUDA attention is float16 in any build. This model magnifies its 2**-11 to at most 0.014."""
+    least = 0.02 if engine.startswith("ort ") else 0
     return lambda found, expected, tolerance=2e-4: tiny.assert_close(found, expected, max(tolerance, least))
 
 

@@ -51,6 +51,14 @@ def token_errors(found, expected):
     return np.sqrt(np.mean((found - expected.numpy()) ** 2, 1)) / float(expected.std())
 
 
+def shortfalls(model, prompt, tokens):
+    """How far each token's logit is below the best, in standard deviations, when each is a step of its own."""
+    spans = [Span(0, prompt, prompt=len(prompt)), *(Span(0, [token]) for token in tokens[:-1])]
+    model._executor.keep(0, ())
+    logits = np.concatenate([model._executor.step([span]).logits for span in spans])
+    return (logits.max(1) - logits[range(len(tokens)), tokens]) / logits.std()
+
+
 @pytest.mark.usefixtures("cheap_steps")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("INFOPT_TEST_RECIPES", len(FAMILIES)))))
 def test_both_backends_match_the_rewritten_program(seed, tmp_path):
@@ -73,5 +81,9 @@ def test_both_backends_match_the_rewritten_program(seed, tmp_path):
             assert token_errors(found, program.run(torch.tensor(ids), graph=graph, prompt=30)[1]).max() < tolerance
         if "sparsify" in names:  # Rounding takes an activation across its threshold now and then.
             assert np.median(token_errors(model.logits(ids), program.run(torch.tensor(ids))[1])) < 3 * tolerance
+        # TVM gives a token the same logits in a step of any size. ONNX Runtime sums in another order, which moves them
+        # by 1e-6, or by 0.02 once an activation rounds to another int8. Speculation may then take a near tie's loser.
+        slack = {"tvm": 0, "ort": 0.04 if "quantize" in names else 2e-5}[backend]
         plain, fast = (model.generate(ids, 20, ignore_eos=True, speculate=each).token_ids for each in (False, True))
-        assert plain == fast or backend == "ort"
+        assert shortfalls(model, ids, plain).max() == 0
+        assert shortfalls(model, ids, fast).max() <= slack

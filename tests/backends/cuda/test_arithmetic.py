@@ -54,6 +54,16 @@ def test_uneven_layers_and_a_draft_graph(mixed, engine):
 
 
 @pytest.mark.parametrize("engine", CUDA_ENGINES)
+def test_a_tree_beside_another_sequence(mixed, engine):
+    """ONNX Runtime has a graph of its own for trees. The conformance tests run it in float32."""
+    executor, program, ids = load(mixed, engine)._executor, read_program(mixed), random_ids(24)
+    executor.step([Span(0, ids[:20])])
+    found = executor.step([Span(0, ids[20:], [2, 3], parents=[-1, 0, 0, 1]), Span(1, ids[:3])]).logits
+    paths = [[*ids[:21], ids[22]], [*ids[:22], ids[23]], ids[:3]]
+    assert relative_error(found, [program.run(torch.tensor(path))[1][-1].numpy() for path in paths]) < 0.01
+
+
+@pytest.mark.parametrize("engine", CUDA_ENGINES)
 def test_values_past_float16_are_kept_in_float32(engine, tmp_path, monkeypatch):
     source, ids = tiny_model(num_hidden_layers=2), random_ids(28)
     source.model.layers[0].mlp.up_proj.weight[3] *= 3e4
