@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from infopt.errors import UsageError
 
@@ -26,7 +26,7 @@ class Lock:
 
     def __init__(self, in_child: Callable[[], None] | None = None, survives_fork: bool = True) -> None:
         """`in_child` is called in a forked process."""
-        self._lock: Any = threading.RLock()
+        self._lock = cast(Any, threading.RLock())
         self._is_owned: Callable[[], bool] = self._lock._is_owned  # noqa: SLF001 (RLock has no public way to ask)
         self._in_child, self._survives_fork = in_child, survives_fork
         self._is_wanted = False
