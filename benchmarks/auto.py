@@ -2,7 +2,7 @@
 
     python benchmarks/auto.py HuggingFaceTB/SmolLM2-360M-Instruct --prompts question.jsonl --work DIR
 
-Artifacts are kept in DIR, so a run can be stopped and taken up again. docs/performance.md has the method.
+Artifacts are kept in DIR, so a run can be stopped and taken up again. docs/auto.md has the method.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python benchmarks/serving.py HuggingFaceTB/SmolLM2-360M-Instruct --text wikitext2-valid.txt \\
         --prompts question.jsonl --work DIR
 
-docs/performance.md has the method.
+docs/serving.md and docs/passes.md have the method.
 """
 
 import argparse
