@@ -1,6 +1,7 @@
 """Maps each kernel onto the GPU's threads, by one of TVM's dlight rules wherever one serves."""
 
 import inspect
+import traceback
 from enum import Enum
 from typing import Any
 
@@ -57,14 +58,19 @@ _RULES = {
 }
 
 
-# TVM inspects the stack for each of the hundreds of tensor intrinsics that it defines on first use. For a frame of the
-# import machinery, `inspect` would search every loaded module each time, which takes over a minute in all.
-inspect.modulesbyfile |= {
-    f"<frozen {name}>": name for name in ("importlib._bootstrap", "importlib._bootstrap_external")
-}
+def _name_fileless_frames() -> None:
+    """TVM inspects the stack for each of the hundreds of tensor intrinsics that it defines on first use.
+
+    For a frame with no file, `inspect` would search every loaded module each time, which takes over a minute in all.
+    """
+    callers = {frame.f_code.co_filename: frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
+    importers = {f"<frozen {name}>": name for name in ("importlib._bootstrap", "importlib._bootstrap_external")}
+    parsed = {"<ast>": ""}  # The expressions of TVMScript, which belong to no module.
+    inspect.modulesbyfile |= {file: name for file, name in (callers | importers | parsed).items() if file[:1] == "<"}
 
 
 def schedule(module: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+    _name_fileless_frames()
     module = module.clone()
     for name, function in module.functions_items():
         if isinstance(function, tirx.PrimFunc):
