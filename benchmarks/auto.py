@@ -1,4 +1,4 @@
-"""Checks what `auto` finds for each budget: its KL on unseen text, and its speed beside the rivals within that budget.
+"""Checks what `auto` finds for each budget: its KL on unseen text, and its speed beside baselines in that budget.
 
     python benchmarks/auto.py HuggingFaceTB/SmolLM2-360M-Instruct --prompts question.jsonl --work DIR
 
@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from engines import Engine, Infopt, Setup, compiled, make_engine
+from engines import EngineAdapter, Infopt, Setup, compiled, make_engine
 from peers import time_all
 from recipes import step_times
 from speculation import choose_prompts
@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import infopt
 from infopt.calibration.data import bundled_starts
-from infopt.compile.report.contents import Report
+from infopt.compile.report.contents import CompileReport
 
 WIDTHS = [4, 5, 6]
 PEERS = ["llama.cpp/Q4_0", "llama.cpp/IQ4_NL", "llama.cpp/Q4_K_M", "llama.cpp/Q8_0", "genai/int8:lookup"]
@@ -48,7 +48,7 @@ def calibrated_alike(setup: Setup) -> Setup:
 
 
 @torch.no_grad()
-def divergences(setup: Setup, engines: dict[str, Engine], text: list[list[int]]) -> dict[str, float]:
+def divergences(setup: Setup, engines: dict[str, EngineAdapter], text: list[list[int]]) -> dict[str, float]:
     file = setup.work / "unseen-kl.json"
     known = json.loads(file.read_text()) if file.exists() else {}
     if found := {name: [] for name in engines.keys() - known.keys()}:
@@ -97,15 +97,17 @@ def main() -> None:
     times = time_all({**winners, **peers}, ids, arguments.rounds, False, setup.threads)
     speed = {name: statistics.median(own["decode"]) for name, own in times.items()}
     widths = {budget: next(name for name in uniform if quality[name] <= budget) for budget in searches}
-    rivals = {budget: max((x for x in peers if quality[x] <= budget), key=speed.__getitem__) for budget in searches}
+    baselines = {budget: max((x for x in peers if quality[x] <= budget), key=speed.__getitem__) for budget in searches}
     models = {name: ours[name].model for name in [*winners, *widths.values()]}
-    fastest = {name: peers[name] for name in rivals.values()}
+    fastest = {name: peers[name] for name in baselines.values()}
     rates = answer_rates(setup.model_id, models, fastest, choose_prompts(arguments.prompts, 1))
 
     for budget, name in searches.items():
-        report = Report.model_validate_json((ours[name].model.engine.artifact.folder / "report.json").read_bytes())
+        report = CompileReport.model_validate_json(
+            (ours[name].model.engine.artifact.folder / "report.json").read_bytes()
+        )
         winner = next(each for each in report.search.finalists if each.kl == report.rows[-1].kl)
-        width, peer = widths[budget], rivals[budget]
+        width, peer = widths[budget], baselines[budget]
         print(f"\n{budget}: {report.passes}, in {report.search.seconds / 60:.1f} minutes")
         print(f"KL {quality[name]:.4f}, {quality[name] / budget:.2f} of the budget; {ours[name].size / 2**20:.0f} MiB")
         print(f"{speed[name]:.0f} tokens/s, predicted at {winner.predicted_tokens_per_second or 0:.0f}")

@@ -31,14 +31,14 @@ class Setup:
         return self.work / f"{digest}{name}"
 
 
-class Lookup(NamedTuple):
+class PromptLookup(NamedTuple):
     """A peer's prompt lookup: after a match of `match` tokens, it drafts up to `drafts`."""
 
     match: int
     drafts: int
 
 
-def make_engine(name: str, setup: Setup) -> "Engine":
+def make_engine(name: str, setup: Setup) -> "EngineAdapter":
     """tvm/SPEC, ort/SPEC, export/SPEC (in GenAI), llama.cpp/TYPE[:flash] or genai/PRECISION[:lookup]."""
     family, _, variant = name.partition("/")
     match family:
@@ -74,7 +74,7 @@ def built_by_genai(setup: Setup, precision: str, every_token: bool) -> Path:
     return folder
 
 
-class Engine(ABC):
+class EngineAdapter(ABC):
     size: int
     """Bytes of weights on disk."""
 
@@ -91,7 +91,7 @@ class Engine(ABC):
         """The logits after each of the `last` tokens."""
 
 
-class Infopt(Engine):
+class Infopt(EngineAdapter):
     def __init__(self, setup: Setup, backend: str, passes: str) -> None:
         folder = compiled(setup, passes)
         self.size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
@@ -112,7 +112,7 @@ class Infopt(Engine):
         return self.model.logits(ids, last)
 
 
-class LlamaCpp(Engine):
+class LlamaCpp(EngineAdapter):
     """Through the C API, without the Python wrapper's sampling. Calibration text gives it an importance matrix."""
 
     def __init__(self, setup: Setup, kind: str, flash: bool) -> None:
@@ -154,12 +154,12 @@ class LlamaCpp(Engine):
         self._clear()
         return self._feed(ids, last).copy()
 
-    def answer(self, prompt: list[int], limit: int, lookups: list[Lookup | None]) -> list[tuple[int, float]]:
+    def answer(self, prompt: list[int], limit: int, lookups: list[PromptLookup | None]) -> list[tuple[int, float]]:
         """For each setting, the tokens decoded after the first, and their seconds."""
         self.start(prompt)
         return [self._go_on([*prompt, self._next], len(prompt) + limit, lookup) for lookup in lookups]
 
-    def _go_on(self, tokens: list[int], end: int, lookup: Lookup | None) -> tuple[int, float]:
+    def _go_on(self, tokens: list[int], end: int, lookup: PromptLookup | None) -> tuple[int, float]:
         start, known, eos = time.perf_counter(), len(tokens), self.llama.token_eos()
         while len(tokens) < end and tokens[-1] != eos:
             self._truncate(len(tokens) - 1)
@@ -232,14 +232,14 @@ class BatchedLlamaCpp:
         return np.ctypeslib.as_array(self.api.llama_get_logits(self._context), shape).argmax(1).tolist()
 
 
-def _look_up(tokens: list[int], lookup: Lookup) -> list[int]:
+def _look_up(tokens: list[int], lookup: PromptLookup) -> list[int]:
     """llama.cpp's n-gram drafters are not in its C API. This one takes the latest match, in negligible time."""
     text = "".join(map(chr, tokens))
     start = text.rfind(text[-lookup.match :], 0, -1)
     return tokens[start + lookup.match :][: lookup.drafts] if start >= 0 else []
 
 
-class GenAi(Engine):
+class GenAi(EngineAdapter):
     def __init__(self, folder: Path, setup: Setup) -> None:
         import onnxruntime_genai
 
@@ -268,7 +268,7 @@ class GenAi(Engine):
             rows.append(self._generator.get_logits().reshape(-1).copy())
         return np.stack(rows)
 
-    def answer(self, prompt: list[int], limit: int, lookups: list[Lookup | None]) -> list[tuple[int, float]]:
+    def answer(self, prompt: list[int], limit: int, lookups: list[PromptLookup | None]) -> list[tuple[int, float]]:
         """For each setting, the tokens decoded after the first, and their seconds."""
         results = []
         for lookup in lookups:

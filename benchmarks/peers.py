@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from engines import Engine, Infopt, Setup, make_engine
+from engines import EngineAdapter, Infopt, Setup, make_engine
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from infopt import Model
@@ -28,7 +28,7 @@ SETTLE_SECONDS = 0.5
 
 ENGINES = ["tvm/quantize:bits=4", "ort/quantize:bits=4", "llama.cpp/Q4_0", "llama.cpp/Q4_0:flash", "genai/int4"]
 
-Engines = dict[str, Engine]
+Engines = dict[str, EngineAdapter]
 Samples = dict[str, list[float]]
 
 
@@ -38,7 +38,7 @@ def reference_predictions(setup: Setup, windows: list[list[int]]) -> list[torch.
     return [model(torch.tensor([window]), logits_to_keep=SCORED).logits[0].log_softmax(-1) for window in windows]
 
 
-def divergence(engine: Engine | Model, windows: list[list[int]], reference: list[torch.Tensor]) -> float:
+def divergence(engine: EngineAdapter | Model, windows: list[list[int]], reference: list[torch.Tensor]) -> float:
     """Mean KL divergence of the engine's predictions from the reference's, in nats."""
     found = [torch.from_numpy(engine.logits(window, SCORED)).log_softmax(-1) for window in windows]
     return statistics.fmean(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in zip(reference, found, strict=True))
@@ -50,7 +50,7 @@ def rate(count: int, work: Callable[..., None], argument: object) -> float:
     return count / (time.perf_counter() - start)
 
 
-def time_prompt_and_steps(engine: Engine, ids: list[int], samples: Samples) -> None:
+def time_prompt_and_steps(engine: EngineAdapter, ids: list[int], samples: Samples) -> None:
     samples["prompt"].append(rate(PROMPT, engine.start, ids[:PROMPT]))
     if isinstance(engine, Infopt):
         seconds = step_seconds(engine.model, (1, 2, 4))

@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from engines import Engine, GenAi, LlamaCpp, Lookup, Setup, make_engine
+from engines import EngineAdapter, GenAi, LlamaCpp, PromptLookup, Setup, make_engine
 from speculation import choose_prompts
 from transformers import AutoTokenizer
 
@@ -19,12 +19,12 @@ from infopt.artifact.folder import Artifact
 from infopt.calibration.samples import Sample
 
 NEW_TOKENS = 128
-LOOKUPS = [None, Lookup(2, 1), Lookup(3, 3)]
+LOOKUPS = [None, PromptLookup(2, 1), PromptLookup(3, 3)]
 SETTLE_SECONDS = 0.3
 
 
 def answer_rates(
-    source: str, models: dict[str, infopt.Model], peers: dict[str, Engine], prompts: list[Sample]
+    source: str, models: dict[str, infopt.Model], peers: dict[str, EngineAdapter], prompts: list[Sample]
 ) -> dict[str, float]:
     """Decoded tokens a second: of each model, and of each peer under each of `LOOKUPS`."""
     answers, tokenizer = defaultdict(list), AutoTokenizer.from_pretrained(source)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import JsonValue
 
-from infopt.support.cache import Cache
+from infopt.support.cache import ResultCache
 from infopt.support.progress import Progress
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class Context:
     original: "Program"
     """The program before any of this compilation's passes. Do not change it."""
     seed: int
-    cache: Cache
+    cache: ResultCache
     progress: Progress
     compile: Callable[["Program"], "Model"]
     """Makes a runnable model of a program, so that a pass can generate text or measure speed."""

@@ -1,4 +1,4 @@
-"""Generates in batches, and keeps what the model had in mind at each token."""
+"""Generates in batches, and records the model's hidden state and top tokens at each position."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from infopt.runtime.model import Model
 from infopt.runtime.request import Request
 from infopt.support.hashing import content_key
 
-RIVALS = 16
+RECORDED_TOP_K = 16
 _BATCH = 16
 
 
@@ -26,17 +26,17 @@ class Transcript:
     tokens: NDArray[np.int32]
     hidden: NDArray[np.float16]
     """The last hidden state, from which the token was chosen."""
-    rivals: NDArray[np.int32]
+    top_ids: NDArray[np.int32]
     """The likeliest tokens there, in falling order."""
     logits: NDArray[np.float16]
-    """Theirs, less the greatest."""
+    """Those of `top_ids`, minus the greatest."""
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def probabilities(self, temperature: float) -> Floats:
-        """The rivals', shared out among those alone."""
+        """Of `top_ids`, normalized over those tokens."""
         weights = np.exp(self.logits.astype(np.float32) / temperature)
         return weights / weights.sum(1, keepdims=True)
 
@@ -48,9 +48,9 @@ class Recording(Request):
 
     def advance(self, result: Result, row: int) -> int:
         assert result.token_ids is not None
-        token, logits = super().advance(result, row), result.logits[row, :RIVALS]
-        rivals, place = result.token_ids[row, :RIVALS].astype(np.int32), np.int32(len(self._rows))
-        self._rows.append((place, np.int32(token), _narrow(self.hidden), rivals, _narrow(logits - logits[0])))
+        token, logits = super().advance(result, row), result.logits[row, :RECORDED_TOP_K]
+        top_ids, place = result.token_ids[row, :RECORDED_TOP_K].astype(np.int32), np.int32(len(self._rows))
+        self._rows.append((place, np.int32(token), _narrow(self.hidden), top_ids, _narrow(logits - logits[0])))
         return token
 
     def take(self) -> list[Transcript]:
@@ -84,7 +84,7 @@ class Recorder:
         return len(self.running) < _BATCH
 
     def submit(self, prompt: list[int], new_tokens: int, temperature: float, top_k: int, seed: int) -> Recording:
-        """`top_k` is from `RIVALS` to `MAX_TOP_K`. Of a long prompt, the end is kept."""
+        """`top_k` is from `RECORDED_TOP_K` to `MAX_TOP_K`. Of a long prompt, the end is kept."""
         given: dict[str, Any] = {"max_new_tokens": new_tokens, "temperature": temperature, "top_k": top_k, "seed": seed}
         given["eos_token_id"] = self._engine.inputs.defaults.get("eos_token_id", ())
         options, context = GenerationOptions(**given, speculate=False), self._engine.inputs.max_context

@@ -16,7 +16,7 @@ from infopt.cli.reporting import print_forecasts, print_report
 from infopt.compile.pipeline.auto import Auto
 from infopt.compile.pipeline.base import Stage
 from infopt.compile.pipeline.recipe import DEFAULT_PASSES, Step, installed_passes, resolved_spec, spell
-from infopt.compile.report.contents import Report
+from infopt.compile.report.contents import CompileReport
 from infopt.errors import InfoptError
 from infopt.runtime.backend import choose_backend
 from infopt.runtime.builds import existing_build
@@ -60,19 +60,19 @@ def compile_model(
 ) -> None:
     """Compile a model into an artifact."""
     start = time.perf_counter()
-    from infopt.compile.compiler import Job
+    from infopt.compile.compiler import Compilation
 
-    job = Job(
+    compilation = Compilation(
         source=model, passes=passes, recipe=recipe, backend=backend, device=device, arch=arch, calibration=calibration,
         max_context=max_context, seed=seed, threads=threads, dump_ir=dump_ir, trust_remote_code=trust_remote_code,
         revision=revision, encoding=encoding, cpu=cpu or (), report=report, progress=Bars(),
     )  # fmt: skip
     if dry_run:
-        (print_json if as_json else print_forecasts)(job.forecast())
+        (print_json if as_json else print_forecasts)(compilation.forecast())
         return
     output = output or Path(f"{Path(model).resolve().name}-infopt")
-    artifact = job.compile(output, force)
-    outcome = Report.model_validate_json((artifact.folder / REPORT_DATA).read_bytes())
+    artifact = compilation.compile(output, force)
+    outcome = CompileReport.model_validate_json((artifact.folder / REPORT_DATA).read_bytes())
     if as_json:
         print_json(_as_json(artifact) | {"outcome": outcome.model_dump(mode="json")})
     else:

@@ -4,27 +4,27 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from infopt.cli.display import print_fields, print_table
-from infopt.compile.report.contents import Findings, Report, Row
+from infopt.compile.report.contents import CompileReport, Findings, ReportRow
 from infopt.support.units import mebibytes, nats
 
 if TYPE_CHECKING:
     from infopt.compile.forecast import Forecast
 
 
-def print_report(report: Report) -> None:
+def print_report(report: CompileReport) -> None:
     if report.search and report.measured:
         _print_search(report.search, report.measured.start_tokens_per_second)
     rows = [(row.passes, mebibytes(row.size), _kl(row), _speed(row)) for row in report.rows]
     print_table(("After", "Weights", "KL", "Tokens/s"), rows)
 
 
-def _kl(row: Row) -> str:
+def _kl(row: ReportRow) -> str:
     """What a pass added is shown too, since it may come from longer texts."""
     total = nats(row.kl) if row.kl is not None else "" if row.graph_kl is None else f"{nats(row.graph_kl)} (graph)"
     return ", ".join(filter(None, [total, "" if row.added_kl is None else f"{nats(row.added_kl)} (added)"]))
 
 
-def _speed(row: Row) -> str:
+def _speed(row: ReportRow) -> str:
     return f"{'(slower) ' * row.is_slower}{row.tokens_per_second:,.1f}" if row.tokens_per_second else ""
 
 

@@ -35,7 +35,7 @@ from infopt.support.files import user_path
 from infopt.support.hashing import content_key
 
 if TYPE_CHECKING:
-    from infopt.serve.ray import Layout
+    from infopt.serve.ray import Allocation
 
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster. 'local' starts one here.")]
 Replicas = Annotated[int | None, Option(min=1, help="With --ray, copies of the model. [default: one for each node]")]
@@ -70,16 +70,16 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise UsageError("The API key is empty. Give one, or leave --api-key out.")
     _check_flags(context)
-    settings = app.Settings(name or options.model_spec(context).name, api_key and api_key.strip(), max_requests)
+    settings = app.ServerSettings(name or options.model_spec(context).name, api_key and api_key.strip(), max_requests)
     with ExitStack() as stack:
         listener = stack.enter_context(server.bind(host, port))
         folder = _artifact(context)
         engine: EngineClient
         if ray:
-            shipment, layout = _ship(folder, context, stack)
+            remote, allocation = _send_to_cluster(folder, context, stack)
             from infopt.serve.ray.serving import deploy
 
-            engine = stack.enter_context(deploy(shipment, layout, max_requests))
+            engine = stack.enter_context(deploy(remote, allocation, max_requests))
         else:
             engine = stack.enter_context(closing(LocalClient(load(folder, **options.load_options(context)).engine)))
         if not api_key and not server.is_loopback(listener):
@@ -125,7 +125,7 @@ def batch(
     """Answer a file of prompts. The sampling flags are for rows that do not give their own."""
     from infopt.serve import bulk
     from infopt.serve.bulk.answers import answer
-    from infopt.serve.bulk.rows import Row, Settings, read_lines
+    from infopt.serve.bulk.rows import JobSettings, Row, read_lines
 
     flags = options.generation_options(context)
     _check_flags(context)
@@ -134,17 +134,17 @@ def batch(
         raise UsageError("The output cannot be the input file.")
     manifest = Manifest.read(folder := _artifact(context))
     digest = content_key([manifest.model_dump_json(include={"files", "generation", "special_tokens"})])
-    settings = Settings(options.model_spec(context).name, digest, flags, chat)
+    settings = JobSettings(options.model_spec(context).name, digest, flags, chat)
 
     with ExitStack() as stack:
 
         def answers(rows: list[Row]) -> Iterator[str]:
             if not ray:
                 return answer(load(folder, **options.load_options(context)).engine, rows, settings)
-            shipment, layout = _ship(folder, context, stack)
+            remote, allocation = _send_to_cluster(folder, context, stack)
             from infopt.serve.ray.batching import answer_on_ray
 
-            return stack.enter_context(closing(answer_on_ray(shipment, layout, rows, settings)))
+            return stack.enter_context(closing(answer_on_ray(remote, allocation, rows, settings)))
 
         summary = bulk.run_job(lines, output, settings, answers, Bars())
     if as_json:
@@ -182,12 +182,14 @@ def _log_requests() -> None:
     log.propagate = False
 
 
-def _ship(folder: Path, context: Context, stack: ExitStack) -> tuple[Any, "Layout"]:
+def _send_to_cluster(folder: Path, context: Context, stack: ExitStack) -> tuple[Any, "Allocation"]:
     from infopt.serve import ray as cluster
 
     given = context.params
-    layout = stack.enter_context(cluster.connect(given["ray"], given["replicas"], given["threads"], given["device"]))
-    from infopt.serve.ray.shipment import Shipment
+    allocation = stack.enter_context(
+        cluster.connect(given["ray"], given["replicas"], given["threads"], given["device"])
+    )
+    from infopt.serve.ray.remote_model import RemoteModel
 
-    settings: dict[str, Any] = options.load_options(context) | {"threads": layout.threads}
-    return Shipment(folder, **settings), layout
+    settings: dict[str, Any] = options.load_options(context) | {"threads": allocation.threads}
+    return RemoteModel(folder, **settings), allocation

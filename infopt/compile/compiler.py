@@ -15,14 +15,14 @@ from infopt.artifact.programs import read_program
 from infopt.artifact.staging import staged
 from infopt.calibration.context import Context
 from infopt.calibration.data import Calibration
-from infopt.compile.auto.clock import Clock
+from infopt.compile.auto.deadline import Deadline
 from infopt.compile.auto.search import Search
-from infopt.compile.forecast import Forecast, Work, auto_range, forecast, needs
+from infopt.compile.forecast import ExtraSteps, Forecast, auto_range, forecast, needs
 from infopt.compile.pipeline.auto import Auto
 from infopt.compile.pipeline.base import Pass, Stage
 from infopt.compile.pipeline.recipe import DEFAULT_PASSES, Passes, read_recipe, recipe_text, resolve
 from infopt.compile.pipeline.run import Dump, Run, check_passes, run_passes
-from infopt.compile.report.contents import Report
+from infopt.compile.report.contents import CompileReport
 from infopt.compile.report.gathering import measured_report, plain_report
 from infopt.compile.report.page import write_report
 from infopt.compile.report.quality import COMPILED_KL, compiled_kl, graph_kl, is_lossy, warn_if_large
@@ -30,11 +30,11 @@ from infopt.compile.temporary import temporary_model, without_notices
 from infopt.compile.writer import Contents, write_artifact
 from infopt.errors import DeviceError, UsageError
 from infopt.ir import Program
-from infopt.measure.judge import Judge
+from infopt.measure.evaluator import Evaluator
 from infopt.runtime.backend import Sample, choose_backend
 from infopt.runtime.loading import model_to_save, open_model
 from infopt.runtime.model import Model
-from infopt.support.cache import Cache
+from infopt.support.cache import ResultCache
 from infopt.support.cpus import choose_threads
 from infopt.support.files import PathLike, user_path
 from infopt.support.progress import Progress
@@ -89,11 +89,11 @@ def optimize(
         report: Measure quality and speed after every pass, for the report that is saved with the model.
         trust_remote_code: Run the Python code that the model's repository brings.
     """
-    return Job(**locals()).model()
+    return Compilation(**locals()).model()
 
 
 @dataclass(kw_only=True)
-class Job:
+class Compilation:
     """A request to compile, with the arguments of `optimize`. Whatever can be checked without the model is, at once."""
 
     source: Any
@@ -165,16 +165,18 @@ class Job:
                 start = Contents(program, Source(name=str(self.source), model_type=config.model_type))
         compile_program = None if self.arch else self._context(start).compile
         with self.progress.working("Fitting the cost model"):
-            return forecast(start.program, self._recipes(start.passes), self._backend, self._work, compile_program)
+            return forecast(
+                start.program, self._recipes(start.passes), self._backend, self._extra_steps, compile_program
+            )
 
     def write(self, folder: Path) -> Artifact:
-        dump, clock = Dump(self.dump_ir), Clock(self.progress, self._auto.minutes) if self._auto else None
+        dump, deadline = Dump(self.dump_ir), Deadline(self.progress, self._auto.minutes) if self._auto else None
         # Passes take gradients and compute in float32, whatever modes the caller is in.
         float32 = torch.autocast("cpu", enabled=False)
         with torch_threads(self._threads), torch.inference_mode(False), float32, torch.no_grad():
             start = self._starting_point(folder)
             dump("capture", start.program)
-            run, report = self._rewrite(start, clock, dump)
+            run, report = self._rewrite(start, deadline, dump)
             contents = replace(start, program=run.program, passes=run.reports, seed=self.seed)
             artifact = write_artifact(contents, self._backend, folder, self._sample(start), self.progress, dump)
             if is_lossy(run.reports[len(start.passes) :]):
@@ -187,21 +189,23 @@ class Job:
             _log.warning("None of these passes learns from data, so the calibration data was not used.")
         return artifact
 
-    def _rewrite(self, start: Contents, clock: Clock | None, dump: Dump) -> tuple[Run, Report]:
+    def _rewrite(self, start: Contents, deadline: Deadline | None, dump: Dump) -> tuple[Run, CompileReport]:
         context, name = self._context(start), start.source.name or f"A {start.source.model_type} model"
         before = Run(start.program, start.passes, {} if self.report else None)
-        if self._auto and clock:
+        if self._auto and deadline:
             check_passes(self._passes, start.program)
-            judge = self._judge(start, context)
-            found = Search(self._auto, self._passes, before, context, judge, clock).run()
+            evaluator = self._evaluator(start, context)
+            found = Search(self._auto, self._passes, before, context, evaluator, deadline).run()
             dump(Auto.name, found.run.program)
-            return found.run, measured_report(name, before, found.run, judge, found.verdicts, found.findings)
+            return found.run, measured_report(name, before, found.run, evaluator, found.measurements, found.findings)
         run = run_passes(self._passes, context, dump, before)
         if self.report:
-            return run, measured_report(name, before, run, self._judge(start, context), {}, None)
+            return run, measured_report(name, before, run, self._evaluator(start, context), {}, None)
         return run, plain_report(name, before, run)
 
-    def _with_quality(self, artifact: Artifact, start: Contents, run: Run, report: Report) -> tuple[Artifact, Report]:
+    def _with_quality(
+        self, artifact: Artifact, start: Contents, run: Run, report: CompileReport
+    ) -> tuple[Artifact, CompileReport]:
         """Puts the result's KL divergence in the report and the manifest. A search or a full report has measured it."""
         kl = report.rows[-1].kl
         if kl is None:
@@ -223,9 +227,9 @@ class Job:
         with without_notices():
             return open_model(artifact, self._backend, self._threads)
 
-    def _judge(self, start: Contents, context: Context) -> Judge:
+    def _evaluator(self, start: Contents, context: Context) -> Evaluator:
         held_out = self._calibration.held_out(start.text, context, self._backend.label)
-        return Judge(context, held_out, f"{self._backend.label} with {self._threads} threads")
+        return Evaluator(context, held_out, f"{self._backend.label} with {self._threads} threads")
 
     @property
     def _is_artifact(self) -> bool:
@@ -235,8 +239,8 @@ class Job:
         return partial(self._calibration.at_hand, start.text, start.program, self.seed)
 
     @property
-    def _work(self) -> Work:
-        return Work(writes_text=self.calibration is None, measures=bool(self._auto or self.report))
+    def _extra_steps(self) -> ExtraSteps:
+        return ExtraSteps(writes_text=self.calibration is None, measures=bool(self._auto or self.report))
 
     def _recipes(self, done: list[PassReport]) -> list[list[Pass]]:
         """The passes that will run, or several lists that span what a search may choose."""
@@ -252,7 +256,7 @@ class Job:
 
             if self._is_artifact:
                 start = _reopen(Artifact.open(self.source), self._passes, self.max_context)
-                require_resources(needs(start.program, 1, self._recipes(start.passes), self._work), folder)
+                require_resources(needs(start.program, 1, self._recipes(start.passes), self._extra_steps), folder)
                 text = text_files(self.tokenizer, self.trust_remote_code) if self.tokenizer else start.text
                 return replace(start, text=text)
             found = find_source(self.source, self.revision, self.trust_remote_code)
@@ -260,7 +264,7 @@ class Job:
             loaded = load_source(found, self.tokenizer, self.trust_remote_code)
         program = capture(loaded.model, self.max_context, self.progress)
         if not is_previewed:
-            require_resources(needs(program, 1, self._recipes([]), self._work), folder)
+            require_resources(needs(program, 1, self._recipes([]), self._extra_steps), folder)
         return Contents(program, loaded.source, loaded.text, loaded.generation)
 
     def _preview(self, checkpoint: "Checkpoint", folder: Path) -> bool:
@@ -269,7 +273,7 @@ class Job:
 
         with without_notices():
             preview = first_layers(checkpoint, self.max_context)
-        needed = needs(*preview, self._recipes([]), self._work) if preview else Needs()
+        needed = needs(*preview, self._recipes([]), self._extra_steps) if preview else Needs()
         require_resources(needed, folder, checkpoint.download())
         return needed != Needs()
 
@@ -288,7 +292,7 @@ class Job:
             return self._calibration.sequences(start.text, context, backend.label)
 
         prompts = partial(self._calibration.prompts, start.text, start.program)
-        context = Context(start.program, self.seed, Cache(), self.progress, compile_program, calibrate, prompts)
+        context = Context(start.program, self.seed, ResultCache(), self.progress, compile_program, calibrate, prompts)
         return context
 
 

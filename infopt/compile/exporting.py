@@ -39,7 +39,7 @@ class Format(ABC):
         """
 
 
-class Record(BaseModel):
+class ExportManifest(BaseModel):
     infopt: str = VERSION
     format: str
     source: str
@@ -68,7 +68,9 @@ def export(path: PathLike, output: PathLike, *, format: str = "genai", force: bo
         if text.tokenizer:
             _write_tokenizer(text, program.max_context, folder)
         files = {name: Checksum.of(folder / name) for name in _files(folder)}
-        record = Record(format=format, source=manifest.source.name, recipe=manifest.recipe, notes=notes, files=files)
+        record = ExportManifest(
+            format=format, source=manifest.source.name, recipe=manifest.recipe, notes=notes, files=files
+        )
         write_json(folder / RECORD, record.model_dump())
         _checked_destination(output, force=True)  # Files may have been added meanwhile.
     for note in notes:
@@ -122,7 +124,7 @@ def _checked_destination(path: PathLike, force: bool) -> Path:
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return folder
     try:
-        record = Record.model_validate_json((folder / RECORD).read_bytes())
+        record = ExportManifest.model_validate_json((folder / RECORD).read_bytes())
     except (OSError, ValueError):
         raise UsageError(f"{folder} exists and is not an export, so it will not be replaced. Choose another.") from None
     present = _files(folder)

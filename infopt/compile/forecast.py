@@ -46,15 +46,17 @@ class Forecast:
 
 
 @dataclass(frozen=True)
-class Work:
+class ExtraSteps:
     """What a compile does besides running its passes."""
 
     writes_text: bool
+    """The model generates its own calibration text."""
     measures: bool
+    """A search or a report builds and measures the result."""
 
 
 def auto_range(auto: Auto, given: list[Pass]) -> list[list[Pass]]:
-    """What `auto` will choose depends on the weights, so each uniform width stands for it."""
+    """What `auto` will choose depends on the weights, so one recipe for each bit width stands in for it."""
     if auto.max_kl == 0 or "quantize" in auto.exclude or any(each.stage == Stage.QUANTIZE for each in given):
         return [given]
     widths = [plugins.load("pass", "quantize")(bits=bits) for bits in reversed(PLANES)]
@@ -65,7 +67,7 @@ def forecast(
     program: Program,
     recipes: Sequence[Sequence[Pass]],
     backend: Backend,
-    work: Work,
+    extra: ExtraSteps,
     compile_program: Callable[[Program], Model] | None,
 ) -> list[Forecast]:
     """Speed is predicted if programs can be compiled and run here."""
@@ -86,7 +88,7 @@ def forecast(
                     outline.cache_values * backend.cache_bits(outline.cache_bits) / 8
                 ),
                 max_context=program.max_context,
-                predicted_peak_compile_bytes=round(_peak_bytes(program, base, own, work)),
+                predicted_peak_compile_bytes=round(_peak_bytes(program, base, own, extra)),
                 predicted_tokens_per_second=roofline.tokens_per_second(outline) if roofline else None,
                 unforeseen=[name for name, change in own.items() if change is None],
             )
@@ -94,7 +96,7 @@ def forecast(
     return found
 
 
-def needs(program: Program, depth: float, recipes: Sequence[Sequence[Pass]], work: Work) -> Needs:
+def needs(program: Program, depth: float, recipes: Sequence[Sequence[Pass]], extra: ExtraSteps) -> Needs:
     """The least that any of the recipes takes, for a model with `depth` times the layers of `program`."""
     base, found = Outline.of(program).deepened(depth), []
     # The check against the source widens one matrix at a time.
@@ -112,7 +114,7 @@ def needs(program: Program, depth: float, recipes: Sequence[Sequence[Pass]], wor
         # Each role counts at its narrowest format, since what is excluded from the first layers may not be from others.
         narrowest = {role: min(x.bytes_per_weight for own, x in weights if own == role) for role, _ in weights}
         size = sum(count * narrowest[role] for (role, _), count in weights.items())
-        found.append(Needs(_MARGIN * max(made, widened), _peak_bytes(program, base, changes, work), _MARGIN * size))
+        found.append(Needs(_MARGIN * max(made, widened), _peak_bytes(program, base, changes, extra), _MARGIN * size))
     return min(found, key=lambda each: each.least_disk)
 
 
@@ -125,12 +127,12 @@ def _after(base: Outline, changes: _Changes) -> Outline:
     return reduce(Outline.after, filter(None, changes.values()), base)
 
 
-def _peak_bytes(program: Program, base: Outline, changes: _Changes, work: Work) -> float:
+def _peak_bytes(program: Program, base: Outline, changes: _Changes, extra: ExtraSteps) -> float:
     size = _after(base, changes).size
     working: float = size
     if any(change.calibrates for change in changes.values() if change):
-        working = max(working + _statistics_bytes(program), _writing_bytes(base) if work.writes_text else 0)
-    if work.measures:  # The source's predictions in float16, its build, and the best model so far.
+        working = max(working + _statistics_bytes(program), _writing_bytes(base) if extra.writes_text else 0)
+    if extra.measures:  # The source's predictions in float16, its build, and the best model so far.
         working += 1.5 * HELD_OUT_TOKENS * signature(program).vocabulary + base.size + 2 * size
     return _LIBRARIES + base.size + working
 

@@ -98,14 +98,14 @@ class ModelSpec:
                 shutil.rmtree(leftover, ignore_errors=True)
             progress.say(f"Compiling {self.model}. The result is cached, so the next start will be quick.")
             with progress.working("Loading the compiler"):
-                from infopt.compile.compiler import Job
+                from infopt.compile.compiler import Compilation
 
-            job = Job(
+            compilation = Compilation(
                 source=source, passes=self.passes, revision=self.revision, trust_remote_code=self.trust_remote_code,
                 backend=self.backend, device=self.device, threads=self.threads, progress=progress,
             )  # fmt: skip
             with staged(entry) as folder:
-                job.compile(folder / _ARTIFACT, force=False)
+                compilation.compile(folder / _ARTIFACT, force=False)
                 (folder / _STAMP).write_text(stamp, encoding="ascii")
 
 

@@ -22,7 +22,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("INFOPT_CACHE") or platformdirs.user_cache_dir("infopt")).expanduser()
 
 
-class Cache:
+class ResultCache:
     """Past `limit` bytes, the results that were used longest ago are dropped."""
 
     def __init__(self, folder: Path | None = None, limit: int = MAX_CACHE_BYTES) -> None:
@@ -37,7 +37,7 @@ class Cache:
         result = compute()
         try:
             self._store(path, result)
-        except OSError as error:  # The result is worth more than its copy.
+        except OSError as error:  # A failure to cache must not lose the result.
             if not self._has_warned:
                 _log.warning("Cannot write to the cache in %s: %s.", self._folder, error.strerror)
             self._has_warned = True

@@ -19,7 +19,7 @@ from infopt.artifact import checksums, staging
 from infopt.artifact.checksums import Checksum
 from infopt.artifact.tensors import map_tensors, write_tensors
 from infopt.compile import writer
-from infopt.compile.compiler import Job
+from infopt.compile.compiler import Compilation
 from infopt.errors import ArtifactError, UsageError
 from infopt.support import installation
 from tests.conftest import BACKENDS
@@ -226,7 +226,7 @@ def test_a_failed_compile_leaves_the_old_artifact(artifact, copy, monkeypatch, f
     before = contents(copy)
     monkeypatch.setattr(writer, "write_build", fail)
     with pytest.raises(reported):
-        Job(source=artifact).compile(copy, force=True)
+        Compilation(source=artifact).compile(copy, force=True)
     assert contents(copy) == before and list(copy.parent.iterdir()) == [copy]
 
 

@@ -12,7 +12,7 @@ import infopt
 from infopt.cli.app import make_app
 from infopt.errors import UsageError
 from infopt.measure import speed as bench
-from infopt.support.cache import Cache
+from infopt.support.cache import ResultCache
 from tests.backends.cuda.rehearsal import rehearsal
 from tests.tiny import source_greedy
 
@@ -185,7 +185,7 @@ def test_eval_reads_a_file_and_reports(cli, artifact, tmp_path):
 
 def test_cache_reports_and_clears_only_its_own_folders(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("INFOPT_CACHE", str(tmp_path))
-    Cache().remember("key", lambda: b"12345")  # It is stored with a checksum of 32 bytes.
+    ResultCache().remember("key", lambda: b"12345")  # It is stored with a checksum of 32 bytes.
     (tmp_path / "mine.txt").touch()
     assert json.loads(cli("cache", "--json").out)["bytes"] == {"results": 5 + 32, "builds": 0, "models": 0}
     assert json.loads(cli("cache", "--clear", "--json").out)["bytes"]["results"] == 0

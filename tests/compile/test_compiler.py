@@ -1,15 +1,15 @@
 import infopt
 from infopt.artifact.folder import Artifact
 from infopt.calibration.data import Calibration
-from infopt.compile.compiler import Job
+from infopt.compile.compiler import Compilation
 from infopt.compile.pipeline.base import Pass, Stage
 from tests.tiny import tiny_model
 
 
 def test_the_encoding_reaches_the_calibration_file(llama, tmp_path):
     (tmp_path / "text.txt").write_text(text := "Příliš žluťoučký kůň", encoding="cp1250")
-    job = Job(source=llama, calibration=tmp_path / "text.txt", encoding="cp1250")
-    assert [row for _, row in job._calibration._rows] == [row for _, row in Calibration([text])._rows]
+    compilation = Compilation(source=llama, calibration=tmp_path / "text.txt", encoding="cp1250")
+    assert [row for _, row in compilation._calibration._rows] == [row for _, row in Calibration([text])._rows]
 
 
 def test_cpu_targets_are_built_for_the_result_alone(tmp_path):

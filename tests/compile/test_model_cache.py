@@ -12,7 +12,7 @@ import pytest
 
 import infopt
 from infopt.cli.app import make_app
-from infopt.compile.compiler import Job
+from infopt.compile.compiler import Compilation
 from infopt.compile.model_cache import ModelSpec
 from infopt.errors import InfoptError
 from infopt.support.progress import Progress
@@ -40,7 +40,11 @@ def source(source_folder, tmp_path):
 def jobs(artifact, monkeypatch):
     """The compilations that were asked for. Each only copies an artifact."""
     asked = []
-    monkeypatch.setattr(Job, "compile", lambda job, path, force: (asked.append(job), shutil.copytree(artifact, path)))
+    monkeypatch.setattr(
+        Compilation,
+        "compile",
+        lambda compilation, path, force: (asked.append(compilation), shutil.copytree(artifact, path)),
+    )
     return asked
 
 
@@ -96,8 +100,8 @@ def test_two_at_once_compile_once(source, jobs, monkeypatch):
                 is_waiting.set()
             return super().working(description)
 
-    is_waiting, copy = threading.Event(), Job.compile
-    monkeypatch.setattr(Job, "compile", lambda *given, force: is_waiting.wait(60) and copy(*given, force))
+    is_waiting, copy = threading.Event(), Compilation.compile
+    monkeypatch.setattr(Compilation, "compile", lambda *given, force: is_waiting.wait(60) and copy(*given, force))
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(ModelSpec(str(source)).artifact, [Waiting(), Waiting()])
     assert first == second and len(jobs) == 1
@@ -105,11 +109,11 @@ def test_two_at_once_compile_once(source, jobs, monkeypatch):
 
 @pytest.mark.parametrize("error", [InfoptError, KeyboardInterrupt])
 def test_a_compilation_that_does_not_finish_leaves_no_entry(source, models, monkeypatch, error):
-    def fail(job, path, force):
+    def fail(compilation, path, force):
         path.mkdir()
         raise error
 
-    monkeypatch.setattr(Job, "compile", fail)
+    monkeypatch.setattr(Compilation, "compile", fail)
     with pytest.raises(error):
         find(source)
     assert not list(models.iterdir())

@@ -12,8 +12,8 @@ import infopt
 from infopt.artifact.programs import read_program
 from infopt.calibration.data import Calibration
 from infopt.harness import HarnessModel
-from infopt.serve.api.protocol import Job
-from infopt.serve.api.work import Work
+from infopt.serve.api.protocol import CompletionParams
+from infopt.serve.api.request_group import RequestGroup
 from tests.tiny import marking_tokenizer, tiny_model
 
 TOKENIZER = marking_tokenizer()
@@ -44,9 +44,9 @@ def model(folder):
 
 
 def served(model, prompt, **options):
-    work = Work(model.engine, Job([prompt], 1, options))
-    model.engine.run(work.requests)
-    return work.update().deltas[0].text
+    group = RequestGroup(model.engine, CompletionParams([prompt], 1, options))
+    model.engine.run(group.requests)
+    return group.update().deltas[0].text
 
 
 @pytest.mark.parametrize(

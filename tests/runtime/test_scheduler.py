@@ -12,8 +12,8 @@ from infopt.errors import NumericalError, UsageError
 from infopt.runtime.executor import shared_length
 from infopt.runtime.speculation.controller import Controller
 from infopt.runtime.speculation.costs import SIZES
-from infopt.serve.api.protocol import Job
-from infopt.serve.api.work import Work
+from infopt.serve.api.protocol import CompletionParams
+from infopt.serve.api.request_group import RequestGroup
 from tests.conftest import BACKENDS
 from tests.serve.api.servers import wait_until
 from tests.tiny import random_ids, source_greedy, tiny_model
@@ -173,14 +173,15 @@ def test_a_prompt_does_not_wait_for_all_those_of_a_large_group(model):
 
 
 def test_each_job_of_a_server_is_a_group(model):
-    works = [
-        Work(model.engine, Job(["one"], samples, {"max_new_tokens": 9, "ignore_eos": True})) for samples in (64, 1)
+    groups = [
+        RequestGroup(model.engine, CompletionParams(["one"], samples, {"max_new_tokens": 9, "ignore_eos": True}))
+        for samples in (64, 1)
     ]
-    for work in works:
-        for request in work.requests:
+    for group in groups:
+        for request in group.requests:
             model.engine.submit(request)
         model.engine.step()
-    assert works[1].has_output
+    assert groups[1].has_output
 
 
 def test_a_thread_is_answered_while_another_runs_a_large_batch(model, monkeypatch):

@@ -1,6 +1,6 @@
 import os
 
-from infopt.support.cache import Cache
+from infopt.support.cache import ResultCache
 from infopt.support.hashing import content_key
 
 
@@ -9,7 +9,7 @@ def test_keys_keep_their_parts_apart():
 
 
 def test_the_results_used_longest_ago_are_dropped(tmp_path):
-    cache = Cache(tmp_path, limit=90)
+    cache = ResultCache(tmp_path, limit=90)
     for age, key in enumerate("ab"):
         cache.remember(key, lambda: b"old result")
         os.utime(max((tmp_path / "results").iterdir(), key=os.path.getmtime), (age, age))
@@ -20,12 +20,12 @@ def test_the_results_used_longest_ago_are_dropped(tmp_path):
 
 def test_a_result_outlives_a_cache_that_cannot_be_written(tmp_path, caplog):
     (tmp_path / "file").touch()
-    assert Cache(tmp_path / "file").remember("key", lambda: b"result") == b"result"
+    assert ResultCache(tmp_path / "file").remember("key", lambda: b"result") == b"result"
     assert "Cannot write to the cache" in caplog.text
 
 
 def test_a_damaged_entry_is_made_again(tmp_path):
-    Cache(tmp_path).remember("key", lambda: b"first")
+    ResultCache(tmp_path).remember("key", lambda: b"first")
     (entry,) = (tmp_path / "results").iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
-    assert Cache(tmp_path).remember("key", lambda: b"second") == b"second"
+    assert ResultCache(tmp_path).remember("key", lambda: b"second") == b"second"

@@ -1,9 +1,9 @@
-"""What a result must keep to, and which of two results is better."""
+"""The limits on a search's result, and the ranking of results."""
 
 import math
 from dataclasses import dataclass
 
-from infopt.measure.judge import Verdict
+from infopt.measure.evaluator import Measurement
 from infopt.support.units import mebibytes
 
 EXACT = 1e-4
@@ -17,24 +17,25 @@ class Budget:
     max_kl: float | None
     max_size: int | None
     rounding: float = 0
-    """What the source's own build is off by. It is not charged to the passes."""
+    """The KL divergence of the source's own build. It is not charged to the passes."""
     reserved: int = 0
     """Bytes for the drafters that will be added afterwards."""
 
     def excess(self, kl: float, size: float) -> float:
-        """The greater of its shares of the two limits."""
+        """The larger of the fractions that it uses of the two limits."""
         of_kl = 0 if self.max_kl is None else (kl - self.rounding) / max(self.max_kl, EXACT)
         return max(of_kl, (size + self.reserved) / (self.max_size or math.inf))
 
-    def fits(self, verdict: Verdict) -> bool:
-        return self._measured_excess(verdict) <= 1
+    def fits(self, measurement: Measurement) -> bool:
+        return self._measured_excess(measurement) <= 1
 
-    def merit(self, verdict: Verdict) -> tuple[float, float]:
-        return -max(self._measured_excess(verdict), 1), -verdict.kl if self.max_kl is None else verdict.drafted_speed
+    def score(self, measurement: Measurement) -> tuple[float, float]:
+        objective = -measurement.kl if self.max_kl is None else measurement.drafted_speed
+        return -max(self._measured_excess(measurement), 1), objective
 
-    def _measured_excess(self, verdict: Verdict) -> float:
+    def _measured_excess(self, measurement: Measurement) -> float:
         """With its standard error, so that the budget is likely to hold on other text too."""
-        return self.excess(verdict.kl + verdict.kl_error, verdict.size)
+        return self.excess(measurement.kl + measurement.kl_error, measurement.size)
 
     def __str__(self) -> str:
         kl = [] if self.max_kl is None else [f"a KL of {self.max_kl:g}"]

@@ -46,9 +46,9 @@ def combine(base: Outline, offers: Iterable[Sequence[Choice]], roofline: Rooflin
     bare = Candidate((), base, roofline.tokens_per_second(base))
     families = [[bare]]
     for offer in offers:
-        useful = [alone.choices[0] for alone in _unbeaten([extended(bare, choice) for choice in offer])]
+        useful = [alone.choices[0] for alone in _pareto_front([extended(bare, choice) for choice in offer])]
         families += [
-            _unbeaten(
+            _pareto_front(
                 [extended(each, choice) for each in family for choice in useful if each.kl + choice.kl <= most_kl]
             )
             for family in families
@@ -56,7 +56,7 @@ def combine(base: Outline, offers: Iterable[Sequence[Choice]], roofline: Rooflin
     return [candidate for family in families for candidate in family]
 
 
-def _unbeaten(candidates: list[Candidate]) -> list[Candidate]:
+def _pareto_front(candidates: list[Candidate]) -> list[Candidate]:
     """Those that are faster, or smaller, than every one that is closer to the source."""
     kept, fastest, smallest = [], 0.0, math.inf
     for each in sorted(candidates, key=lambda each: (each.kl, -each.tokens_per_second)):

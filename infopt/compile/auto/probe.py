@@ -23,7 +23,7 @@ _BYTES = 2**29
 _WIDEST, _WIDEST_INNER = 1536, 4096
 
 
-class Kind(NamedTuple):
+class WeightFormat(NamedTuple):
     encoding: Encoding
     is_sparse: bool = False
 
@@ -54,12 +54,12 @@ class Shape:
         """Of all layers."""
         return self.layers * self.width * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.inner)
 
-    def shortened(self, kinds: Sequence[Kind]) -> Self:
+    def shortened(self, kinds: Sequence[WeightFormat]) -> Self:
         layer_bytes = sum(kind.encoding.bytes_per_weight for kind in kinds) * self.weights / self.layers
         return replace(self, layers=min(self.layers, max(round(_BYTES / layer_bytes), 1)))
 
 
-def probe(shape: Shape, kinds: Sequence[Kind]) -> Program:
+def probe(shape: Shape, kinds: Sequence[WeightFormat]) -> Program:
     """Each kind's graph is named by its index."""
     program, narrow = Program({}, {}, CONTEXT), replace(shape, width=BLOCK, inner=BLOCK)
     cache = "float16" if any(isinstance(kind.encoding, IntegerEncoding) for kind in kinds) else "float32"
@@ -70,7 +70,7 @@ def probe(shape: Shape, kinds: Sequence[Kind]) -> Program:
 
 
 class _Builder:
-    def __init__(self, program: Program, name: str, kind: Kind) -> None:
+    def __init__(self, program: Program, name: str, kind: WeightFormat) -> None:
         self._weights, self._name, self._kind, self._graph = program.weights, name, kind, new_graph()
         self._matrices: dict[tuple[int, int], Weight] = {}
         self._random = torch.Generator().manual_seed(0)

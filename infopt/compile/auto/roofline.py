@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from infopt.compile.auto.probe import CONTEXT, DENSITY, EMPTY, Kind, Shape, probe
+from infopt.compile.auto.probe import CONTEXT, DENSITY, EMPTY, Shape, WeightFormat, probe
 from infopt.ir import MAIN, Program
 from infopt.ir.outline import Outline
 from infopt.ir.weights import Encoding, IntegerEncoding
@@ -28,10 +28,10 @@ class Roofline:
     step: float
     sublayer: float
     """What each takes besides reading its weights: attention, norms, and waking threads."""
-    per_weight: list[tuple[Kind, float]]
+    per_weight: list[tuple[WeightFormat, float]]
 
     @classmethod
-    def fit(cls, shape: Shape, kinds: Collection[Kind], compile_program: Callable[[Program], Model]) -> Self:
+    def fit(cls, shape: Shape, kinds: Collection[WeightFormat], compile_program: Callable[[Program], Model]) -> Self:
         ordered = sorted(kinds, key=lambda kind: (kind.is_sparse, kind.encoding.bits, str(kind.encoding)))
         shape = shape.shortened(ordered)
         times = _time_graphs(compile_program(probe(shape, ordered)))
@@ -50,16 +50,16 @@ class Roofline:
                 plain = _plain(form)
                 share = form.bytes_per_weight / plain.bytes_per_weight
                 if read < 1:  # On the line through the dense time and the one that was measured.
-                    saving = 1 - rates[Kind(plain, True)] / rates[Kind(plain)]
+                    saving = 1 - rates[WeightFormat(plain, True)] / rates[WeightFormat(plain)]
                     share *= max(1 - saving * (1 - read) / (1 - DENSITY), read)
-                seconds += count * rates[Kind(plain)] * share
+                seconds += count * rates[WeightFormat(plain)] * share
         return 1 / seconds
 
 
-def kinds_for(outlines: Iterable[Outline], sparse: bool) -> set[Kind]:
+def kinds_for(outlines: Iterable[Outline], sparse: bool) -> set[WeightFormat]:
     """What a roofline must have measured to predict these, and if they may be made `sparse`, that too."""
     forms = {form for outline in outlines for role, form in outline.weights if outline.read.get(role, 1)}
-    return {Kind(_plain(form), is_sparse) for form in forms for is_sparse in {False, sparse}}
+    return {WeightFormat(_plain(form), is_sparse) for form in forms for is_sparse in {False, sparse}}
 
 
 def _plain(encoding: Encoding) -> Encoding:

@@ -28,7 +28,7 @@ _BACKEND = "tvm"
 _DOCKER_PLATFORMS = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
-class Record(BaseModel, frozen=True):
+class BundleManifest(BaseModel, frozen=True):
     """What a bundle says of itself. Its launcher reads `name` and `device`."""
 
     infopt: str = VERSION
@@ -48,7 +48,7 @@ def write_bundle(
     arch: str | None = None,
     force: bool = False,
     progress: Progress | None = None,
-) -> Record:
+) -> BundleManifest:
     """With `cpus`, `device` and `arch` as for `optimize`. Every build is made anew, so none is taken on trust."""
     if installation.IS_BUNDLE:
         raise UsageError("Making a bundle needs the compiler, which a bundle does not have. Use a full install.")
@@ -69,7 +69,9 @@ def write_bundle(
         _write_launchers(folder, architecture, device)
         labels = [backend.label for backend in backends]
         name = artifact.folder.name
-        record = Record(name=name, device=device, architecture=architecture, builds=labels, files=_files(folder))
+        record = BundleManifest(
+            name=name, device=device, architecture=architecture, builds=labels, files=_files(folder)
+        )
         (folder / installation.BUNDLE_RECORD).write_text(record.model_dump_json(indent=1), encoding="utf-8")
         _checked_destination(output, force)  # Minutes may have passed.
     return record
@@ -133,7 +135,7 @@ def _checked_destination(path: PathLike, force: bool) -> Path:
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return folder
     try:
-        record = Record.model_validate_json((folder / installation.BUNDLE_RECORD).read_bytes())
+        record = BundleManifest.model_validate_json((folder / installation.BUNDLE_RECORD).read_bytes())
     except (OSError, ValueError):
         raise UsageError(f"{folder} exists and is not a bundle, so it will not be replaced. Choose another.") from None
     if foreign := sorted({*_files(folder)} - {*record.files}):

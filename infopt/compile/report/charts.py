@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from infopt.compile.report.contents import Report, Roof
+from infopt.compile.report.contents import CompileReport, Roof
 from infopt.support.units import mebibytes, nats
 
 WIDTH, HEIGHT = 520, 320
@@ -59,7 +59,7 @@ class Chart:
     limit: float | None = None
 
 
-def frontier_chart(report: Report, level: float) -> Chart:
+def frontier_chart(report: CompileReport, level: float) -> Chart:
     """A search's finalists over its predicted frontier, or else the model after each pass."""
 
     def mark(passes: str, kl: float, speed: float, size: int, style: str, label: str = "") -> Mark:

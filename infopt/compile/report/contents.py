@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import BaseModel
 
 
-class Row(BaseModel, frozen=True):
+class ReportRow(BaseModel, frozen=True):
     """The model after one pass, or in the first row, before any."""
 
     passes: str
@@ -21,7 +21,7 @@ class Row(BaseModel, frozen=True):
     """As the pass itself found it: between the compiled models before and after it."""
     tokens_per_second: float | None = None
     is_slower: bool = False
-    """Than the last row before it that was timed."""
+    """Slower than the previous row that was timed."""
 
 
 class Finalist(BaseModel, frozen=True):
@@ -30,7 +30,7 @@ class Finalist(BaseModel, frozen=True):
     kl: float
     kl_error: float
     speed: float
-    """Over the starting point's."""
+    """Relative to the starting point."""
     estimated_drafted_speed: float
     """The same if both speculate, from what a step of a few tokens costs. The winner is chosen by this."""
     fits: bool
@@ -60,7 +60,7 @@ class Findings(BaseModel, frozen=True):
 
 
 class Linears(BaseModel, frozen=True):
-    """Those of a sublayer that read one value."""
+    """The linear layers of a sublayer that share an input."""
 
     bits: int
     is_float: bool
@@ -76,7 +76,7 @@ class SublayerState(BaseModel, frozen=True):
     last: Linears | None = None
 
 
-class Load(BaseModel, frozen=True):
+class RooflinePoint(BaseModel, frozen=True):
     """A kind of step, as a point under the roofline."""
 
     name: str
@@ -89,10 +89,10 @@ class Roof(BaseModel, frozen=True):
     bytes_per_second: float
     operations_per_second: float
     """The most that the compiled model reached, which it does on a prompt."""
-    loads: list[Load]
+    loads: list[RooflinePoint]
 
 
-class Sample(BaseModel, frozen=True):
+class SampleOutput(BaseModel, frozen=True):
     prompt: str
     before: str
     after: str
@@ -102,15 +102,15 @@ class Timing(BaseModel, frozen=True):
     machine: str
     held_out_tokens: int
     start_tokens_per_second: float
-    """What the finalists' speeds are multiples of."""
+    """The finalists' speeds are relative to this."""
     roof: Roof | None
-    samples: list[Sample]
+    samples: list[SampleOutput]
 
 
-class Report(BaseModel, frozen=True):
+class CompileReport(BaseModel, frozen=True):
     model: str
     passes: str
-    rows: list[Row]
+    rows: list[ReportRow]
     layers: list[SublayerState]
     measured: Timing | None = None
     search: Findings | None = None

@@ -7,11 +7,21 @@ from torch import fx
 from infopt.artifact.manifest import PassReport
 from infopt.compile.pipeline.recipe import resolved_spec
 from infopt.compile.pipeline.run import Run
-from infopt.compile.report.contents import Findings, Linears, Load, Report, Roof, Row, Sample, SublayerState, Timing
+from infopt.compile.report.contents import (
+    CompileReport,
+    Findings,
+    Linears,
+    ReportRow,
+    Roof,
+    RooflinePoint,
+    SampleOutput,
+    SublayerState,
+    Timing,
+)
 from infopt.ir import FloatWeight, Program, sublayers
 from infopt.ir.outline import Outline, Role
 from infopt.ir.weights import InputMajor
-from infopt.measure.judge import Judge, Verdict
+from infopt.measure.evaluator import Evaluator, Measurement
 from infopt.measure.speed import BandwidthProbe, bytes_read
 from infopt.runtime.executor import MAX_STEP_TOKENS
 from infopt.runtime.model import Model
@@ -22,37 +32,41 @@ _QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a s
 _OPENINGS = ["The history of the bicycle begins", "To make good bread, you first"]
 
 
-def plain_report(name: str, start: Run, run: Run) -> Report:
+def plain_report(name: str, start: Run, run: Run) -> CompileReport:
     """With what is known without running the model."""
-    rows = [Row(passes=_label(start), size=start.program.size)]
+    rows = [ReportRow(passes=_label(start), size=start.program.size)]
     rows += [_row(each) for each in run.reports[len(start.reports) :]]
     layers = list(_layers(start.program, run.program))
-    return Report(model=name, passes=resolved_spec(run.reports), rows=rows, layers=layers)
+    return CompileReport(model=name, passes=resolved_spec(run.reports), rows=rows, layers=layers)
 
 
 def measured_report(
-    name: str, start: Run, run: Run, judge: Judge, known: Mapping[int, Verdict], findings: Findings | None
-) -> Report:
-    """`known` verdicts go by the number of passes. The ends are measured, and whatever `run` kept between them."""
+    name: str, start: Run, run: Run, evaluator: Evaluator, known: Mapping[int, Measurement], findings: Findings | None
+) -> CompileReport:
+    """Measures the first and last programs, and any that `run` kept. `known` is keyed by the number of passes run."""
     first, last = len(start.reports), len(run.reports)
-    verdicts = dict(known)
+    measurements = dict(known)
     for count, program in sorted({**(run.earlier or {}), first: start.program, last: run.program}.items()):
-        if count not in verdicts:
-            nearest = min(verdicts, key=lambda other: abs(other - count), default=None)
-            verdicts[count] = judge.verdict(program, None if nearest is None else verdicts[nearest])
-    before, after = verdicts[first], verdicts[last]
-    level = judge.tokens_per_second(after.model) / after.speed
+        if count not in measurements:
+            nearest = min(measurements, key=lambda other: abs(other - count), default=None)
+            measurements[count] = evaluator.measure(program, None if nearest is None else measurements[nearest])
+    before, after = measurements[first], measurements[last]
+    level = evaluator.tokens_per_second(after.model) / after.speed
 
     report, speed = plain_report(name, start, run), 0.0
     rows = list(report.rows)
-    for count, verdict in sorted(verdicts.items()):
-        figures = {"kl": verdict.kl, "kl_error": verdict.kl_error, "tokens_per_second": level * verdict.speed}
-        figures["is_slower"], speed = verdict.speed < _SLOWER * speed, verdict.speed
+    for count, measurement in sorted(measurements.items()):
+        figures = {
+            "kl": measurement.kl,
+            "kl_error": measurement.kl_error,
+            "tokens_per_second": level * measurement.speed,
+        }
+        figures["is_slower"], speed = measurement.speed < _SLOWER * speed, measurement.speed
         rows[count - first] = rows[count - first].model_copy(update=figures)
     decoders = {"Before": (start.program, before), "After": (run.program, after)}
     timing = Timing(
-        machine=judge.machine,
-        held_out_tokens=sum(map(len, judge.held_out)),
+        machine=evaluator.machine,
+        held_out_tokens=sum(map(len, evaluator.held_out)),
         start_tokens_per_second=level,
         roof=_roof(decoders, level) if after.model.device == "cpu" else None,
         samples=_samples(before.model, after.model),
@@ -64,9 +78,9 @@ def _label(start: Run) -> str:
     return f"artifact ({resolved_spec(start.reports)})" if start.reports else "source"
 
 
-def _row(done: PassReport) -> Row:
+def _row(done: PassReport) -> ReportRow:
     graph_kl, added_kl = (x if isinstance(x, int | float) else None for x in map(done.record.get, ("kl", "added_kl")))
-    return Row(
+    return ReportRow(
         passes=resolved_spec([done]), size=done.size or 0, added_kl=added_kl, seconds=done.seconds, graph_kl=graph_kl
     )
 
@@ -88,37 +102,37 @@ def _layers(before: Program, after: Program) -> Iterator[SublayerState]:
             yield SublayerState(layer=each.layer, kind=each.kind, kept=0)
 
 
-def _roof(decoders: Mapping[str, tuple[Program, Verdict]], level: float) -> Roof:
+def _roof(decoders: Mapping[str, tuple[Program, Measurement]], level: float) -> Roof:
     """With a load for each decoder, and one for the last of them as it reads a prompt."""
-    loads = [_decoding(name, program, verdict, level) for name, (program, verdict) in decoders.items()]
-    *_, (program, verdict) = decoders.values()
-    loads.append(_prompting(program, verdict.model, loads[-1].operations_per_byte))
-    bandwidth = 1e9 * BandwidthProbe(verdict.model.threads).gigabytes_per_second()
+    loads = [_decoding(name, program, measurement, level) for name, (program, measurement) in decoders.items()]
+    *_, (program, measurement) = decoders.values()
+    loads.append(_prompting(program, measurement.model, loads[-1].operations_per_byte))
+    bandwidth = 1e9 * BandwidthProbe(measurement.model.threads).gigabytes_per_second()
     return Roof(
         bytes_per_second=bandwidth, operations_per_second=max(x.operations_per_second for x in loads), loads=loads
     )
 
 
-def _decoding(name: str, program: Program, verdict: Verdict, level: float) -> Load:
+def _decoding(name: str, program: Program, measurement: Measurement, level: float) -> RooflinePoint:
     operations = _weights(program, but=("lookup",))
-    intensity, rate = operations / bytes_read(verdict.model), operations * level * verdict.speed
-    return Load(name=name, operations_per_byte=intensity, operations_per_second=rate)
+    intensity, rate = operations / bytes_read(measurement.model), operations * level * measurement.speed
+    return RooflinePoint(name=name, operations_per_byte=intensity, operations_per_second=rate)
 
 
-def _prompting(program: Program, model: Model, token_intensity: float) -> Load:
+def _prompting(program: Program, model: Model, token_intensity: float) -> RooflinePoint:
     prompt, times = [0] * min(MAX_STEP_TOKENS, model.max_context - 1), []
     for _ in range(3):
         model.reset()
         times.append(model.generate(prompt, 1).stats.prefill_seconds)
     rate = _weights(program, but=("lookup", "head")) * len(prompt) / min(times)
-    return Load(name="Prompt", operations_per_byte=token_intensity * len(prompt), operations_per_second=rate)
+    return RooflinePoint(name="Prompt", operations_per_byte=token_intensity * len(prompt), operations_per_second=rate)
 
 
 def _weights(program: Program, but: tuple[Role, ...]) -> float:
     return sum(count for (role, _), count in Outline.of(program).weights.items() if role not in but)
 
 
-def _samples(before: Model, after: Model) -> list[Sample]:
+def _samples(before: Model, after: Model) -> list[SampleOutput]:
     if (tokenizer := after.engine.inputs.tokenizer) is None:
         return []
     samples, chats = [], tokenizer.has_chat_template
@@ -126,5 +140,5 @@ def _samples(before: Model, after: Model) -> list[Sample]:
         ids = tokenizer.encode_chat([{"role": "user", "content": text}]) if chats else tokenizer.encode(text)
         ids = ids[: after.max_context // 2]
         old, new = (model.generate(ids, _SAMPLE_TOKENS, temperature=0).text for model in (before, after))
-        samples.append(Sample(prompt=text, before=old, after=new))
+        samples.append(SampleOutput(prompt=text, before=old, after=new))
     return samples

@@ -7,16 +7,16 @@ import jinja2
 
 from infopt.artifact.folder import REPORT_DATA, REPORT_PAGE
 from infopt.compile.report import charts
-from infopt.compile.report.contents import Report
+from infopt.compile.report.contents import CompileReport
 from infopt.support.units import mebibytes, nats
 
 
-def write_report(report: Report, folder: Path) -> None:
+def write_report(report: CompileReport, folder: Path) -> None:
     (folder / REPORT_DATA).write_text(report.model_dump_json(indent=1) + "\n", encoding="utf-8")
     (folder / REPORT_PAGE).write_text(render(report), encoding="utf-8")
 
 
-def render(report: Report) -> str:
+def render(report: CompileReport) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

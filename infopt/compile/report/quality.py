@@ -12,7 +12,7 @@ from infopt.compile.pipeline.base import Stage
 from infopt.errors import NumericalError
 from infopt.ir import Program
 from infopt.ir.analysis import signature
-from infopt.measure.judge import Predictions
+from infopt.measure.evaluator import ReferenceLogits
 from infopt.runtime.decoding.text import Tokenizer
 from infopt.runtime.model import Model
 from infopt.support.progress import Progress
@@ -36,7 +36,7 @@ def compiled_kl(original: Program, model: Model, text: TextFiles) -> tuple[float
     """With its standard error. A model that cannot read the passages is scored on text that it samples."""
     try:
         passages = _passages(original, text) or _sampled(model)
-        return Predictions(original, passages, Progress()).divergence(model)
+        return ReferenceLogits(original, passages, Progress()).divergence(model)
     except NumericalError as fault:
         _log.warning("The compiled model failed on plain text, so its KL divergence is unknown. %s", fault)
         return None

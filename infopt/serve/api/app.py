@@ -19,15 +19,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from infopt.errors import InfoptError
 from infopt.serve.api.engine_client import EngineClient
 from infopt.serve.api.metrics import Metrics
-from infopt.serve.api.protocol import MAX_BODY_BYTES, ROUTES, ApiError, Body, Job, Json, parse_json
+from infopt.serve.api.protocol import MAX_BODY_BYTES, ROUTES, ApiError, Body, CompletionParams, Json, parse_json
 from infopt.serve.api.replies import Reply
+from infopt.serve.api.request_group import Update, Usage
 from infopt.serve.api.request_log import DISCONNECTED, STATUS, USAGE, RequestLog
-from infopt.serve.api.work import Update, Usage
 
 _log = logging.getLogger("infopt")
 
 _STALLED_SECONDS = 60
-"""A client that reads nothing of its stream for so long loses its place."""
+"""A client that does not read its stream for this long is disconnected."""
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -37,13 +37,13 @@ _STREAM_HEADERS = [
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     model_name: str
     api_key: str | None
     max_requests: int
 
 
-def create_app(engine: EngineClient, settings: Settings) -> ASGIApp:
+def create_app(engine: EngineClient, settings: ServerSettings) -> ASGIApp:
     app, metrics = FastAPI(openapi_url=None), Metrics()
     completions = _Completions(engine, settings, metrics)
     card = {"id": settings.model_name, "object": "model", "created": int(time.time()), "owned_by": "infopt"}
@@ -86,7 +86,7 @@ def create_app(engine: EngineClient, settings: Settings) -> ASGIApp:
 class _Completions:
     """Plain ASGI, so that a disconnect cancels a request at any stage, streamed or not."""
 
-    def __init__(self, engine: EngineClient, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, engine: EngineClient, settings: ServerSettings, metrics: Metrics) -> None:
         self._engine, self._settings, self._metrics = engine, settings, metrics
         self._choices = 0
 
@@ -95,8 +95,8 @@ class _Completions:
         try:
             _authorize(request, self._settings.api_key)
             body = ROUTES[request.url.path].parse(parse_json(await _read_body(request)))
-            with self._place_for(job := body.job({})):
-                answer = asyncio.create_task(self._answer(request, send, body, self._updates(job, scope, arrived)))
+            with self._admitted(params := body.params({})):
+                answer = asyncio.create_task(self._answer(request, send, body, self._updates(params, scope, arrived)))
                 watch = asyncio.create_task(receive())  # type: ignore[arg-type, var-annotated]
                 try:  # After the body, the only message that can come is a disconnect.
                     await asyncio.wait([answer, watch], return_when=asyncio.FIRST_COMPLETED)
@@ -114,18 +114,18 @@ class _Completions:
             self._metrics.requests.labels(status).inc()
 
     @contextmanager
-    def _place_for(self, job: Job) -> Iterator[None]:
-        if self._choices and self._choices + job.choices > self._settings.max_requests:
+    def _admitted(self, params: CompletionParams) -> Iterator[None]:
+        if self._choices and self._choices + params.choices > self._settings.max_requests:
             raise ApiError(429, "The server's queue is full. Try again shortly.", "queue_full")
-        self._choices += job.choices
+        self._choices += params.choices
         try:
             yield
         finally:
-            self._choices -= job.choices
+            self._choices -= params.choices
 
-    async def _updates(self, job: Job, scope: Scope, arrived: float) -> AsyncGenerator[Update, None]:
+    async def _updates(self, params: CompletionParams, scope: Scope, arrived: float) -> AsyncGenerator[Update, None]:
         counted = Usage()
-        async with aclosing(self._engine.run(job)) as updates:
+        async with aclosing(self._engine.run(params)) as updates:
             async for update in updates:
                 if not counted.prompt_tokens:
                     self._metrics.first_token.observe(time.monotonic() - arrived)
@@ -135,7 +135,7 @@ class _Completions:
         self._metrics.duration.observe(time.monotonic() - arrived)
 
     async def _answer(self, request: Request, send: Send, body: Body, updates: AsyncGenerator[Update, None]) -> int:
-        """Returns the status to count it under. An error before the first token is raised, and so has its own."""
+        """Returns the status for the metrics. An error before the first token is raised, and sets the HTTP status."""
         reply = Reply(body, self._settings.model_name)
         async with aclosing(updates):
             if body.stream:

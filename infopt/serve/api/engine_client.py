@@ -11,26 +11,26 @@ from functools import partial
 from typing import Protocol
 
 from infopt.runtime.engine import Engine, EngineStats
-from infopt.serve.api.protocol import ApiError, Job
-from infopt.serve.api.work import Update, Work
+from infopt.serve.api.protocol import ApiError, CompletionParams
+from infopt.serve.api.request_group import RequestGroup, Update
 
 _STREAM_SECONDS, _OTHER_SECONDS = 0.04, 1.0
-"""Between updates. Each one wakes threads that take a core from the kernels, so they are not sent at every step."""
+"""The time between updates. Sending one wakes threads that compete with the kernels, so not every step does."""
 
 
 class EngineClient(Protocol):
-    def run(self, job: Job) -> AsyncGenerator[Update, None]:
-        """The first update comes with the first token. Closing the generator cancels the job."""
+    def run(self, params: CompletionParams) -> AsyncGenerator[Update, None]:
+        """The first update comes with the first token. Closing the generator cancels the request."""
 
     async def statistics(self) -> list[EngineStats]:
         """One for each replica. Raises if none can answer."""
 
 
 @dataclass(eq=False)
-class _Ticket:
-    work: Work
-    tell: Callable[[Update | Exception], object]
-    told_at: float = -math.inf
+class _Subscriber:
+    group: RequestGroup
+    send: Callable[[Update | Exception], object]
+    sent_at: float = -math.inf
 
 
 class LocalClient:
@@ -38,26 +38,26 @@ class LocalClient:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._tickets: list[_Ticket] = []
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._subscribers: list[_Subscriber] = []
         self._stats = self._engine.statistics()
         self._thread = threading.Thread(target=self._loop, name="infopt-engine", daemon=True)
         self._thread.start()
 
-    async def run(self, job: Job) -> AsyncGenerator[Update, None]:
-        news: asyncio.Queue[Update | Exception] = asyncio.Queue()
-        work = await asyncio.to_thread(Work, self._engine, job)
+    async def run(self, params: CompletionParams) -> AsyncGenerator[Update, None]:
+        updates: asyncio.Queue[Update | Exception] = asyncio.Queue()
+        group = await asyncio.to_thread(RequestGroup, self._engine, params)
         loop = asyncio.get_running_loop()
-        ticket = _Ticket(work, lambda item: loop.call_soon_threadsafe(news.put_nowait, item))
-        self._orders.put(partial(self._start, ticket))
+        subscriber = _Subscriber(group, lambda item: loop.call_soon_threadsafe(updates.put_nowait, item))
+        self._commands.put(partial(self._start, subscriber))
         try:
-            while isinstance(item := await news.get(), Update):
+            while isinstance(item := await updates.get(), Update):
                 yield item
                 if item.is_last:
                     return
             raise item
         finally:
-            self._orders.put(partial(self._stop, ticket))
+            self._commands.put(partial(self._stop, subscriber))
 
     async def statistics(self) -> list[EngineStats]:
         if not self._thread.is_alive():
@@ -65,50 +65,50 @@ class LocalClient:
         return [self._stats]
 
     def close(self) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
         self._thread.join()
 
     def _loop(self) -> None:
         while True:
-            while not (self._tickets and self._orders.empty()):
-                if (order := self._orders.get()) is None:
+            while not (self._subscribers and self._commands.empty()):
+                if (command := self._commands.get()) is None:
                     return
-                order()
+                command()
                 self._stats = self._engine.statistics()
             try:
                 self._engine.step()
             except Exception as error:  # Not the fault of any one request, so all are failed and the cache emptied.
-                for ticket in list(self._tickets):
-                    self._fail(ticket, error)
+                for subscriber in list(self._subscribers):
+                    self._fail(subscriber, error)
                 self._engine.reset()
-            for ticket in list(self._tickets):
-                self._report(ticket)
+            for subscriber in list(self._subscribers):
+                self._report(subscriber)
             self._stats = self._engine.statistics()
 
-    def _start(self, ticket: _Ticket) -> None:
-        self._tickets.append(ticket)
-        self._engine.submit(*ticket.work.requests)
+    def _start(self, subscriber: _Subscriber) -> None:
+        self._subscribers.append(subscriber)
+        self._engine.submit(*subscriber.group.requests)
 
-    def _stop(self, ticket: _Ticket) -> None:
-        if ticket in self._tickets:
-            self._tickets.remove(ticket)
-            self._engine.cancel(*ticket.work.requests)
+    def _stop(self, subscriber: _Subscriber) -> None:
+        if subscriber in self._subscribers:
+            self._subscribers.remove(subscriber)
+            self._engine.cancel(*subscriber.group.requests)
 
-    def _fail(self, ticket: _Ticket, error: Exception) -> None:
-        self._stop(ticket)
-        ticket.tell(error)
+    def _fail(self, subscriber: _Subscriber, error: Exception) -> None:
+        self._stop(subscriber)
+        subscriber.send(error)
 
-    def _report(self, ticket: _Ticket) -> None:
-        work, now = ticket.work, time.monotonic()
-        is_due = now - ticket.told_at > (_STREAM_SECONDS if work.job.streams else _OTHER_SECONDS)
-        if work.is_done or (is_due and work.has_output):
+    def _report(self, subscriber: _Subscriber) -> None:
+        group, now = subscriber.group, time.monotonic()
+        is_due = now - subscriber.sent_at > (_STREAM_SECONDS if group.params.streams else _OTHER_SECONDS)
+        if group.is_done or (is_due and group.has_output):
             try:
-                update = work.update()
+                update = group.update()
             except Exception as error:
-                self._fail(ticket, error)
+                self._fail(subscriber, error)
                 return
             if update.is_last:
-                self._stop(ticket)
+                self._stop(subscriber)
             if update.deltas:
-                ticket.told_at = now
-                ticket.tell(update)
+                subscriber.sent_at = now
+                subscriber.send(update)

@@ -1,4 +1,4 @@
-"""Reads the bodies of OpenAI's completion requests, and puts errors in its shape."""
+"""Reads the bodies of OpenAI's completion requests, and formats errors as its API does."""
 
 import gc
 import itertools
@@ -29,8 +29,8 @@ _IGNORED = {
     *("user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt"),
 }
-"""These have no bearing on an answer."""
-_ONLY_NEUTRAL: dict[str, list[Any]] = {
+"""These fields do not affect the output."""
+_NO_OP_VALUES: dict[str, list[Any]] = {
     "best_of": [1],
     "chat_template_kwargs": [{}],
     "echo": [False],
@@ -50,9 +50,9 @@ _ONLY_NEUTRAL: dict[str, list[Any]] = {
     "tools": [[]],
     "use_beam_search": [False],
 }
-"""Clients send these unasked. They are not supported, but for the values at which they do nothing."""
+"""Unsupported fields that clients send by default. Only the listed values, which have no effect, are accepted."""
 _SWITCHES = {"tools": "tool_choice", "functions": "function_call"}
-"""Whatever the first offers does nothing while the second is "none"."""
+"""The first field is ignored while the second is "none"."""
 
 
 @dataclass
@@ -78,8 +78,8 @@ class ApiError(Exception):
 
 
 @dataclass(frozen=True)
-class Job:
-    """What a request asks of the model: `samples` choices for each prompt."""
+class CompletionParams:
+    """A validated API request: `samples` choices for each prompt."""
 
     prompts: list[Prompt]
     samples: int
@@ -146,9 +146,9 @@ class _Message(BaseModel, frozen=True, strict=True):
 
     @model_validator(mode="before")
     @classmethod
-    def _allow_a_silent_assistant(cls, fields: Any) -> Any:
-        is_silent = isinstance(fields, dict) and fields.get("role") == "assistant" and fields.get("content") is None
-        return fields | {"content": ""} if is_silent else fields
+    def _allow_null_assistant_content(cls, fields: Any) -> Any:
+        is_null = isinstance(fields, dict) and fields.get("role") == "assistant" and fields.get("content") is None
+        return fields | {"content": ""} if is_null else fields
 
     def plain(self) -> dict[str, str]:
         text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
@@ -166,7 +166,7 @@ _BadWord = Annotated[_List[_TokenId], Field(min_length=1, max_length=32)]
 
 def _does_nothing(name: str, fields: Json) -> bool:
     is_switched_off = name in _SWITCHES and fields.get(_SWITCHES[name]) == "none"
-    return fields[name] is None or name in _IGNORED or fields[name] in _ONLY_NEUTRAL.get(name, ()) or is_switched_off
+    return fields[name] is None or name in _IGNORED or fields[name] in _NO_OP_VALUES.get(name, ()) or is_switched_off
 
 
 class Body(BaseModel):
@@ -216,7 +216,7 @@ class Body(BaseModel):
             cause = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
             raise ApiError(400, f"Bad '{place}': {cause}.", "invalid_value", name) from None
 
-    def job(self, defaults: Json) -> Job:
+    def params(self, defaults: Json) -> CompletionParams:
         """`defaults` are options of `generate`."""
         options = {name: getattr(self, name, None) for name in GenerationOptions.model_fields} | self._own_options()
         if self.seed is not None:
@@ -230,10 +230,12 @@ class Body(BaseModel):
         if self.top_p == 0:
             options["temperature"], options["top_p"] = 0, 1
         given = {name: value for name, value in options.items() if value is not None}
-        job = Job(self._prompts(), self.n, {"max_new_tokens": self.default_tokens} | defaults | given, self.stream)
-        if job.choices > MAX_SAMPLES:
-            raise ApiError(400, f"A request may ask for {MAX_SAMPLES} choices, not {job.choices}.", param="prompt")
-        return job
+        params = CompletionParams(
+            self._prompts(), self.n, {"max_new_tokens": self.default_tokens} | defaults | given, self.stream
+        )
+        if params.choices > MAX_SAMPLES:
+            raise ApiError(400, f"A request may ask for {MAX_SAMPLES} choices, not {params.choices}.", param="prompt")
+        return params
 
     def _prompts(self) -> list[Prompt]:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Writes a job's progress as OpenAI's responses and stream chunks."""
+"""Formats generated output as OpenAI's responses and stream chunks."""
 
 import time
 import uuid
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from infopt.serve.api.protocol import Body, ChatBody, Json
-from infopt.serve.api.work import Delta, Token, Update, Usage
+from infopt.serve.api.request_group import Delta, Token, Update, Usage
 
 
 class Reply:
@@ -57,7 +57,7 @@ class Reply:
         return {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [{each.text: each.logprob for each in (*token.rivals, token)} for token in tokens],
+            "top_logprobs": [{each.text: each.logprob for each in (*token.top, token)} for token in tokens],
             "text_offset": offsets,
         }
 
@@ -82,7 +82,7 @@ def token_fields(tokens: list[Token]) -> list[Json]:
     def fields(token: Token) -> Json:
         return {"token": token.text, "logprob": token.logprob, "bytes": list(token.data)}
 
-    return [fields(token) | {"top_logprobs": list(map(fields, token.rivals))} for token in tokens]
+    return [fields(token) | {"top_logprobs": list(map(fields, token.top))} for token in tokens]
 
 
 def usage_fields(usage: Usage) -> Json:

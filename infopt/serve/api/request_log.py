@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from infopt.serve.api.work import Usage
+from infopt.serve.api.request_group import Usage
 
 _log = logging.getLogger("infopt.requests")
 

@@ -12,12 +12,12 @@ from typing import Any
 import uvicorn
 
 from infopt.errors import UsageError
-from infopt.serve.api.app import Settings, create_app
+from infopt.serve.api.app import ServerSettings, create_app
 from infopt.serve.api.connections import IDLE_SECONDS, MAX_HEADER_BYTES, Connection, WaitingConnections
 from infopt.serve.api.engine_client import EngineClient
 from infopt.serve.api.protocol import ApiError
 
-_PATIENCE_SECONDS = 10
+_DRAIN_SECONDS = 10
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -41,7 +41,7 @@ def _url(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, engine: EngineClient, settings: Settings) -> None:
+    def __init__(self, engine: EngineClient, settings: ServerSettings) -> None:
         connection: Any = partial(Connection, WaitingConnections())
         config = uvicorn.Config(
             create_app(engine, settings),
@@ -61,10 +61,10 @@ class Server(uvicorn.Server):
             print(f"Serving {self._name} at {_url(listener)}/v1", flush=True)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """It waits for as long as the model has work, but not for a client that has stopped sending or reading."""
+        """Waits while requests are running, but not for a client that has stopped sending or reading."""
         draining = asyncio.create_task(super().shutdown(sockets))
         idle_seconds = 0
-        while idle_seconds < _PATIENCE_SECONDS and not (await asyncio.wait([draining], timeout=1))[0]:
+        while idle_seconds < _DRAIN_SECONDS and not (await asyncio.wait([draining], timeout=1))[0]:
             with suppress(ApiError):
                 idle_seconds += 1
                 if any(load.running or load.waiting for load in await self._engine.statistics()):

@@ -9,8 +9,8 @@ from infopt.runtime.engine import Engine
 from infopt.runtime.scheduler import MAX_RUNNING
 from infopt.serve.api.protocol import ApiError, Body, Json
 from infopt.serve.api.replies import Reply, joined, token_fields, usage_fields
-from infopt.serve.api.work import Delta, Work
-from infopt.serve.bulk.rows import Row, Settings, body_of, extras, is_openai
+from infopt.serve.api.request_group import Delta, RequestGroup
+from infopt.serve.bulk.rows import JobSettings, Row, body_of, extras, is_openai
 
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
@@ -20,10 +20,10 @@ class _Task:
     row: Row
     fields: Json
     body: Body
-    work: Work
+    group: RequestGroup
 
 
-def answer(engine: Engine, rows: Iterable[Row], settings: Settings) -> Iterator[str]:
+def answer(engine: Engine, rows: Iterable[Row], settings: JobSettings) -> Iterator[str]:
     """It must be the engine's only user. Rows are tokenized only as its queue runs low."""
     coming, tasks = iter(rows), list[_Task]()
     while True:
@@ -31,18 +31,18 @@ def answer(engine: Engine, rows: Iterable[Row], settings: Settings) -> Iterator[
             fields: Json = {}
             try:
                 body = body_of(fields := row.fields(), settings.as_chat)
-                work = Work(engine, body.job(settings.defaults(fields)), group="bulk")
-                tasks.append(_Task(row, fields, body, work))
+                group = RequestGroup(engine, body.params(settings.defaults(fields)), group="bulk")
+                tasks.append(_Task(row, fields, body, group))
             except Exception as error:
                 yield _line(row, fields, _failure(error, fields))
                 continue
-            engine.submit(*work.requests)
+            engine.submit(*group.requests)
         if not tasks:
             return
         engine.step()
-        for task in [task for task in tasks if task.work.is_done]:
+        for task in [task for task in tasks if task.group.is_done]:
             tasks.remove(task)
-            engine.cancel(*task.work.requests)
+            engine.cancel(*task.group.requests)
             yield _line(task.row, task.fields, _outcome(task, settings))
 
 
@@ -50,9 +50,9 @@ def _has_room(engine: Engine, tasks: list[_Task]) -> bool:
     return len(tasks) < 4 * MAX_RUNNING and engine.statistics().waiting < MAX_RUNNING
 
 
-def _outcome(task: _Task, settings: Settings) -> Json:
+def _outcome(task: _Task, settings: JobSettings) -> Json:
     try:
-        update = task.work.update()
+        update = task.group.update()
     except Exception as error:
         return _failure(error, task.fields)
     if is_openai(task.fields):

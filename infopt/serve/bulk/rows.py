@@ -1,4 +1,4 @@
-"""Reads a job's input. A row's faults are found only when it is answered, so that it gets an error row."""
+"""Reads a job's input. A row is validated only when it is run, so that an invalid one gets an error row."""
 
 import heapq
 import json
@@ -26,8 +26,8 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
-class Settings:
-    """All that an answer depends on besides its row."""
+class JobSettings:
+    """Everything besides the row that determines its output."""
 
     model_name: str
     model_digest: str
@@ -40,7 +40,7 @@ class Settings:
         return self.flags if is_openai(fields) else {"max_new_tokens": _DEFAULT_TOKENS} | self.flags
 
     def salt(self, fields: Json) -> str:
-        """Goes into the row's key. Outputs resume only while this is spelled as it was when they were written."""
+        """Part of the row's key. Changing this text would stop existing output files from resuming."""
         defaults = dict(sorted(self.defaults(fields).items()))
         return f"Settings(model_digest={self.model_digest!r}, defaults={defaults!r}, as_chat={self.as_chat})"
 
@@ -49,10 +49,10 @@ class Settings:
 class Row:
     line: int
     key: str
-    """Stands for the row and the settings."""
+    """A hash of the row and the settings."""
     text: str
     former_key: str | None = None
-    """Its key in outputs from when rows of the Batch API had the defaults of plain rows."""
+    """Its key in older output files, where Batch API rows had the defaults of plain rows."""
 
     def fields(self) -> Json:
         if len(self.text) > MAX_ROW_CHARACTERS:
@@ -110,7 +110,7 @@ def read_lines(path: Path, encoding: str | None) -> dict[int, str]:
     return rows
 
 
-def keyed_row(line: int, text: str, settings: Settings) -> Row:
+def keyed_row(line: int, text: str, settings: JobSettings) -> Row:
     """The key is the same however the row was spaced and escaped."""
     found, canonical = None, ascii(text)
     if len(text) <= MAX_ROW_CHARACTERS:

@@ -21,7 +21,7 @@ LOCAL = "local"
 
 
 @dataclass(frozen=True)
-class Layout:
+class Allocation:
     replicas: int
     threads: int
     gpus: int
@@ -30,7 +30,7 @@ class Layout:
 
 
 @contextmanager
-def connect(address: str, replicas: int | None, threads: int | None, device: str) -> Iterator[Layout]:
+def connect(address: str, replicas: int | None, threads: int | None, device: str) -> Iterator[Allocation]:
     """By default each node gets one replica, with as many threads as the smallest node has CPUs."""
     if find_spec("ray") is None:
         raise UsageError("--ray needs Ray. Run `pip install '.[ray]'` in infopt's folder.")
@@ -40,7 +40,7 @@ def connect(address: str, replicas: int | None, threads: int | None, device: str
         raise UsageError(f"Cannot use the Ray cluster '{address}': {first_line(error)}") from error
     try:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        yield _layout(nodes, replicas, threads, gpus=int(device == "cuda"), is_local=address == LOCAL)
+        yield _allocate(nodes, replicas, threads, gpus=int(device == "cuda"), is_local=address == LOCAL)
     finally:
         ray.shutdown()
 
@@ -67,9 +67,9 @@ def _start_local() -> Any:
     return ray
 
 
-def _layout(
+def _allocate(
     nodes: list[dict[str, float]], replicas: int | None, threads: int | None, gpus: int, is_local: bool
-) -> Layout:
+) -> Allocation:
     nodes = [node for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus]
     replicas = replicas or max(len(nodes), 1)
     smallest = int(min((node["CPU"] for node in nodes), default=1))
@@ -80,4 +80,4 @@ def _layout(
         if is_local:
             raise UsageError(f"{shortage}. Lower --replicas or --threads.")
         _log.warning("%s, so this waits until it grows.", shortage)
-    return Layout(replicas, threads, gpus, is_local)
+    return Allocation(replicas, threads, gpus, is_local)

@@ -14,23 +14,23 @@ from ray import serve
 from infopt.errors import InfoptError
 from infopt.runtime.engine import EngineStats
 from infopt.serve.api.engine_client import EngineClient, LocalClient
-from infopt.serve.api.protocol import ApiError, Job
-from infopt.serve.api.work import Update
-from infopt.serve.ray import Layout
-from infopt.serve.ray.shipment import Shipment
+from infopt.serve.api.protocol import ApiError, CompletionParams
+from infopt.serve.api.request_group import Update
+from infopt.serve.ray import Allocation
+from infopt.serve.ray.remote_model import RemoteModel
 
 _ANSWER_SECONDS = 5
 
 
 class Replica:
-    def __init__(self, shipment: Shipment, is_local: bool) -> None:
+    def __init__(self, model: RemoteModel, is_local: bool) -> None:
         if is_local:
             _listen_on_loopback()
-        self._engine = LocalClient(shipment.load().engine)
+        self._engine = LocalClient(model.load().engine)
 
-    async def run(self, job: Job) -> AsyncGenerator[Update | ApiError, None]:
+    async def run(self, params: CompletionParams) -> AsyncGenerator[Update | ApiError, None]:
         try:
-            async with aclosing(self._engine.run(job)) as updates:
+            async with aclosing(self._engine.run(params)) as updates:
                 async for update in updates:
                     yield update
         except InfoptError as error:  # Raised, it would come back wrapped in a traceback.
@@ -54,8 +54,8 @@ class _RayClient:
     def __init__(self, handle: Any) -> None:
         self._handle, self._streams = handle, handle.options(stream=True)
 
-    async def run(self, job: Job) -> AsyncGenerator[Update, None]:
-        updates = self._streams.run.remote(job)
+    async def run(self, params: CompletionParams) -> AsyncGenerator[Update, None]:
+        updates = self._streams.run.remote(params)
         try:
             async for update in updates:
                 if isinstance(update, ApiError):
@@ -78,12 +78,12 @@ class _RayClient:
 
 
 @contextmanager
-def deploy(shipment: Shipment, layout: Layout, max_requests: int) -> Iterator[EngineClient]:
+def deploy(model: RemoteModel, allocation: Allocation, max_requests: int) -> Iterator[EngineClient]:
     name, quiet = f"infopt-{uuid.uuid4().hex[:8]}", {"log_level": "WARNING", "enable_access_log": False}
     deployment = serve.deployment(
         Replica,
-        num_replicas=layout.replicas,
-        ray_actor_options={"num_cpus": layout.threads, "num_gpus": layout.gpus},
+        num_replicas=allocation.replicas,
+        ray_actor_options={"num_cpus": allocation.threads, "num_gpus": allocation.gpus},
         max_ongoing_requests=2 * max_requests + 16,  # The server keeps the limit, and /health must still get through.
         max_constructor_retry_count=2,
         logging_config=quiet,
@@ -93,7 +93,7 @@ def deploy(shipment: Shipment, layout: Layout, max_requests: int) -> Iterator[En
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     try:
         try:
-            handle = serve.run(deployment.bind(shipment, layout.is_local), name=name, route_prefix=None)
+            handle = serve.run(deployment.bind(model, allocation.is_local), name=name, route_prefix=None)
         except RuntimeError as error:
             raise InfoptError(f"The replicas did not start: {str(error).strip().splitlines()[-1]}") from error
         yield _RayClient(handle)

@@ -91,7 +91,7 @@ class DraftHeads(Pass):
             program.draft_tables = count_phrases(text, examples.vocabulary.int().numpy(), TEMPERATURE)
         ids, states = _inputs(text, held_out)
         guesses = examples.vocabulary[program.run(ids, graph=HEAD, states=states)[1].argmax(1)]
-        accuracy = float((guesses.numpy() == text.rivals[held_out.cpu().numpy() + 1, 0]).mean())
+        accuracy = float((guesses.numpy() == text.top_ids[held_out.cpu().numpy() + 1, 0]).mean())
         if accuracy < _POOR:
             _log.warning("The draft head guesses only %.0f%% of tokens. Give it more minutes.", 100 * accuracy)
         return {

@@ -16,7 +16,7 @@ import safetensors.numpy
 
 from infopt.calibration.context import Context
 from infopt.calibration.data import bundled_lines, bundled_starts
-from infopt.calibration.recorder import RIVALS, Recorder, Recording, Transcript
+from infopt.calibration.recorder import RECORDED_TOP_K, Recorder, Recording, Transcript
 from infopt.ir import Program
 from infopt.runtime.executor import MAX_TOP_K
 from infopt.support.hashing import content_key
@@ -108,7 +108,9 @@ class _Author:
             prompt = prompt[:_KEPT_START] + prompt[_KEPT_START:][-_KEPT_END:]
         else:
             prompt = yield from self._invent_prompt(generator)
-        yield self._recorder.submit(prompt, _ANSWER_TOKENS, _ANSWER_TEMPERATURE, RIVALS, generator.getrandbits(63))
+        yield self._recorder.submit(
+            prompt, _ANSWER_TOKENS, _ANSWER_TEMPERATURE, RECORDED_TOP_K, generator.getrandbits(63)
+        )
 
     def _invent_prompt(self, generator: random.Random) -> Generator[Recording, None, list[int]]:
         tokenizer = self._recorder.tokenizer

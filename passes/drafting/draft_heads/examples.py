@@ -50,8 +50,8 @@ class Examples:
     """Row `i` of the text is an example if the next continues it: its state and token should give the next state."""
 
     def __init__(self, program: Program, text: Transcript, size: int) -> None:
-        device, rivals = statistics_device(), torch.from_numpy(text.rivals).long()
-        mass = np.bincount(text.rivals.ravel(), text.probabilities(1).ravel())
+        device, top_ids = statistics_device(), torch.from_numpy(text.top_ids).long()
+        mass = np.bincount(text.top_ids.ravel(), text.probabilities(1).ravel())
         self.vocabulary = torch.from_numpy(np.argsort(-mass, kind="stable")[:size].copy())
         """The `size` tokens that the model expected most."""
         self.rows = torch.from_numpy(np.flatnonzero(text.places) - 1).to(device)
@@ -69,8 +69,8 @@ class Examples:
 
         indexes = torch.full((len(mass),), -1).index_copy_(0, self.vocabulary, torch.arange(len(self.vocabulary)))
         shares = torch.from_numpy(text.probabilities(TEMPERATURE))
-        self.shares = (shares * (shares > _LEAST_SHARE) * (indexes[rivals] >= 0)).to(device)
-        self.rivals = indexes[rivals].clamp(min=0).to(device)
+        self.shares = (shares * (shares > _LEAST_SHARE) * (indexes[top_ids] >= 0)).to(device)
+        self.top_ids = indexes[top_ids].clamp(min=0).to(device)
         """As indexes into `vocabulary`. Those outside it have a share of 0."""
 
         weight, bias = (each.to(device) for each in _output_layer(program, self.vocabulary, hidden.shape[1]))

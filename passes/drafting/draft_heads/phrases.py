@@ -18,9 +18,9 @@ def count_phrases(text: Transcript, vocabulary: NDArray[np.int32], temperature: 
     contexts, owners, counts = np.unique(keys, return_inverse=True, return_counts=True)
 
     # One sum for each pair of a context and a token.
-    rivals, shares = text.rivals[rows, :DRAFT_TOP_K], text.probabilities(temperature)[rows, :DRAFT_TOP_K]
-    span = int(text.rivals.max()) + 1
-    pairs, which = np.unique(owners[:, None] * span + rivals, return_inverse=True)
+    top_ids, shares = text.top_ids[rows, :DRAFT_TOP_K], text.probabilities(temperature)[rows, :DRAFT_TOP_K]
+    span = int(text.top_ids.max()) + 1
+    pairs, which = np.unique(owners[:, None] * span + top_ids, return_inverse=True)
     owners, following = np.divmod(pairs, span)
     means = np.rint(100 * np.bincount(which.ravel(), shares.ravel()) / counts[owners])
 

@@ -49,7 +49,7 @@ class _Trainer:
             for ndim, decay in ((1, 0), (2, 0.1))
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
-        wanted = torch.bincount(examples.rivals[examples.shares > 0], minlength=len(examples.vocabulary))
+        wanted = torch.bincount(examples.top_ids[examples.shares > 0], minlength=len(examples.vocabulary))
         self._log_chances = (1 - (1 - _OTHERS) * (-wanted / self._batches).exp()).log()
         """That each token is in a batch's softmax."""
 
@@ -85,18 +85,18 @@ class _Trainer:
     def _loss(self, rows: Tensor) -> Tensor:
         """The softmax is over a sample of the vocabulary, corrected for each token's chance (Jean et al., 2015)."""
         examples = self._examples
-        states, rivals, shares = (
+        states, top_ids, shares = (
             self.network(*examples.inputs(rows)),
-            examples.rivals[rows + 1],
+            examples.top_ids[rows + 1],
             examples.shares[rows + 1],
         )
         draws = torch.rand(len(self._log_chances), generator=torch.Generator().manual_seed(self._steps))
         is_sampled = (draws < _OTHERS).to(rows.device)
-        is_sampled[0] = is_sampled[rivals[shares > 0]] = True  # With the first, every rival has a column to point to.
+        is_sampled[0] = is_sampled[top_ids[shares > 0]] = True  # Column 0 ensures that every top id maps to a column.
         logits = functional.linear(states, examples.output_weight[is_sampled], self.network.logit_bias[is_sampled])
         for op, given in examples.finishing:
             logits = op(logits, **given)
         logits = logits - self._log_chances[is_sampled]
-        surprises = -logits.log_softmax(1).gather(1, (is_sampled.cumsum(0) - 1)[rivals])
+        surprises = -logits.log_softmax(1).gather(1, (is_sampled.cumsum(0) - 1)[top_ids])
         error = functional.mse_loss(states, examples.states[rows + 1].float())
         return (shares * surprises).sum(1).mean() + _STATE_WEIGHT * error

@@ -11,7 +11,7 @@ from transformers.models.gemma3 import modeling_gemma3
 
 import infopt
 from infopt.capture.sources.loading import find_source, load_model, load_source
-from infopt.compile.compiler import Job
+from infopt.compile.compiler import Compilation
 from infopt.errors import UnsupportedModelError, UsageError
 from tests.capture.sources.wrappers import WRAPPERS, text_ids, tiny_wrapper
 from tests.tiny import assert_close, source_logits, tiny_tokenizer
@@ -115,7 +115,7 @@ def test_a_dry_run_counts_only_the_text_model_in_the_outer_configs_type(tmp_path
     wrapper = tiny_wrapper("mistral3", tie_word_embeddings=True)
     wrapper.config.dtype, wrapper.config.text_config.dtype = torch.bfloat16, None
     wrapper.config.save_pretrained(tmp_path)
-    (found,) = Job(source=tmp_path, passes="none", backend="ort").forecast()
+    (found,) = Compilation(source=tmp_path, passes="none", backend="ort").forecast()
     weights = sum(weight.numel() for weight in wrapper.model.language_model.parameters())
     assert found.predicted_size == pytest.approx(2 * weights, rel=0.02)
 

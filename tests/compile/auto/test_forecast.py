@@ -11,9 +11,9 @@ from infopt.capture import capture
 from infopt.capture.hollow import first_layers, hollow_program
 from infopt.capture.sources.checkpoint import Checkpoint
 from infopt.compile.auto.candidates import combine
-from infopt.compile.auto.probe import DENSITY, Kind, Shape, probe
+from infopt.compile.auto.probe import DENSITY, Shape, WeightFormat, probe
 from infopt.compile.auto.roofline import Roofline
-from infopt.compile.compiler import Job
+from infopt.compile.compiler import Compilation
 from infopt.errors import UsageError
 from infopt.ir import verify
 from infopt.ir.outline import Change, Outline
@@ -39,7 +39,7 @@ def test_a_config_gives_the_outline_of_its_model(family, tmp_path):
 )
 def test_a_dry_run_needs_no_weights_and_predicts_the_size(source_folder, passes, tmp_path):
     shutil.copy(source_folder / "config.json", tmp_path)
-    (found,) = Job(source=tmp_path, passes=passes, backend="ort").forecast()
+    (found,) = Compilation(source=tmp_path, passes=passes, backend="ort").forecast()
     real = infopt.optimize(source_folder, passes, backend="ort", calibration=DATA[:4])
     assert found.predicted_size == pytest.approx(sum(real._artifact.manifest.report.bytes_by_format.values()), rel=0.04)
     layers = 3 if "skip" in passes else 4
@@ -49,22 +49,37 @@ def test_a_dry_run_needs_no_weights_and_predicts_the_size(source_folder, passes,
 
 def test_a_dry_run_refuses_what_a_compile_would(source_folder):
     with pytest.raises(UsageError, match="cannot skip 9"):
-        Job(source=source_folder, passes="skip-layers:layers=9").forecast()
+        Compilation(source=source_folder, passes="skip-layers:layers=9").forecast()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_probe_runs_every_kind(llama, backend, tmp_path):
-    job, kinds = (
-        Job(source=llama, backend=backend),
-        [Kind(FloatEncoding("bfloat16")), Kind(IntegerEncoding(5, 64)), Kind(IntegerEncoding(4, 32), True)],
+    compilation, kinds = (
+        Compilation(source=llama, backend=backend),
+        [
+            WeightFormat(FloatEncoding("bfloat16")),
+            WeightFormat(IntegerEncoding(5, 64)),
+            WeightFormat(IntegerEncoding(4, 32), True),
+        ],
     )
-    start = job._starting_point(tmp_path)
+    start = compilation._starting_point(tmp_path)
     verify(probe(shape := Shape.of(start.program), kinds))
-    assert {kind for kind, _ in Roofline.fit(shape, kinds, job._context(start).compile).per_weight} == set(kinds)
+    assert {kind for kind, _ in Roofline.fit(shape, kinds, compilation._context(start).compile).per_weight} == set(
+        kinds
+    )
 
 
 FLOAT, INTEGER = FloatEncoding("bfloat16"), IntegerEncoding(4, 32)
-ROOFLINE = Roofline(5, 1, [(Kind(FLOAT), 4), (Kind(FLOAT, True), 3), (Kind(INTEGER), 1), (Kind(INTEGER, True), 1.1)])
+ROOFLINE = Roofline(
+    5,
+    1,
+    [
+        (WeightFormat(FLOAT), 4),
+        (WeightFormat(FLOAT, True), 3),
+        (WeightFormat(INTEGER), 1),
+        (WeightFormat(INTEGER, True), 1.1),
+    ],
+)
 BASE = Outline({("attn", FLOAT): 10, ("mlp", FLOAT): 30, ("lookup", FLOAT): 9}, {"lookup": 0}, 0, 4, 1, 32)
 
 

@@ -10,13 +10,13 @@ import infopt
 from infopt.artifact.programs import read_program
 from infopt.artifact.text_files import TextFiles
 from infopt.calibration.data import Calibration
-from infopt.compile.auto import clock
+from infopt.compile.auto.deadline import Deadline
 from infopt.compile.auto.roofline import Roofline
 from infopt.compile.pipeline.recipe import installed_passes, resolve
-from infopt.compile.report.contents import Report
+from infopt.compile.report.contents import CompileReport
 from infopt.errors import BudgetError, UsageError
 from infopt.ir import sublayers
-from infopt.measure.judge import Judge
+from infopt.measure.evaluator import Evaluator
 from infopt.measure.speed import bytes_read
 from infopt.support import plugins
 from tests.tiny import DATA, divergence, random_ids, source_logits, tiny_model
@@ -31,8 +31,8 @@ def speed_follows_bytes(monkeypatch):
         return Roofline(0, 0, [(kind, kind.encoding.bytes_per_weight) for kind in kinds])
 
     monkeypatch.setattr(Roofline, "fit", fit)
-    monkeypatch.setattr(Judge, "_turns", lambda _, models: [[(bytes_read(each) / 1e9,) * 2 for each in models]])
-    monkeypatch.setattr(Judge, "drafting_gain", lambda *_: 1.0)
+    monkeypatch.setattr(Evaluator, "_turns", lambda _, models: [[(bytes_read(each) / 1e9,) * 2 for each in models]])
+    monkeypatch.setattr(Evaluator, "drafting_gain", lambda *_: 1.0)
     monkeypatch.setattr("infopt.measure.speed._BANDWIDTH_BYTES", 2**20)
 
 
@@ -43,7 +43,7 @@ def source():
 
 def search(source, passes, **options):
     model = infopt.optimize(source, passes, backend="ort", calibration=DATA, **options)
-    return model, Report.model_validate_json((model._artifact.folder / "report.json").read_bytes())
+    return model, CompileReport.model_validate_json((model._artifact.folder / "report.json").read_bytes())
 
 
 def unseen_divergence(model, source):
@@ -74,7 +74,7 @@ def test_a_sublayer_that_does_nothing_is_skipped(source):
 def test_the_saved_recipe_rebuilds_the_winner_without_the_cache(source, tmp_path, monkeypatch):
     infopt.optimize(source, f"auto:max-kl=0.01:{QUICK}", backend="ort", calibration=DATA).save(tmp_path / "found")
     monkeypatch.setenv("INFOPT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(Judge, "__init__", lambda *_: pytest.fail("it searched"))
+    monkeypatch.setattr(Evaluator, "__init__", lambda *_: pytest.fail("it searched"))
     infopt.optimize(source, recipe=tmp_path / "found/recipe.yaml", backend="ort", calibration=DATA).save(
         tmp_path / "again"
     )
@@ -126,7 +126,7 @@ def test_a_budget_that_cannot_be_met_names_the_closest_result(source, budget, me
 
 def test_out_of_time_the_best_verified_result_is_kept(source, monkeypatch, caplog):
     def slow_fit(*_):
-        monkeypatch.setattr(clock.Clock, "seconds", 1e6)
+        monkeypatch.setattr(Deadline, "seconds", 1e6)
         return fit(*_)
 
     fit = Roofline.fit
@@ -193,7 +193,7 @@ def test_an_artifact_is_not_charged_for_its_own_rounding_and_a_named_drafter_cou
 def test_a_drafter_is_kept_only_if_it_pays(source, monkeypatch):
     monkeypatch.setattr("infopt.passes.drafting.draft_layers._MOST_KL", 1e9)
     for gain in (1.0, 1.2):
-        monkeypatch.setattr(Judge, "drafting_gain", lambda *_, gain=gain: gain)
+        monkeypatch.setattr(Evaluator, "drafting_gain", lambda *_, gain=gain: gain)
         _, report = search(source, f"auto:max-kl=0.002:{QUICK}")
         assert ("draft-layers" in report.passes) == (gain > 1) != ("draft-layers" in report.search.left_out)
 

@@ -9,7 +9,7 @@ import infopt
 from infopt.calibration.data import bundled_lines
 from infopt.cli.reporting import print_report
 from infopt.compile import compiler
-from infopt.compile.report.contents import Report
+from infopt.compile.report.contents import CompileReport
 from infopt.support.units import nats
 from tests.conftest import record
 from tests.tiny import DATA, divergence, source_logits, tiny_tokenizer
@@ -18,7 +18,7 @@ COARSE = "quantize:bits=3:method=rtn"
 
 
 def report_of(model):
-    return Report.model_validate_json((model._artifact.folder / "report.json").read_bytes())
+    return CompileReport.model_validate_json((model._artifact.folder / "report.json").read_bytes())
 
 
 def test_a_large_loss_is_measured_shown_kept_and_warned_of(source_folder, llama, caplog, capsys, tmp_path):

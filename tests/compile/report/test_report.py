@@ -5,9 +5,9 @@ import pytest
 
 import infopt
 from infopt.cli.reporting import print_report
-from infopt.compile.report.contents import Report, Sample
+from infopt.compile.report.contents import CompileReport, SampleOutput
 from infopt.compile.report.page import render
-from infopt.measure.judge import Judge
+from infopt.measure.evaluator import Evaluator
 from infopt.measure.speed import bytes_read
 from tests.tiny import DATA, divergence, random_ids, source_logits
 
@@ -15,7 +15,7 @@ PASSES = "skip-layers:layers=1.mlp,prune-heads:ratio=0.25,sparsify,quantize:bits
 
 
 def read(folder):
-    return Report.model_validate_json((folder / "report.json").read_bytes())
+    return CompileReport.model_validate_json((folder / "report.json").read_bytes())
 
 
 class Page(HTMLParser):
@@ -41,7 +41,7 @@ def measured(source_folder, tmp_path_factory):
 
     data = [random_ids(256, seed) for seed in range(72)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Judge, "_turns", lambda _, models: [[(seconds(each),) * 2 for each in models]])
+        patch.setattr(Evaluator, "_turns", lambda _, models: [[(seconds(each),) * 2 for each in models]])
         patch.setattr("infopt.measure.speed._BANDWIDTH_BYTES", 2**20)
         model = infopt.optimize(source_folder, PASSES, backend="ort", calibration=data, report=True)
     model.save(folder := tmp_path_factory.mktemp("measured"))
@@ -79,7 +79,7 @@ def test_the_map_has_what_the_passes_did(measured):
 
 def test_names_and_output_stay_text_and_nothing_is_fetched(measured):
     report, markup = read(measured), '</pre></title><script>alert("&")</script><img src=x>{{ 1 + 1 }}'
-    timing = report.measured.model_copy(update={"samples": [Sample(prompt=markup, before=markup, after=markup)]})
+    timing = report.measured.model_copy(update={"samples": [SampleOutput(prompt=markup, before=markup, after=markup)]})
     rows = [row.model_copy(update={"passes": markup}) for row in report.rows]
     page = Page(render(report.model_copy(update={"model": markup, "passes": markup, "measured": timing, "rows": rows})))
     assert "svg" in page.tags and not page.tags & {"script", "img", "link"} and not page.attributes & {"src", "href"}
@@ -87,7 +87,7 @@ def test_names_and_output_stay_text_and_nothing_is_fetched(measured):
 
 
 def test_a_plain_compile_reports_only_what_it_knows(source_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(Judge, "__init__", lambda *_: pytest.fail("it measured"))
+    monkeypatch.setattr(Evaluator, "__init__", lambda *_: pytest.fail("it measured"))
     infopt.optimize(source_folder, "prune-mlp:ratio=0.3,quantize", backend="ort", calibration=DATA).save(tmp_path)
     source, pruned, quantized = read(tmp_path).rows
     assert source.size > pruned.size > quantized.size and pruned.graph_kl > 0
@@ -97,7 +97,7 @@ def test_a_plain_compile_reports_only_what_it_knows(source_folder, tmp_path, mon
 
 
 def test_the_real_clock_gives_a_speed(source_folder, monkeypatch):
-    monkeypatch.setattr("infopt.measure.judge._MOST_TURNS", 8)
+    monkeypatch.setattr("infopt.measure.evaluator._MOST_TURNS", 8)
     monkeypatch.setattr("infopt.measure.speed._BANDWIDTH_BYTES", 2**20)
     model = infopt.optimize(source_folder, report=True, max_context=16)
     report = read(model._artifact.folder)

@@ -123,7 +123,7 @@ def test_a_transcript_has_what_the_source_predicts(model, llama):
         recorder.step()
     (text,) = recording.take()
     expected = torch.tensor(source_logits(llama, prompt + text.tokens.tolist())[4:-1])
-    assert text.rivals.tolist() == expected.topk(16).indices.tolist()
+    assert text.top_ids.tolist() == expected.topk(16).indices.tolist()
     assert_close(llama.lm_head(torch.tensor(text.hidden).float()), expected, 2e-3)
 
 
@@ -134,13 +134,13 @@ def test_phrases_are_the_mean_predictions_after_the_longest_known_context(seed, 
     rng = np.random.default_rng(seed)
     places = np.concatenate([np.arange(length) for length in rng.integers(1, 12, 30)])
     tokens = rng.choice([0, 1, 2, 262_143], len(places))
-    rivals = np.stack([rng.permutation(5)[:2] for _ in places])
+    top_ids = np.stack([rng.permutation(5)[:2] for _ in places])
     logits = np.stack([np.zeros(len(places)), -3 * rng.random(len(places))], 1)
-    text = Transcript(places, tokens, None, rivals, logits)
+    text = Transcript(places, tokens, None, top_ids, logits)
     seen = defaultdict(list)
     for row, shares in enumerate(torch.tensor(logits).softmax(1).numpy()):
         for length in range(1, min(places[row], 3) + 1):
-            seen[tuple(tokens[row - length : row].tolist())].append(np.bincount(rivals[row], shares, 5))
+            seen[tuple(tokens[row - length : row].tolist())].append(np.bincount(top_ids[row], shares, 5))
     known = sorted(seen, key=lambda context: (-len(seen[context]), len(context), context))[:most]
 
     drafter = Phrases(phrases.count_phrases(text, None, 1))

@@ -13,7 +13,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from infopt.serve.api import server
-from infopt.serve.api.app import Settings
+from infopt.serve.api.app import ServerSettings
 from infopt.serve.api.engine_client import LocalClient
 
 
@@ -52,7 +52,7 @@ def wait_until(condition):
 def served(model, key=None, max_requests=256):
     with server.bind("127.0.0.1", 0) as listener, closing(LocalClient(model.engine)) as engine:
         running, address = (
-            server.Server(engine, Settings("tiny", key, max_requests)),
+            server.Server(engine, ServerSettings("tiny", key, max_requests)),
             Address(listener.getsockname()[1], key or "none"),
         )
         (thread := threading.Thread(target=running.run, args=([listener],))).start()

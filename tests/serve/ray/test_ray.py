@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from infopt.errors import UsageError
-from infopt.serve.ray import Layout, _layout
+from infopt.serve.ray import Allocation, _allocate
 from infopt.support.cpus import usable_cpus
 from tests.serve.api.servers import command, served_by_command, wait_until
 
@@ -60,8 +60,8 @@ def test_a_job_on_ray_data_gives_what_generate_gives(artifact, model, tmp_path):
 
 def test_replicas_share_out_the_nodes():
     nodes = [{}, {"CPU": 8}, {"CPU": 16, "GPU": 1}]
-    assert _layout(nodes, None, None, 0, False) == Layout(2, 8, 0, False)
-    assert _layout(nodes, 4, None, 0, False) == Layout(4, 4, 0, False)
-    assert _layout(nodes, None, None, 1, False) == Layout(1, 16, 1, False)
+    assert _allocate(nodes, None, None, 0, False) == Allocation(2, 8, 0, False)
+    assert _allocate(nodes, 4, None, 0, False) == Allocation(4, 4, 0, False)
+    assert _allocate(nodes, None, None, 1, False) == Allocation(1, 16, 1, False)
     with pytest.raises(UsageError, match="room for 3 of 4"):
-        _layout(nodes, 4, 8, 0, True)
+        _allocate(nodes, 4, 8, 0, True)

@@ -1,4 +1,4 @@
-"""Measures programs for real: each is built, scored on text that no pass has learned from, and timed."""
+"""Builds a program, and measures its KL divergence on held-out text and its speed."""
 
 import itertools
 import math
@@ -27,7 +27,7 @@ _PROMPTS, _ANSWER_TOKENS = 12, 96
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Measurement:
     model: Model
     size: int
     """Bytes of weights."""
@@ -35,13 +35,13 @@ class Verdict:
     kl_error: float
     """The standard error, over sequences."""
     speed: float = 1.0
-    """Of plain decoding, over that of the first verdict in its chain."""
+    """Of plain decoding, relative to the first program that was measured."""
     drafted_speed: float = 1.0
     """The same with speculation, estimated from what a step of a few tokens costs."""
 
 
-class Predictions:
-    """A program's own, in float32, after all but the first quarter of each sequence."""
+class ReferenceLogits:
+    """A program's log-probabilities, computed in float32, for the last three quarters of each sequence."""
 
     def __init__(self, program: Program, sequences: Sequences, progress: Progress) -> None:
         self._sequences = sequences
@@ -62,29 +62,29 @@ class Predictions:
         return max(mean, 0), math.sqrt(spread * len(sums) / max(len(sums) - 1, 1)) / sum(counts)
 
 
-class Judge:
+class Evaluator:
     """`machine` names the backend, the device and the threads."""
 
     def __init__(self, context: Context, held_out: Sequences, machine: str) -> None:
         self.held_out, self.machine = held_out, machine
         self._context, self._progress = context, context.progress
-        self._source = Predictions(context.original, held_out, self._progress)
+        self._source = ReferenceLogits(context.original, held_out, self._progress)
 
-    def verdict(self, program: Program, beside: Verdict | None = None) -> Verdict:
-        """It is timed in turns with `beside`, since a shared machine's speed drifts."""
+    def measure(self, program: Program, baseline: Measurement | None = None) -> Measurement:
+        """Its timings alternate with those of `baseline`, since a shared machine's speed drifts."""
         with self._progress.working("Building and measuring"):
             model, size = self._context.compile(program), program.size
             kl, error = self._source.divergence(model)
-            if beside is None:
-                return Verdict(model, size, kl, error)
-            turns = self._turns([model, beside.model])
+            if baseline is None:
+                return Measurement(model, size, kl, error)
+            turns = self._turns([model, baseline.model])
         plain, drafted = (statistics.median(theirs[way] / ours[way] for ours, theirs in turns) for way in (0, 1))
-        return Verdict(model, size, kl, error, beside.speed * plain, beside.drafted_speed * drafted)
+        return Measurement(model, size, kl, error, baseline.speed * plain, baseline.drafted_speed * drafted)
 
     def tokens_per_second(self, model: Model) -> float:
         return 1 / statistics.median(own[0] for (own,) in self._turns([model]))
 
-    def drafting_gain(self, ours: Verdict, theirs: Verdict) -> float:
+    def drafting_gain(self, ours: Measurement, theirs: Measurement) -> float:
         """How much faster one answers than the other, with speculation."""
         seconds = [0.0, 0.0]
         for sequence in self._progress.track(self.held_out[:_PROMPTS], "Timing answers"):

@@ -1,6 +1,6 @@
 """A job's output file, which is also the only record of what has been done.
 
-Lines are appended as rows finish, so a kill can at most tear the last. Any other change replaces the file whole.
+Lines are appended as rows finish, so a kill can only truncate the last. Other changes replace the file atomically.
 """
 
 import json
@@ -22,7 +22,7 @@ _START = b'{"line": '
 _NUMBER = re.compile(re.escape(_START) + rb"(\d+)")
 
 
-class Ledger:
+class OutputFile:
     """Rows are recognized by their keys, so the input may have gained lines since. Failed ones are tried again."""
 
     def __init__(self, path: Path, rows: list[Row]) -> None:
@@ -33,9 +33,9 @@ class Ledger:
                 kept.append(_NUMBER.sub(b"%s%d" % (_START, row.line), answers.popleft(), 1))
             else:
                 self.unanswered.append(row)
-        if strays := sum(map(len, earlier.values())):
+        if unmatched := sum(map(len, earlier.values())):
             raise UsageError(
-                f"{path} holds {strays:,} answers to other rows, or with another model or other options. "
+                f"{path} holds {unmatched:,} answers to other rows, or with another model or other options. "
                 "Remove it to start again, or choose another output."
             )
         self._replace(kept)
@@ -89,7 +89,7 @@ class Ledger:
 
 
 @contextmanager
-def open_ledger(path: Path, rows: list[Row]) -> Iterator[Ledger]:
+def open_output(path: Path, rows: list[Row]) -> Iterator[OutputFile]:
     if path.exists() and not path.is_file():
         raise UsageError(f"The output must be a plain file, and {path} is not.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -98,4 +98,4 @@ def open_ledger(path: Path, rows: list[Row]) -> Iterator[Ledger]:
     except Timeout:
         raise UsageError(f"Another `infopt batch` is writing {path}.") from None
     with held:
-        yield Ledger(path, rows)
+        yield OutputFile(path, rows)

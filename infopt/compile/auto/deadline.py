@@ -14,8 +14,8 @@ class OutOfTime(BaseException):
     """Not an `Exception`, so that no pass mistakes it for a fault of its own."""
 
 
-class Clock(Progress):
-    """All long work reports its progress, so that is where it can be stopped."""
+class Deadline(Progress):
+    """Raises `OutOfTime` from progress reports, which all long-running work makes."""
 
     def __init__(self, shown: Progress, minutes: float) -> None:
         self._shown, self._start, self._allowed = shown, time.monotonic(), 60 * minutes

@@ -1,4 +1,4 @@
-"""What a search knows so far, and how it explains its result."""
+"""A search's predictions and measurements so far, and the explanations of its result."""
 
 from collections.abc import Collection, Sequence
 
@@ -7,31 +7,31 @@ from infopt.compile.auto.candidates import Candidate, corrected
 from infopt.compile.pipeline.base import Choice, Pass
 from infopt.compile.pipeline.recipe import spec
 from infopt.compile.report.contents import Finalist, Prediction
-from infopt.measure.judge import Verdict
+from infopt.measure.evaluator import Measurement
 from infopt.support.units import mebibytes, nats
 
 _AIM = 0.97
-"""Of the budget. A candidate predicted at the very limit would miss it every other time."""
+"""The share of the budget to aim for. A candidate predicted at the limit would exceed it half of the time."""
 
 
-class Ledger:
+class SearchHistory:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.finalists: list[Finalist] = []
         """The first is the starting point."""
         self.candidates: list[Candidate] = []
-        """So is the first of these."""
+        """The first of these is the starting point too."""
         self.tried: dict[Candidate, Finalist | None] = {}
 
-    def note(self, passes: Sequence[Pass], verdict: Verdict, candidate: Candidate | None) -> Finalist:
+    def record(self, passes: Sequence[Pass], measurement: Measurement, candidate: Candidate | None) -> Finalist:
         found = Finalist(
             passes=spec(passes),
-            size=verdict.size,
-            kl=verdict.kl,
-            kl_error=verdict.kl_error,
-            speed=verdict.speed,
-            estimated_drafted_speed=verdict.drafted_speed,
-            fits=self.budget.fits(verdict),
+            size=measurement.size,
+            kl=measurement.kl,
+            kl_error=measurement.kl_error,
+            speed=measurement.speed,
+            estimated_drafted_speed=measurement.drafted_speed,
+            fits=self.budget.fits(measurement),
             predicted_kl=self.predicted_kl()[candidate] if candidate else None,
             predicted_tokens_per_second=candidate.tokens_per_second if candidate else None,
         )
@@ -45,7 +45,7 @@ class Ledger:
         added = {each: found.kl - floor for each, found in self.tried.items() if found}
         return {each: floor + corrected(each, added) for each in self.candidates}
 
-    def hopeful(self) -> dict[Candidate, float]:
+    def promising(self) -> dict[Candidate, float]:
         """The candidates not yet tried that should fit the budget, with their predicted KL divergence."""
         latest = self.finalists[-1]
         margin = (1 + latest.kl_error / max(latest.kl, EXACT)) / _AIM
@@ -56,7 +56,7 @@ class Ledger:
         }
 
     def frontier(self) -> list[Prediction]:
-        """The candidates that are predicted to be faster than every closer one."""
+        """The candidates that are predicted to be faster than all those with a lower KL divergence."""
         found: list[Prediction] = []
         for each, kl in sorted(self.predicted_kl().items(), key=lambda item: item[1]):
             speed = each.tokens_per_second
@@ -67,24 +67,24 @@ class Ledger:
         return found
 
     def reason(self, offer: Collection[Choice], speed: float) -> str:
-        """Why a pass that offered these is not in a winner that was predicted at `speed` tokens a second."""
+        """Why the pass that offered these choices is not in the winner, whose predicted tokens/s are `speed`."""
         mildest = min(offer, key=lambda choice: choice.kl)
         name = mildest.step.name
         if measured := [found for each, found in self.tried.items() if found and name in each.names]:
             best = max(measured, key=lambda found: (found.fits, found.estimated_drafted_speed))
-            verdict = "was not the best" if best.fits else "is over the budget"
+            outcome = "was not the best" if best.fits else "is over the budget"
             return (
-                f"Measured: {best.passes} {verdict}, at a KL of {nats(best.kl)} and {best.speed:.2f}x the speed "
+                f"Measured: {best.passes} {outcome}, at a KL of {nats(best.kl)} and {best.speed:.2f}x the speed "
                 f"(an estimated {best.estimated_drafted_speed:.2f}x if both speculate)."
             )
-        hopeful = {each: kl for each, kl in self.hopeful().items() if name in each.names}
-        if not hopeful:
+        promising = {each: kl for each, kl in self.promising().items() if name in each.names}
+        if not promising:
             return (
                 f"Predicted: even {spec([mildest.step])} costs a KL of {nats(mildest.kl)}, and no recipe with it fits."
             )
         if self.budget.max_kl is None:
-            return f"Predicted: the closest recipe with it that fits has a KL of {nats(min(hopeful.values()))}."
-        gain = max(each.tokens_per_second for each in hopeful) / speed
+            return f"Predicted: the closest recipe with it that fits has a KL of {nats(min(promising.values()))}."
+        gain = max(each.tokens_per_second for each in promising) / speed
         untried = " The search ended before it was tried." if gain > 1 else ""
         return f"Predicted: the fastest recipe with it that fits has {gain:.2f} times the chosen one's speed.{untried}"
 

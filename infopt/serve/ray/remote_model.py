@@ -1,6 +1,6 @@
-"""Takes artifacts to workers through Ray's object store, so that they need no shared disk.
+"""Sends artifacts to workers through Ray's object store, so that they need no shared disk.
 
-Builds are left behind. Each node makes its own, for its own CPU, and keeps it in its cache.
+Builds are not sent. Each node builds for its own CPU, and caches the result.
 """
 
 import socket
@@ -25,7 +25,7 @@ _PIECE_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
-class _Parcel:
+class _StoredArtifact:
     key: str
     files: dict[str, list[Any]]
     """References to each file's pieces."""
@@ -52,11 +52,11 @@ class _Parcel:
         return folder
 
 
-class Shipment:
+class RemoteModel:
     """The arguments of `infopt.load`, to be used on another machine."""
 
     def __init__(self, path: Path, draft: Path | None, **options: Any) -> None:
-        self._main, self._draft, self._options = _Parcel.of(path), draft and _Parcel.of(draft), options
+        self._main, self._draft, self._options = _StoredArtifact.of(path), draft and _StoredArtifact.of(draft), options
         self._version = VERSION
 
     def load(self) -> Model:

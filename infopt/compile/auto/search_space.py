@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 
 from infopt.calibration.context import Context
 from infopt.compile.auto.candidates import Candidate, combine
-from infopt.compile.auto.clock import Clock
-from infopt.compile.auto.probe import Kind, Shape
+from infopt.compile.auto.deadline import Deadline
+from infopt.compile.auto.probe import Shape, WeightFormat
 from infopt.compile.auto.roofline import Roofline, kinds_for
 from infopt.compile.pipeline.base import Choice, Limits, Pass
 from infopt.errors import NumericalError, UsageError
@@ -17,23 +17,23 @@ from infopt.ir.outline import Outline
 from infopt.support.hashing import content_key
 from infopt.support.units import nats
 
-_SURVEY_SHARE = 0.5
-"""Of the time. No further pass is asked after it, so that some is left to build what they have offered."""
+_CHOOSING_SHARE = 0.5
+"""After this share of the time no more passes are asked for choices, so that there is time to build candidates."""
 _REACH = 3
 """Candidates may be predicted at this many times the budget, since predictions can be too high."""
 
 
-class Survey:
-    def __init__(self, context: Context, clock: Clock, max_kl: float | None, machine: str) -> None:
+class SearchSpace:
+    def __init__(self, context: Context, deadline: Deadline, max_kl: float | None, machine: str) -> None:
         """`machine` names all that speed depends on here, besides the hardware."""
-        self._context, self._clock, self._machine = context, clock, machine
+        self._context, self._deadline, self._machine = context, deadline, machine
         self._max_kl = math.inf if max_kl is None else max_kl
         self.offers: dict[str, Sequence[Choice]] = {}
         self.refusals: dict[str, str] = {}
 
     def ask(self, kind: type[Pass], program: Program) -> Sequence[Choice]:
         try:
-            limits = Limits(_REACH * self._max_kl, self._clock.minutes_left)
+            limits = Limits(_REACH * self._max_kl, self._deadline.minutes_left)
             if not (choices := kind.choices(program, self._context, limits)):
                 raise UsageError("It has no choice that leaves the predictions as they are.")
         except (UsageError, NumericalError) as error:
@@ -44,7 +44,7 @@ class Survey:
 
     def candidates(self, kinds: Sequence[type[Pass]], program: Program) -> list[Candidate]:
         for kind in reversed(kinds):  # The later stages gain most for their loss.
-            if self.offers and self._clock.share_used > _SURVEY_SHARE:
+            if self.offers and self._deadline.share_used > _CHOOSING_SHARE:
                 self.refusals[kind.name] = "There was no time to weigh it. Allow more minutes."
             else:
                 self.ask(kind, program)
@@ -58,8 +58,8 @@ class Survey:
         needed = kinds_for([base, *map(base.after, changes)], any(change.read for change in changes))
         return combine(base, offers, self._roofline(Shape.of(program), needed), most)
 
-    def _roofline(self, shape: Shape, kinds: Collection[Kind]) -> Roofline:
-        """It is cached so that a search that is taken up again proposes the candidates whose work is cached too."""
+    def _roofline(self, shape: Shape, kinds: Collection[WeightFormat]) -> Roofline:
+        """It is cached so that a resumed search picks the same candidates, whose results are cached too."""
 
         def fit() -> bytes:
             with self._context.progress.working("Fitting the cost model"):
