@@ -25,6 +25,58 @@ FAMILIES = {
     "smollm3": {},
 }
 
+_LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+_SCALED_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "llama_4_scaling_beta": 0.5}
+_LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+_PER_LAYER = {
+    "head_dim": 16,
+    "sliding_window": 8,
+    "layer_types": SLIDING,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "initializer_range": 0.1,
+}
+_TWO = {"num_hidden_layers": 2}
+ROPE_SWITCH = 32
+
+TRAITS = {
+    "interleaved rotary": ("cohere", _TWO),
+    "partial interleaved rotary": ("glm4", _TWO | {"head_dim": 16}),
+    "spelled-out attention": ("gptj", _TWO | {"rotary_dim": 8}),
+    "one key-value head": ("falcon", _TWO),
+    "ALiBi": ("bloom", _TWO),
+    "ALiBi and clamps": ("mpt", _TWO | {"attn_config": {"clip_qkv": 2.0}, "max_seq_len": 256}),
+    "attention sinks": ("granite_swa", {"sliding_window": 8, "layer_types": SLIDING}),
+    "another activation": ("apertus", _TWO),
+    "scales by position": (
+        "ministral3",
+        _TWO | {"head_dim": 16, "rope_parameters": _SCALED_ROPE | {"original_max_position_embeddings": 8}},
+    ),
+    "shared caches": ("gemma4_text", _PER_LAYER | {"global_head_dim": 32}),
+    "several streams": (
+        "gemma3n_text",
+        _PER_LAYER
+        | {
+            "laurel_rank": 16,
+            "altup_num_inputs": 2,
+            "vocab_size_per_layer_input": 200,
+            "activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0],
+        },
+    ),
+    "latent attention": ("minicpm3", _TWO | _LATENT | {"num_key_value_heads": 4}),
+    "gated attention": ("afmoe", _TWO | {"head_dim": 16, "num_dense_layers": 2, "sliding_window": 8}),
+    "chunks": (
+        "llama4_text",
+        {"head_dim": 16, "moe_layers": [], "intermediate_size_mlp": 96, "attention_chunk_size": 8},
+    ),
+    "LongRoPE": (
+        "phi3",
+        _TWO | {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": ROPE_SWITCH},
+    ),
+}
+"""A family and settings for each thing that sets a dense model apart from Llama."""
+
 
 def tiny_model(family="llama", seed=0, **overrides):
     """Large initial weights make attention uneven, so that position faults show. Gains and biases are random too."""
@@ -57,7 +109,7 @@ def random_ids(count, seed=0):
 def source_logits(model, ids, positions=None):
     ids = torch.tensor([ids])
     given = {} if positions is None else {"position_ids": torch.tensor([positions])}
-    return model(ids, attention_mask=torch.ones_like(ids), **given).logits[0].float().numpy()
+    return model(ids, attention_mask=torch.ones_like(ids), use_cache=False, **given).logits[0].float().numpy()
 
 
 def source_greedy(model, ids, count):

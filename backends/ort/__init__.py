@@ -15,7 +15,7 @@ from infopt.runtime.executor import Executor
 from infopt.runtime.speculation.layers import LAYERS
 from infopt.support.progress import Progress
 
-from .plan import DATA, PLAN, Plan
+from .plan import DATA, NATIVE_OPS, PLAN, Plan
 
 if TYPE_CHECKING:
     from infopt.ir import Program
@@ -28,6 +28,7 @@ _OLDEST_VERSION = (1, 32)
 
 class OrtBackend(Backend):
     name = "ort"
+    native_ops = frozenset(NATIVE_OPS)
 
     def __init__(self) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -60,14 +60,15 @@ class GroupedAttention:
     ) -> tuple[Value, list[Value]]:
         """The result and the new cache. `lengths` are `seqlens_k` and the total, and `counts` is `query_seqlens`.
 
-        A `bias` must hold the window. The op's own counts cache entries, which is wrong for a tree.
+        A `bias` must hold the window. The op's own counts cache entries, which is wrong for a tree, and has no chunks.
         """
         given = self._given
         window: dict[str, Any] = {"local_window_size": given["window"]} if given["window"] and bias is None else {}
+        sinks = self._dialect.floats(given["sinks"]) if given.get("sinks") else None
         result, *present = self._lowering.writer.ops(
             3,
             "GroupQueryAttention",
-            *(*[*inputs, None, None][:3], *past, *lengths, *self._rotation, bias, *[None] * 5, counts),
+            *(*[*inputs, None, None][:3], *past, *lengths, *self._rotation, bias, sinks, *[None] * 4, counts),
             domain=CONTRIB,
             num_heads=given["heads"],
             kv_num_heads=given["kv_heads"],

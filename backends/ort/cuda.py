@@ -208,9 +208,10 @@ class CudaExecutor(OrtExecutor):
 
     def _session(self, graph: str, placements: list[Placement]) -> Session:
         """Without a bias, a window counts entries. That is right for a chain whose positions have no gaps."""
+        has_windows = any(window.size for window in self._windows)
         is_plain = all(
             each.paths is None
-            and (not any(self._windows) or each.positions[-1] - each.entry_positions[0] < len(each.entry_positions))
+            and (not has_windows or each.positions[-1] - each.entry_positions[0] < len(each.entry_positions))
             for each in placements
         )
         return self._plain[graph] if is_plain and graph in self._plain else self._sessions[graph]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infopt.ir.signature import Signature
+from infopt.ir.signature import Signature, Window
 from infopt.runtime.executor import Executor, Floats, Integers, Placement, Result
 
 from .cache import DenseCache
@@ -23,7 +23,7 @@ class OrtExecutor(Executor):
     _bias_type: type = np.float32
 
     def __init__(
-        self, signature: Signature, windows: list[int], cache: DenseCache, sessions: Mapping[str, Session]
+        self, signature: Signature, windows: list[Window], cache: DenseCache, sessions: Mapping[str, Session]
     ) -> None:
         super().__init__(signature, cache.entry_bytes)
         self._windows, self._cache, self._sessions = windows, cache, sessions
@@ -50,6 +50,8 @@ class OrtExecutor(Executor):
             if sizes.is_sparse:
                 generated = session.array("generated", (tokens, 1), np.float32)[span]
                 generated[: placement.prompt], generated[placement.prompt :] = 0, 1
+            if self.signature.rope_switch:
+                session.array("is_long", (tokens, 1), np.float32)[span] = placement.is_long
             if placement.states is not None:
                 session.array("states", (tokens, placement.states.shape[1]), np.float32)[span] = placement.states
         session.array("wanted", (some_rows,))[:] = wanted or 0
@@ -83,7 +85,7 @@ class OrtExecutor(Executor):
         spread, positions = (session.array(name, (batch, step)) for name in ("spread", "position_ids"))
         collect = session.array("collect", (spans[-1].stop, 2))
         windows = [window for window in self._windows if bias_name(window) in session.inputs]
-        biases = {size: session.array(bias_name(size), (batch, 1, step, total), self._bias_type) for size in windows}
+        biases = {each: session.array(bias_name(each), (batch, 1, step, total), self._bias_type) for each in windows}
         for stale in (*biases.values(), *((spread, positions) if batch > 1 else ())):
             stale.fill(0)
         for placement, cache_row, span in zip(placements, own, spans, strict=True):
@@ -110,11 +112,12 @@ class OrtExecutor(Executor):
         return self._cache.read(slot, entries)
 
 
-def _mask(bias: NDArray[Any], placement: Placement, window: int) -> None:
+def _mask(bias: NDArray[Any], placement: Placement, window: Window) -> None:
     """Hide what is off a token's path or out of its window. The op itself hides later entries."""
     if placement.paths is not None:
         bias[:, placement.cached :] = _HIDDEN[bias.itemsize]
         for token, path in enumerate(placement.paths):
             bias[token, path] = 0
-    if window:
-        bias[np.array(placement.positions)[:, None] - placement.entry_positions >= window] = _HIDDEN[bias.itemsize]
+    if window.size:
+        is_too_old = placement.entry_positions < window.first_seen(np.array(placement.positions)[:, None])
+        bias[is_too_old] = _HIDDEN[bias.itemsize]

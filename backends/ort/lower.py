@@ -15,11 +15,13 @@ from infopt.calibration.ranges import FLOAT16_MAX, needing_float32, peaks
 from infopt.calibration.stream import Sequences
 from infopt.errors import UnsupportedModelError
 from infopt.ir import Program, ops
+from infopt.ir.analysis import windows
 from infopt.ir.program import attributes, operands
+from infopt.ir.signature import Window
 
 from .attention import GroupedAttention
 from .fused_ops import CudaOps, FusedOps
-from .lowering import Lowering
+from .lowering import FLOAT_INPUTS, Lowering
 from .plan import DATA, MOVER, PARTS, Graph, Layer, Plan, Stored, bias_name, cache_name
 from .standard_ops import StandardOps
 from .writer import FLOAT, FLOAT16, INT32, INT64, DataFile, Writer
@@ -30,7 +32,7 @@ def lower_for_cpu(program: Program, folder: Path) -> Plan:
     for number, (name, graph) in enumerate(program.graphs.items()):
         writer = Writer(data)
         graphs[name] = _Step(program, graph, writer, FusedOps(program, writer, 1)).save(f"{number}.onnx")
-    return Plan(graphs=graphs, windows=_windows(program))
+    return Plan(graphs=graphs, windows=windows(program))
 
 
 def lower_for_cuda(program: Program, folder: Path, sample: Sequences) -> Plan:
@@ -46,16 +48,12 @@ def lower_for_cuda(program: Program, folder: Path, sample: Sequences) -> Plan:
     data, graphs, plain = DataFile(folder / DATA), {}, {}
     for number, (name, graph) in enumerate(program.graphs.items()):
         graphs[name] = _CudaStep(program, graph, Writer(data), wide, takes_trees=True).save(f"{number}.onnx")
-        if graphs[name].layers:
+        if graphs[name].layers and not any(window.is_chunk for window in windows(program)):  # Chunks need the bias.
             plain[name] = _CudaStep(program, graph, Writer(data), wide, takes_trees=False).save(f"{number}-plain.onnx")
     weights = {name: Stored(x.offset or 0, x.shape.numpy(), x.dtype.numpy().name) for name, x in data.tensors.items()}
-    plan = Plan(graphs=graphs, windows=_windows(program), plain_graphs=plain, weights=weights)
+    plan = Plan(graphs=graphs, windows=windows(program), plain_graphs=plain, weights=weights)
     _write_mover(Writer(data), plan.layers)
     return plan
-
-
-def _windows(program: Program) -> list[int]:
-    return sorted({attributes(node)["window"] or 0 for node in program.nodes(ops.attention)})
 
 
 class _Step(Lowering):
@@ -63,6 +61,7 @@ class _Step(Lowering):
 
     def save(self, file: str) -> Graph:
         self._layers: dict[int, Layer] = {}
+        self._writes: list[int] = []
         writer, (hidden, logits) = self.writer, self.results()
         top_logits, top_ids = writer.ops(2, "TopK", logits, writer.input("k", INT64, 1))
         # TopK may pass over a NaN. Zero times the row's sum is NaN unless the whole row is finite.
@@ -72,10 +71,10 @@ class _Step(Lowering):
         writer.output("top_logits", writer.op("Add", top_logits, poison), FLOAT, "rows", "top")
         writer.output("top_ids", top_ids, INT64, "rows", "top")
         writer.save(file)
-        return Graph(file, self._layers)
+        return Graph(file, self._layers, self._writes)
 
     def input(self, node: fx.Node) -> Value:
-        if node.target in ("states", "generated"):
+        if node.target in FLOAT_INPUTS:
             return self.writer.input(node.name, FLOAT, "tokens", self.widths[node] or 1)
         return self.writer.input(node.name, INT64, "rows" if node.target == "wanted" else "tokens")
 
@@ -84,7 +83,7 @@ class _Step(Lowering):
         positions = partial(writer.input, "position_ids", INT64, "batch", "step")
         op = GroupedAttention(self, node, positions if self.fuses_rotary else None)
         layer = self._layers[number := given["layer"]] = op.layer
-        shape, window = ("batch", layer.kv_heads, "capacity", layer.head_size), given["window"] or 0
+        shape, window = ("batch", layer.kv_heads, "capacity", layer.head_size), Window.of(**given)
         result, present = op.write(
             [writer.op("Gather", x, writer.input("spread", INT64, "batch", "step")) for x in op.inputs()],
             [writer.input(cache_name("past", number, part), dtype, *shape) for part in PARTS],
@@ -93,7 +92,8 @@ class _Step(Lowering):
             writer.input("query_seqlens", INT32, "batch"),
         )
         for part, cache in zip(PARTS, present, strict=True):
-            writer.output(cache_name("present", number, part), cache, dtype, *shape)
+            writer.output(cache_name("present", len(self._writes), part), cache, dtype, *shape)
+        self._writes.append(number)
         return op.unpadded(writer.op("GatherND", result, writer.input("collect", INT64, "tokens", 2)))
 
 

@@ -9,12 +9,15 @@ from onnx_ir import Value
 from torch import fx
 
 from infopt.ir import Program, ops, widths
+from infopt.ir.ports import graph_outputs
 from infopt.ir.program import attributes, operands
 
+from .plan import NATIVE_OPS
 from .standard_ops import StandardOps
 from .writer import FLOAT, Writer
 
-_FLOAT_INPUTS = ("states", "generated")
+FLOAT_INPUTS = ("states", "generated", "is_long")
+_ONNX_OPS = NATIVE_OPS | {name: name.title() for name in ("add", "div", "exp", "log", "mul", "sigmoid", "sqrt", "sub")}
 
 
 class Lowering(ABC):
@@ -23,7 +26,7 @@ class Lowering(ABC):
     def __init__(self, program: Program, graph: fx.Graph, writer: Writer, dialect: StandardOps) -> None:
         self.program, self.graph, self.writer, self.dialect = program, graph, writer, dialect
         self.widths = widths(program, graph)
-        self.hidden_size, self.logits_size = (self.widths[node] for node in operands(graph.output_node()))
+        self.hidden_size, self.logits_size = (self.widths[node] for node in graph_outputs(graph).values())
         self.joined: dict[fx.Node, Value] = {}
         """The results of each fused linear side by side, before they are split."""
         self._values: dict[fx.Node, Any] = {}
@@ -33,7 +36,7 @@ class Lowering(ABC):
 
     @abstractmethod
     def input(self, node: fx.Node) -> Value:
-        """A placeholder's value: float32 for `states` and for `generated`, which is a column, and otherwise int64."""
+        """A placeholder's value: float32 rows for the `FLOAT_INPUTS`, and otherwise int64."""
 
     @abstractmethod
     def attention(self, node: fx.Node) -> Value: ...
@@ -50,14 +53,14 @@ class Lowering(ABC):
         for node in self.graph.nodes:
             if node.op == "placeholder" and node.users:
                 self._values[node] = self.input(node)
-                self._types |= {node: FLOAT} if node.target in _FLOAT_INPUTS else {}
+                self._types |= {node: FLOAT} if node.target in FLOAT_INPUTS else {}
             elif node.target is ops.pick:
                 self._values[node] = ops.pick(*fx.map_arg(node.args, self._values.__getitem__))
                 self._types[node] = self._types[operands(node)[0]]
             elif node.op == "call_function":
                 self._values[node] = self.attention(node) if node.target is ops.attention else self._node(node)
                 self._types[node] = self.dialect_of(node).dtype
-        return [self.read(node, FLOAT) for node in operands(self.graph.output_node())]
+        return [self.read(node, FLOAT) for node in graph_outputs(self.graph).values()]
 
     def read(self, node: fx.Node, dtype: ir.DataType) -> Value:
         if self._types.get(node, dtype) == dtype:
@@ -72,7 +75,7 @@ class Lowering(ABC):
         match node.target:
             case ops.embedding:
                 index = writer.op("Add", x, writer.constant([given["offset"]])) if given["offset"] else x
-                return dialect.lookup(index, given["table"])
+                return dialect.lookup(index, given["table"], given.get("default_row"))
             case ops.linear:
                 return dialect.linear(x, [given["weight"]], [given["bias"]])
             case ops.linears:
@@ -86,12 +89,23 @@ class Lowering(ABC):
                 return dialect.rotary(x, others[0], width, **given)
             case ops.activation:
                 return dialect.activation(x, **given)
-            case ops.add | ops.mul:
-                return writer.op("Add" if node.target is ops.add else "Mul", x, *others)
-            case ops.scale:
-                return writer.op("Mul", x, dialect.scalar(given["factor"]))
-            case ops.gain:
-                return writer.op("Mul", x, dialect.floats(given["weight"]))
+            case op if (name := getattr(op, "__name__", "")) in _ONNX_OPS:
+                return writer.op(_ONNX_OPS[name], x, *others)
+            case ops.scale | ops.shift:
+                return writer.op("Mul" if node.target is ops.scale else "Add", x, dialect.scalar(*given.values()))
+            case ops.gain | ops.bias:
+                return writer.op("Mul" if node.target is ops.gain else "Add", x, dialect.floats(given["weight"]))
+            case ops.clamp:
+                bounds = (given.get("low"), given.get("high"))
+                return writer.op("Clip", x, *(None if bound is None else dialect.scalar(bound) for bound in bounds))
+            case ops.select:
+                return writer.op("Where", writer.op("Greater", x, dialect.scalar(0)), *others)
+            case ops.rearrange:
+                return dialect.rearrange([x, *others], [self.widths[each] for each in operands(node)], **given)
+            case ops.sum_runs:
+                return writer.op("ReduceSum", dialect.runs(x, given["size"]), writer.constant([-1]), keepdims=0)
+            case ops.block_linear:
+                return dialect.block_linear(x, given["weight"])
             case ops.hadamard:
                 return dialect.hadamard(x, **given)
             case ops.sparsify:

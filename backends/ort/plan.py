@@ -4,8 +4,12 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
+from infopt.ir.signature import Window
+
 PLAN, DATA, MOVER = "plan.json", "weights.data", "mover.onnx"
 PARTS = ("key", "value")
+NATIVE_OPS = {"absolute": "Abs", "maximum": "Max", "minimum": "Min", "negate": "Neg", "softplus": "Softplus"}
+"""The composite ops that ONNX has, with their names there."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Graph:
     file: str
     layers: dict[int, Layer]
     """Those whose cache it reads and writes."""
+    writes: list[int]
+    """The layer of each attention op. Ops that share a cache each write the same entries, through their own outputs."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +39,7 @@ class Stored:
 
 class Plan(BaseModel, frozen=True):
     graphs: dict[str, Graph]
-    windows: list[int]
-    """Window 0 is none."""
+    windows: list[Window]
     plain_graphs: dict[str, Graph] = {}
     """For CUDA, the same without an attention bias, which would rule out the fused kernels."""
     weights: dict[str, Stored] = {}
@@ -46,9 +51,9 @@ class Plan(BaseModel, frozen=True):
 
 
 def cache_name(tense: str, layer: int, part: str) -> str:
-    """`tense` is "past" for the input and "present" for the output, which share their memory."""
+    """`tense` is "past" for an input, numbered by layer, and "present" for an output that shares its memory."""
     return f"{tense}.{layer}.{part}"
 
 
-def bias_name(window: int) -> str:
-    return f"attention_bias.{window}"
+def bias_name(window: Window) -> str:
+    return f"attention_bias.{'chunk' if window.is_chunk else 'window'}.{window.size}"

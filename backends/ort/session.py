@@ -49,11 +49,11 @@ class Session(ABC):
         return np.zeros(shape, dtype)
 
     def _bind_cache(self, binding: Any, rows: range) -> None:
-        for layer in self._graph.layers:
+        for number, layer in enumerate(self._graph.writes):
             for part in PARTS:
                 memory = self._cache.binding(layer, part, rows)
                 binding.bind_input(cache_name("past", layer, part), *memory)
-                binding.bind_output(cache_name("present", layer, part), *memory)
+                binding.bind_output(cache_name("present", number, part), *memory)
 
     @abstractmethod
     def run(self, rows: range, outputs: Outputs, wanted: Sequence[str]) -> list[NDArray[Any]]:

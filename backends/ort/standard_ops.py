@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from onnx_ir import Value
 
 from infopt.ir import Program, QuantizedWeight, ops
+from infopt.ir.ops.columns import source_columns
+from infopt.support.hashing import content_key
 
 from . import formats
 from .writer import FLOAT, Writer
@@ -55,6 +57,19 @@ class StandardOps:
     def split(self, x: Value, widths: Sequence[int]) -> Sequence[Value]:
         return self.writer.ops(len(widths), "Split", x, self.writer.constant(list(widths)), axis=-1)
 
+    def rearrange(self, values: list[Value], widths: list[int], runs: int, pieces: Sequence[Sequence[int]]) -> Value:
+        """By slices where they will do, since Gather moves one number at a time."""
+        op, constant = self.writer.op, self.writer.constant
+        if not all(step == 1 and (runs == 1 or stride * runs == widths[x]) for x, _, _, step, stride in pieces):
+            columns = source_columns(widths, runs, pieces).numpy()
+            index = self.writer.weight(f"columns.{content_key([columns.data])}", lambda: columns)
+            return op("Gather", op("Concat", *values, axis=-1), index, axis=-1)
+        parts = [
+            op("Slice", self.runs(values[x], widths[x] // runs), *map(constant, ([start], [start + length], [-1])))
+            for x, start, length, _, _ in pieces
+        ]
+        return self.flat(op("Concat", *parts, axis=-1))
+
     def _joined(self, names: Sequence[str]) -> NDArray[Any]:
         return torch.cat([self.program.weights[name].dense() for name in names]).numpy()
 
@@ -88,8 +103,17 @@ class StandardOps:
         matrix = writer.op("DequantizeLinear", stored, scales, axis=0, block_size=parts[0].group_size)
         return self.plus(writer.op("MatMul", x, matrix), bias)
 
-    def lookup(self, index: Value, name: str) -> Value:
+    def block_linear(self, x: Value, name: str) -> Value:
+        rows = self.writer.op(
+            "Unsqueeze", self.runs(x, self.program.weights[name].shape[1]), self.writer.constant([-2])
+        )
+        return self.flat(self.writer.op("MatMul", rows, self.floats(name)))
+
+    def lookup(self, index: Value, name: str, default_row: int | None) -> Value:
         writer = self.writer
+        if default_row is not None:
+            is_inside = writer.op("Less", index, writer.constant([self.program.weights[name].shape[0]]))
+            index = writer.op("Where", is_inside, index, writer.constant([default_row]))
         if not (parts := self._quantized([name])):
             return writer.op("Gather", self.floats(name), index)
         rows, width = self.flat(self.integer_lookup(index, name, parts[0])), parts[0].shape[1]

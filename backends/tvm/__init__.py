@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from infopt.artifact.tensors import map_tensors, write_tensors
 from infopt.ir.signature import Signature
 from infopt.runtime.backend import Backend, Sample
 from infopt.runtime.executor import Executor
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from infopt.ir import Program
 
 _log = logging.getLogger("infopt")
+
+_DERIVED = "derived.safetensors"
 
 
 class TvmBackend(Backend):
@@ -85,6 +88,8 @@ class TvmBackend(Backend):
             require_linker(self.target.architecture)
 
     def build(self, program: "Program", folder: Path, sample: Sample, progress: Progress) -> None:
+        from infopt.ir.decomposition import derived_tensors
+
         from .cpu.codegen import Cpu, compile_module
         from .cpu.kernels.isa import Isa, best_isa
         from .cpu.lower import lower
@@ -96,6 +101,8 @@ class TvmBackend(Backend):
         with progress.working(f"Building kernels for {self.target.name}" if self.target else "Building kernels"):
             module, plan = lower(program, isa)
             save(compile_module(module, cpu), folder, self.architecture)
+            if derived := derived_tensors(program):
+                write_tensors(folder / _DERIVED, derived)
             plan = plan.model_copy(update={"kernels": f"{isa.name}, built for {(self.target or cpu).name}"})
             (folder / PLAN).write_text(plan.model_dump_json(), encoding="utf-8")
 
@@ -103,7 +110,9 @@ class TvmBackend(Backend):
         return Plan.read(folder).kernels
 
     def mapped_files(self, folder: Path, weights: Path) -> list[Path]:
-        return [weights]
+        return [weights, *folder.glob(_DERIVED)]
 
     def open(self, folder: Path, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int) -> Executor:
+        if (folder / _DERIVED).exists():
+            tensors = {**tensors, **map_tensors(folder / _DERIVED)}
         return TvmExecutor(executable.load(folder), Plan.read(folder), signature, tensors, threads)

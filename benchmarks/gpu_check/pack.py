@@ -29,6 +29,7 @@ from infopt.compile.bundle import bundled_backends, write_bundle, write_model
 from infopt.compile.bundle.requirements import pinned
 from infopt.compile.pipeline.run import fuse
 from infopt.ir import Program, QuantizedWeight, ops
+from infopt.ir.ops.spec import SPECS
 from infopt.ir.weights.packing import PLANES
 from infopt.runtime.backend import Backend
 from tests.backends.cuda.cases import CASES, save_case
@@ -90,16 +91,12 @@ def _build_shape(shape: Shape, on_gpu: Backend, on_cpus: list[Backend], folder: 
 
 def unchecked(programs: list[Program]) -> set[str]:
     """The ops, activations and widths that have kernels and appear in none of these."""
-    nodes = [
-        node
-        for program in programs
-        for each in (program, fuse(program))
-        for node in each.nodes(*ops.CANONICAL, *ops.FUSED)
-    ]
+    primitives = {op for op, spec in SPECS.items() if not spec.decomposition}
+    nodes = [node for program in programs for each in (program, fuse(program)) for node in each.nodes(*SPECS)]
     weights = [weight for program in programs for weight in program.weights.values()]
     found = {node.target for node in nodes} | {node.kwargs.get("kind") for node in nodes}
     found |= {weight.bits for weight in weights if isinstance(weight, QuantizedWeight)}
-    return set(map(str, {*ops.CANONICAL, *ops.FUSED, *ops.ACTIVATIONS, *PLANES} - found))
+    return set(map(str, {*primitives, *ops.ACTIVATIONS, *PLANES} - found))
 
 
 def _fetch_wheels(folder: Path, python: str) -> None:

@@ -11,7 +11,8 @@ from infopt.errors import ArtifactError
 from infopt.ir.signature import Signature
 from infopt.support.version import VERSION
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 2 has more ops, attributes and inputs, and names its outputs. Format 1 is read as it is."""
 MANIFEST = "infopt.json"
 
 

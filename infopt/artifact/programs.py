@@ -13,16 +13,17 @@ from infopt.artifact.tensors import map_tensors, write_tensors
 from infopt.artifact.weights import describe_weight, make_weight
 from infopt.errors import InvalidProgramError
 from infopt.ir import Program, WeightName, ops, verify
-from infopt.ir.program import new_graph, operands
+from infopt.ir.ops.spec import SPECS
+from infopt.ir.ports import OUTPUTS, graph_outputs, new_graph
+from infopt.ir.program import operands
 from infopt.ir.signature import TokenBudget
-
-_OPS = {op.__name__: op for op in ops.CANONICAL}
 
 
 def write_program(program: Program, folder: Path) -> None:
     description = {
         "max_context": program.max_context,
         "token_budget": program.token_budget and vars(program.token_budget),
+        "rope_switch": program.rope_switch,
         "graphs": {name: _describe_graph(graph) for name, graph in program.graphs.items()},
         "weights": {name: describe_weight(weight) for name, weight in program.weights.items()},
     }
@@ -44,6 +45,7 @@ def _read(folder: Path) -> Program:
     graphs = {name: _make_graph(graph) for name, graph in description["graphs"].items()}
     weights = {name: make_weight(name, weight, arrays) for name, weight in description["weights"].items()}
     program = Program(graphs, weights, description["max_context"], read_draft_tables(folder))
+    program.rope_switch = description.get("rope_switch")
     if budget := description.get("token_budget"):
         program.token_budget = TokenBudget(**budget)
     verify(program)
@@ -54,20 +56,36 @@ def _describe_graph(graph: fx.Graph) -> dict[str, Any]:
     nodes = []
     for node in graph.nodes:
         if callable(node.target):
-            if node.target not in ops.CANONICAL:
+            if ops.spec_of(node).is_fused:
                 raise InvalidProgramError(f"A pass left the fused op '{node.name}' in the program; use canonical ops.")
-            given = {key: {"weight": x} if isinstance(x, WeightName) else x for key, x in node.kwargs.items()}
+            given = {key: _describe_attribute(x) for key, x in node.kwargs.items()}
             inputs = [operand.name for operand in operands(node)]
             nodes.append({"name": node.name, "op": node.target.__name__, "inputs": inputs, "attributes": given})
-    return {"nodes": nodes, "outputs": [result.name for result in operands(graph.output_node())]}
+    return {"nodes": nodes, "outputs": {port: result.name for port, result in graph_outputs(graph).items()}}
 
 
 def _make_graph(description: dict[str, Any]) -> fx.Graph:
-    graph = new_graph()
+    graph, known = new_graph(), {op.__name__: op for op, spec in SPECS.items() if not spec.is_fused}
     made = {node.name: node for node in graph.nodes}
     for node in description["nodes"]:
-        given = {key: WeightName(x["weight"]) if isinstance(x, dict) else x for key, x in node["attributes"].items()}
+        given = {key: _make_attribute(x) for key, x in node["attributes"].items()}
         inputs = tuple(made[name] for name in node["inputs"])
-        made[node["name"]] = graph.call_function(_OPS[node["op"]], inputs, given, name=node["name"])
-    graph.output(tuple(made[name] for name in description["outputs"]))
+        made[node["name"]] = graph.call_function(known[node["op"]], inputs, given, name=node["name"])
+    outputs = description["outputs"]
+    names = outputs if isinstance(outputs, list) else [outputs[port] for port in OUTPUTS]  # Format 1 has a list.
+    graph.output(tuple(made[name] for name in names))
     return graph
+
+
+def _describe_attribute(value: Any) -> Any:
+    if isinstance(value, ops.Piece):
+        return {"piece": list(value)}
+    if isinstance(value, tuple | list):
+        return [_describe_attribute(item) for item in value]
+    return {"weight": value} if isinstance(value, WeightName) else value
+
+
+def _make_attribute(description: Any) -> Any:
+    if isinstance(description, dict):
+        return ops.Piece(*description["piece"]) if "piece" in description else WeightName(description["weight"])
+    return tuple(map(_make_attribute, description)) if isinstance(description, list) else description

@@ -8,7 +8,8 @@ from torch import Tensor, fx
 
 from infopt.calibration.stream import Sequences, first_tokens
 from infopt.ir import MAIN, FloatWeight, Program
-from infopt.ir.program import graph_input, weight_names
+from infopt.ir.ports import graph_input
+from infopt.ir.program import weight_names
 
 FLOAT16_MAX = torch.finfo(torch.float16).max
 _HEADROOM = 8

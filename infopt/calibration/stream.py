@@ -10,7 +10,8 @@ from torch import Tensor, fx
 
 from infopt.calibration.products import FrugalProduct, product
 from infopt.ir import FloatWeight, Program, Sublayer, Weight, ops
-from infopt.ir.program import graph_input, operands
+from infopt.ir.ports import graph_input, graph_outputs
+from infopt.ir.program import operands
 
 Sequences = list[list[int]]
 
@@ -64,11 +65,9 @@ class Stream:
         self._stand_ins: dict[fx.Node, Tensor] = {}
         with statistics_device():
             self.positions = [torch.cat([torch.arange(len(sequence)) for sequence in batch]) for batch in batches]
-            self._values = {
-                graph_input(graph, "ids"): [torch.tensor([*itertools.chain(*batch)]) for batch in batches],
-                graph_input(graph, "positions"): self.positions,
-                graph_input(graph, "generated"): [positions > 0 for positions in self.positions],
-            }
+            ids = [torch.tensor([*itertools.chain(*batch)]) for batch in batches]
+            inputs = [program.inputs(each, at, at > 0) for each, at in zip(ids, self.positions, strict=True)]
+        self._values = {graph_input(graph, name): [each[name] for each in inputs] for name in inputs[0]}
 
     def values(self, node: fx.Node) -> list[Tensor]:
         """A node's result for each batch. It is kept until the node's last reader has run."""
@@ -78,7 +77,7 @@ class Stream:
         return self._values[node]
 
     def logits(self) -> list[Tensor]:
-        return self.values(operands(self._program.main.output_node())[1])
+        return self.values(graph_outputs(self._program.main)["logits"])
 
     def fork(self) -> Self:
         """A stream that goes on from here by itself."""

@@ -1,243 +1,235 @@
-"""Rewrites an exported graph over the IR's ops, working back from the logits so that dead code is never seen.
+"""Rewrites an exported graph over the IR's ops, working back from the logits so that dead code is never seen."""
 
-The IR has no reshapes. Each exported tensor is instead held as a view: an IR value, and a tensor of the exported
-shape that says which element of that value lies where. Reshapes, transposes and slices are applied to that index
-alone, and an op that computes something checks that the index has the arrangement it needs.
-"""
-
-from collections.abc import Callable
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.export import ExportedProgram
 
+from infopt.capture.arithmetic import Arithmetic, Operand
+from infopt.capture.attention import AttentionWriter
 from infopt.capture.export import TOKENS
-from infopt.capture.patterns import Rotary, match_gelu_tanh, match_rms_norm, match_rotary
-from infopt.capture.terms import Term, terms
+from infopt.capture.lookups import Lookups
+from infopt.capture.patterns import match_activation, match_norm
+from infopt.capture.rotary import probe_positions, turned, with_rotary
+from infopt.capture.scores import Scores, match_attention
+from infopt.capture.terms import LAYOUT_OPS, NoCanonicalForm, Term, scalar, terms
+from infopt.capture.views import View, Views, split
 from infopt.errors import UnsupportedModelError
-from infopt.ir import MAIN, FloatWeight, Program, WeightName, ops
-from infopt.ir.program import attributes, graph_input, new_graph, operands
+from infopt.ir import MAIN, Program, WeightName, ops
+from infopt.ir.ops.spec import SPECS, Op
+from infopt.ir.ports import new_graph
+from infopt.ir.program import operands
 
-_LAYOUT_OPS = {
-    *("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
-    *("transpose", "permute", "slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind", "getitem"),
-}
-_WEIGHTED_OPS = {"linear", "addmm", "attention"}
-
-
-class _RefusedError(Exception):
-    """Says what about the term being rewritten has no canonical form."""
+_MATRIX_OPS = {"linear", "addmm", "matmul", "bmm", "attention"}
 
 
 @dataclass(frozen=True)
-class _View:
-    node: fx.Node
-    width: int
-    index: Any
-    """`token * width + column` for each element; a list of such tensors after a split."""
+class Canonical:
+    program: Program
+    attentions: list[fx.Node]
+    """One for each of the model's calls, in order."""
+    follows_positions: bool
+    """False if the model numbers its tokens by itself, so that it cannot be run on late positions alone."""
 
 
-def canonicalize(exported: ExportedProgram, max_context: int) -> Program:
-    *body, output = terms(exported)
-    rewriter = _Rewriter(Program({MAIN: new_graph()}, {}, max_context))
+def canonicalize(exported: ExportedProgram, max_context: int) -> Canonical:
+    *body, output = terms(exported, TOKENS)
+    rewriter = _Rewriter(program := Program({MAIN: new_graph()}, {}, max_context))
     for term in body:
-        if term.op in _WEIGHTED_OPS and "ids" in term.sources:
+        if term.op in _MATRIX_OPS and "ids" in term.sources and not _is_scores(term):
             rewriter.view(term)  # Going through these in order keeps the recursion shallow.
-    return rewriter.finish(output.first[0])
+    logits = projection = rewriter.logits(output.first[-1])
+    while projection.target in (ops.scale, ops.activation):
+        projection = operands(projection)[0]
+    if projection.target is not ops.linear or not rewriter.attention.nodes:
+        raise UnsupportedModelError("Cannot compile this model: it is not attention layers under a linear head.")
+    program.main.output((operands(projection)[0], logits))
+    program.prune()
+    return Canonical(program, rewriter.attention.nodes, rewriter.follows_positions)
+
+
+def _is_scores(term: Term) -> bool:
+    """Whether it may be the first product of spelled-out attention, which is rewritten along with the second."""
+    return term.op in ("matmul", "bmm") and term.shape[-2:] == (TOKENS, TOKENS)
 
 
 class _Rewriter:
     def __init__(self, program: Program) -> None:
-        self.program = program
-        self.positions = graph_input(program.main, "positions")
-        self.views: dict[Term, _View] = {}
-        self.parts: dict[tuple[fx.Node, tuple[int, ...]], fx.Node] = {}
+        self.views = Views(program)
+        self.math, self.attention, self.lookups = (
+            Arithmetic(self.views),
+            AttentionWriter(self.views),
+            Lookups(self.views),
+        )
+        self._found: dict[Term, Any] = {}
+        self._aten = {spec.aten: op for op, spec in SPECS.items() if spec.aten}
 
-    def finish(self, result: Term) -> Program:
-        logits = projection = self.view(result).node
-        while projection.target in (ops.scale, ops.activation):
-            projection = operands(projection)[0]
-        if projection.target is not ops.linear or not any(self.program.nodes(ops.attention)):
-            raise UnsupportedModelError("Cannot compile this model: it is not attention layers under a linear head.")
-        self.program.main.output((operands(projection)[0], logits))
-        self.program.prune()
-        return self.program
+    @property
+    def follows_positions(self) -> bool:
+        return not self.lookups.counts_tokens
 
-    def view(self, term: Term) -> _View:
-        if term not in self.views:
+    def logits(self, term: Term) -> fx.Node:
+        return self.views.gather(split(self.value(term))[0])
+
+    def view(self, term: Term) -> Any:
+        """A view, or a list of them after a split. It may hold a rotation that has only been noted."""
+        if term not in self._found:
             try:
-                self.views[term] = self.rewrite(term)
-            except _RefusedError as refusal:
+                self._found[term] = self._rewrite(term)
+            except NoCanonicalForm as refusal:
                 modules = list(term.node.meta.get("nn_module_stack", {}).values())
                 place = f" in {modules[-1][0].removeprefix('model.')} ({modules[-1][1]})" if modules else ""
                 message = f"Cannot compile this model: the op {term.node.target}{place} {refusal}."
                 raise UnsupportedModelError(message) from None
-        return self.views[term]
+        return self._found[term]
 
-    def rewrite(self, term: Term) -> _View:
-        if rms := match_rms_norm(term):
-            return self.norm(rms.x, "rms", rms.eps)
-        if rotary := match_rotary(term):
-            return self.rotary(rotary)
-        if x := match_gelu_tanh(term):
-            return self.pointwise(ops.activation, x, kind="gelu_tanh")
+    def value(self, term: Term) -> View:
+        """A view that an op can compute on."""
+        return with_rotary(self.views, self.view(term))
+
+    def operand(self, argument: Any) -> Operand:
+        if isinstance(argument, Term) and argument.is_positional:
+            return self.lookups.of_positions(argument)
+        return self.value(argument) if isinstance(argument, Term) and argument.sources else argument
+
+    def _rewrite(self, term: Term) -> Any:
+        if term.op == "embedding" and term.first.is_constant and (view := self.lookups.embedding(term)) is not None:
+            return view
+        if "ids" not in term.sources:
+            return self.lookups.of_positions(term)
+        if term.op in LAYOUT_OPS:
+            return term.call(self.view)
+        if norm := match_norm(term):
+            return self._norm(norm.x, norm.kind, norm.eps)
+        if activation := match_activation(term):
+            return self.views.pointwise(ops.activation, self.value(activation[0]), kind=activation[1])
+        if (view := self._rotation(term)) is not None:
+            return view
+        if spelled_out := match_attention(term):
+            return self._spelled_out(*spelled_out).reshape(term.shape)
         match term:
-            case Term(op, x) if op in _LAYOUT_OPS:
-                view = self.view(x)
-                return _View(view.node, view.width, term.call(view.index))
-            case Term("embedding", table, index) if table.is_constant:
-                return self.embedding(term, table, index)
             case Term("linear", x, weight, bias) if weight.is_constant:
-                return self.linear(term, x, self.weight(weight), bias)
-            case Term("addmm", bias, x, weight) if weight.is_constant:
-                return self.linear(term, x, self.store(weight.parameter, weight.value().T), bias)
+                return self._linear(x, self._weight(weight), bias)
+            case Term("addmm", bias, x, weight) | Term("matmul", x, weight, bias) if _is_matrix(weight):
+                return self._linear(x, self.views.store(weight.parameter, weight.value().T), bias)
+            case Term("matmul", x, y) if "ids" in x.sources & y.sources:
+                return self.math.matmul(self.value(x), self.value(y))
             case Term("layer_norm", x, [_]):
-                defaults: tuple[Any, ...] = (None, None, None, None, 1e-5)
-                weight, bias, eps = (*term.args, *defaults[len(term.args) :])[2:5]
-                return self.norm(x, "layer", eps, weight, bias)
+                weight, bias, eps = term.argument(2, "weight"), term.argument(3, "bias"), term.argument(4, "eps", 1e-5)
+                return self._norm(x, "layer", eps, weight, bias)
+            case Term("rms_norm", x, [_], weight):
+                return self._norm(x, "rms", term.argument(3, "eps") or torch.finfo().eps, weight)
             case Term("attention"):
-                return self.attention(term)
+                *inputs, scale, softcap, sinks = term.args
+                given = {"scale": scale, "softcap": softcap or None} | ({"sinks": self._weight(sinks)} if sinks else {})
+                return self.attention.write(*(self.view(x)[0] for x in inputs), **given).transpose(0, 1)[None]
+            case Term("sum" | "mean" | "var" | "std", _, [int(axis)]):
+                return self._reduction(term, axis).reshape(term.shape)
+        return self._pointwise(term)
+
+    def _pointwise(self, term: Term) -> View:
+        math, views, operand = self.math, self.views, self.operand
+        if term.kwargs.keys() - {"approximate"}:
+            raise NoCanonicalForm("is not supported")
+        match term:
             case Term("silu" | "relu" | "tanh" as kind, x):
-                return self.pointwise(ops.activation, x, kind=kind)
+                return views.pointwise(ops.activation, self.value(x), kind=kind)
             case Term("gelu", x):
                 kind = "gelu_tanh" if term.kwargs.get("approximate") == "tanh" else "gelu"
-                return self.pointwise(ops.activation, x, kind=kind)
-            case Term("square", x) | Term("pow", x, 2):
-                return self.pointwise(ops.mul, x, x)
-            case Term("div", x, divisor) if (number := _scalar(divisor)) and not term.kwargs:
-                return self.pointwise(ops.scale, x, factor=1 / number)
-            case Term("add" | "mul" as op, x, y) if not term.kwargs:
-                return self.arithmetic(op, *((y, x) if x.is_constant else (x, y)))
-        raise _RefusedError("is not supported")
+                return views.pointwise(ops.activation, self.value(x), kind=kind)
+            case Term("add" | "sub" | "mul" | "div" as op, x, y, None):
+                return getattr(math, op)(operand(x), operand(y))
+            case Term("multiply", x, y):
+                return math.mul(operand(x), operand(y))
+            case Term("rsub", x, y, None):
+                return math.sub(operand(y), operand(x))
+            case Term("square" | "pow" as op, Term() as x, exponent):
+                return math.power(self.value(x), 2 if op == "square" else scalar(exponent))
+            case Term("relu6", x):
+                return views.pointwise(ops.clamp, self.value(x), low=0.0, high=6.0)
+            case Term("max" | "maximum" | "clamp_min", x, y) if isinstance(y, Term) or term.op != "max":
+                return math.apply(ops.composites.maximum, operand(x), operand(y))
+            case Term("min" | "minimum" | "clamp_max", x, y) if isinstance(y, Term) or term.op != "min":
+                return math.apply(ops.composites.minimum, operand(x), operand(y))
+            case Term("where", Term("gt" | "lt" | "ge" | "le" as test, left, right), x, y):
+                left, right = (left, right) if test in ("gt", "le") else (right, left)
+                x, y = (x, y) if test in ("gt", "lt") else (y, x)
+                return math.apply(ops.select, math.sub(operand(left), operand(right)), operand(x), operand(y))
+            case Term(name, x) if name in self._aten:
+                return views.pointwise(self._aten[name], self.value(x), **_attributes(self._aten[name], term.args[1:]))
+        raise NoCanonicalForm("is not supported")
 
-    # Ops
+    def _reduction(self, term: Term, axis: int) -> View:
+        x = self.value(term.first)
+        if term.op in ("sum", "mean"):
+            return getattr(self.math, term.op)(x, axis)
+        correction = term.kwargs.get("correction", term.argument(2, "unbiased", True))
+        variance = self.math.variance(x, axis, int(correction))
+        return variance if term.op == "var" else self.math.power(variance, 0.5)
 
-    def embedding(self, term: Term, table: Term, index: Term) -> _View:
-        if index.sources == {"positions"}:
-            source, offset = self.positions, int(index.value().flatten()[0])
-            if len(table.value()) < self.program.max_context + offset:
-                raise _RefusedError(f"has fewer than {self.program.max_context} positions")
-        else:
-            source, offset = graph_input(self.program.main, "ids"), 0
-        return _whole(self.emit(ops.embedding, source, table=self.weight(table), offset=offset), term.shape)
+    def _linear(self, x: Term, weight: WeightName, bias: Term | None) -> View:
+        view, given = self.value(x), {"weight": weight, "bias": bias and self._weight(bias)}
+        if split(view)[0].numel() != view.shape[-1]:
+            raise NoCanonicalForm("takes several rows for each token")
+        return self.views.along_rows(ops.linear, view, **given)
 
-    def linear(self, term: Term, x: Term, weight: WeightName, bias: Term | None) -> _View:
-        source = _in_order(self.dense(x))
-        return _whole(self.emit(ops.linear, source, weight=weight, bias=bias and self.weight(bias)), term.shape)
-
-    def norm(self, x: Term, kind: str, eps: float, weight: Term | None = None, bias: Term | None = None) -> _View:
-        gain, shift = (vector and self.weight(vector) for vector in (weight, bias))
-        return self.pointwise(ops.norm, x, kind=kind, size=self.run_size(x), eps=eps, weight=gain, bias=shift)
-
-    def rotary(self, found: Rotary) -> _View:
-        view, frequencies = self.dense(found.x), self.store("rotary_frequencies", found.frequencies)
-        given = {"head_size": self.run_size(found.x), "frequencies": frequencies, "amplitude": found.amplitude}
-        return _View(self.emit(ops.rotary, view.node, self.positions, **given), view.width, view.index)
-
-    def attention(self, term: Term) -> _View:
-        query, key, value, scale, softcap = term.args
-        views = [self.dense(x) for x in (query, key, value)]
-        node = self.emit(
-            ops.attention,
-            *(_in_order(_View(view.node, view.width, view.index.transpose(1, 2))) for view in views),
-            self.positions,
-            layer=len(self.program.main.find_nodes(op="call_function", target=ops.attention)),
-            heads=query.shape[1],
-            kv_heads=key.shape[1],
-            scale=scale,
-            window=None,  # Until the mask has been read.
-            softcap=softcap or None,
-            cache="float32",
+    def _norm(self, x: Term, kind: str, eps: float, weight: Term | None = None, bias: Term | None = None) -> View:
+        gain, shift = (vector and self._weight(vector) for vector in (weight, bias))
+        return self.views.along_rows(
+            ops.norm, self.value(x), kind=kind, size=x.shape[-1], eps=eps, weight=gain, bias=shift
         )
-        return _whole(node, term.shape)
 
-    def arithmetic(self, op: str, x: Term, y: Any) -> _View:
-        if isinstance(y, Term) and not y.is_constant:
-            return self.pointwise(ops.add if op == "add" else ops.mul, x, y)
-        if op == "mul" and (factor := _scalar(y)) is not None:
-            return self.view(x) if factor == 1 else self.pointwise(ops.scale, x, factor=factor)
-        # A vector that multiplies a bare norm is its gain, and one added to a norm is its bias.
-        view, slot = self.dense(x), "weight" if op == "mul" else "bias"
-        given = attributes(view.node)
-        is_free = view.node.target is ops.norm and given[slot] is None and given["bias"] is None
-        if not (is_free and isinstance(y, Term) and y.shape == (given["size"],) == x.shape[-1:]):
-            raise _RefusedError("applies a constant that is neither a scale nor part of a norm")
-        node = self.emit(ops.norm, *operands(view.node), **given | {slot: self.weight(y)})
-        return _View(node, view.width, view.index)
+    def _rotation(self, term: Term) -> View | None:
+        positions = probe_positions(self.views.program.max_context)
+        match term:
+            case Term("add" | "sub" as op, Term("mul") as first, Term("mul") as second):
+                pairs = [sorted(each.args, key=_is_positional) for each in (first, second)]
+                if not all(_is_positional(wave) and isinstance(x, Term) and "ids" in x.sources for x, wave in pairs):
+                    return None
+                (x, cos), (y, sin) = ((self._signed(x), wave.value_at(positions)) for x, wave in pairs)
+                products, waves = [(x, cos), (y, sin if op == "add" else -sin)], [wave for _, wave in pairs]
+            case Term("view_as_real", Term("mul", Term("view_as_complex", x), wave)) if _is_positional(wave):
+                factors, pairs_of_columns = wave.value_at(positions)[..., None], self.view(x)
+                sines = factors.imag * torch.tensor([-1, 1])
+                products, waves = [(pairs_of_columns, factors.real), (pairs_of_columns.flip(-1), sines)], [wave]
+            case _:
+                return None
+        self.lookups.counts_tokens |= any("count" in wave.sources for wave in waves)
+        return turned(self.views, products)
 
-    def pointwise(self, op: Callable[..., Any], *inputs: Term, **given: Any) -> _View:
-        first, *others = views = [self.dense(x) for x in inputs]
-        if not all(torch.equal(first.index, other.index) for other in others):
-            raise _RefusedError("combines values of different layouts")
-        return _View(self.emit(op, *(view.node for view in views), **given), first.width, first.index)
+    def _signed(self, term: Term) -> Any:
+        """A view that is negative where its numbers are negated."""
+        if term.op == "neg":
+            return -self._signed(term.first)
+        return term.call(self._signed) if term.op in LAYOUT_OPS and "ids" in term.sources else self.view(term)
 
-    def emit(self, op: Callable[..., Any], *inputs: fx.Node, **given: Any) -> fx.Node:
-        return self.program.main.call_function(op, inputs, given)
+    def _spelled_out(self, scores: Scores, values: Term) -> View:
+        views = self.view(scores.query), self.view(scores.key).mT, self.view(values)
+        query, key, value = (view.reshape(-1, *view.shape[-2:]) for view in views)
+        if scores.seen() is None:
+            raise NoCanonicalForm("is attention whose scores have a bias other than ALiBi's")
+        slopes = {"slopes": tuple(scores.slopes.tolist())} if scores.slopes.any() else {}
+        return self.attention.write(query, key, value, scale=scores.scale, **slopes)
 
-    # Layouts
-
-    def dense(self, term: Term) -> _View:
-        """A view that covers every column of its value. Part of a linear's output becomes a linear of its own."""
-        view = self.view(term)
-        if view.index.numel() == TOKENS * view.width:
-            return view
-        columns, rank = torch.unique(view.index % view.width, return_inverse=True)
-        if view.node.target is not ops.linear or view.index.numel() != TOKENS * len(columns):
-            raise _RefusedError("reads a slice or a repetition of something other than a linear's output")
-        key = (view.node, tuple(columns.tolist()))
-        if key not in self.parts:
-            given = {slot: name and self.weight_rows(name, columns) for slot, name in attributes(view.node).items()}
-            self.parts[key] = self.emit(ops.linear, *operands(view.node), **given)
-        return _View(self.parts[key], len(columns), view.index // view.width * len(columns) + rank)
-
-    def run_size(self, term: Term) -> int:
-        """The length of the last axis, which must be a run of consecutive columns."""
-        index, size = self.dense(term).index, term.shape[-1]
-        if not (index % size == torch.arange(size)).all() or (index.diff() != 1).any():
-            raise _RefusedError("works along an axis that is not consecutive columns")
-        return size
-
-    # Weights
-
-    def weight(self, constant: Term) -> WeightName:
+    def _weight(self, constant: Term) -> WeightName:
         if not constant.is_constant:
-            raise _RefusedError("has a weight that depends on the input")
-        return self.store(constant.parameter, constant.value())
-
-    def weight_rows(self, name: WeightName, rows: Tensor) -> WeightName:
-        whole = self.program.weights[name]
-        assert isinstance(whole, FloatWeight)
-        first, last = int(rows[0]), int(rows[-1])
-        part = whole.tensor[first : last + 1] if last - first + 1 == len(rows) else whole.tensor[rows]
-        return self.store(f"{name}@{first}", part)
-
-    def store(self, name: str | None, tensor: Tensor) -> WeightName:
-        """Add a weight once, however often it is used. Another tensor with the same name gets a number."""
-        name = base = name or "constant"
-        for number in range(1, len(self.program.weights) + 2):
-            known = self.program.weights.setdefault(name, FloatWeight(tensor))
-            assert isinstance(known, FloatWeight)
-            if known.tensor.is_set_to(tensor) or torch.equal(known.tensor, tensor):
-                break
-            name = f"{base}.{number}"
-        return WeightName(name)
+            raise NoCanonicalForm("has a weight that depends on the input")
+        return self.views.store(constant.parameter, constant.value())
 
 
-def _whole(node: fx.Node, shape: tuple[int, ...]) -> _View:
-    index = torch.arange(torch.Size(shape).numel()).view(shape)
-    return _View(node, index.numel() // TOKENS, index)
+def _is_positional(argument: Any) -> bool:
+    return isinstance(argument, Term) and argument.is_positional
 
 
-def _in_order(view: _View) -> fx.Node:
-    if not torch.equal(view.index.flatten(), torch.arange(TOKENS * view.width)):
-        raise _RefusedError("reads columns or tokens in a shuffled order")
-    return view.node
+def _is_matrix(term: Term) -> bool:
+    return term.is_constant and len(term.shape) == 2
 
 
-def _scalar(argument: Any) -> float | None:
-    if isinstance(argument, Term):
-        is_scalar = argument.is_constant and argument.value().numel() == 1
-        return float(argument.value()) if is_scalar else None
-    return float(argument)
+def _attributes(op: Op, arguments: tuple[Any, ...]) -> dict[str, float | None]:
+    names = [name for name, each in inspect.signature(op).parameters.items() if each.kind is each.KEYWORD_ONLY]
+    if len(arguments) > len(names) or any(x is not None and scalar(x) is None for x in arguments):
+        raise NoCanonicalForm("is not supported with these arguments")
+    return dict(zip(names, map(scalar, arguments), strict=False))

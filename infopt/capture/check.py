@@ -1,10 +1,14 @@
 """Compares a captured program with its source, so that nothing the trace missed is silently wrong."""
 
-import torch
+import math
 
-from infopt.capture.twin import Twin
+import torch
+from torch import Tensor
+
+from infopt.capture.float_model import FloatModel
 from infopt.errors import UnsupportedModelError
 from infopt.ir import Program, head
+from infopt.ir.analysis import windows
 from infopt.ir.program import attributes
 
 _TOKENS = 12
@@ -12,25 +16,37 @@ _TOLERANCE = 2e-3
 """Of the logits' spread. Float32 rounding stays ten times below it on real models."""
 
 
-def check_against_source(program: Program, twin: Twin) -> None:
-    """Run both on the first and on the last positions of the context."""
+def check_against_source(program: Program, source: FloatModel, follows_positions: bool) -> None:
+    """Run both on the first positions of the context and, if the source can be told its positions, on the last."""
     tokens = min(_TOKENS, program.max_context)
     vocabulary = program.weights[attributes(head(program.main))["weight"]].shape[0]
-    ids = torch.randint(vocabulary, (2, tokens), generator=torch.Generator().manual_seed(0))
-    late = program.max_context - tokens
-    # Laid end to end, the late run comes first: the other way round they could be one run of positions.
-    positions = torch.arange(tokens) + torch.tensor([[late], [0]])
-    expected = twin(ids, positions)
-    found = program.run(ids.flatten(), positions.flatten())[1].view_as(expected)
-    if not expected.isfinite().all():
-        raise UnsupportedModelError(
-            "Cannot compile this model: its own logits are not finite. Is the checkpoint whole?"
-        )
-    for start, ours, theirs in zip((late, 0), found, expected, strict=True):
-        error, spread = (ours - theirs).square().mean().sqrt().item(), theirs.std().item()
-        if not error <= _TOLERANCE * spread:
+    ids = torch.randint(vocabulary, (tokens,), generator=torch.Generator().manual_seed(0))
+    chunk = math.lcm(
+        *(each.size for each in windows(program) if each.is_chunk)
+    )  # The source's start at its first token.
+    late = (program.max_context - tokens) // chunk * chunk
+    for start in {0, late if follows_positions else 0}:
+        positions = start + torch.arange(tokens)
+        expected = source(ids[None], positions[None] if start else None)[0]
+        if not expected.isfinite().all():
             raise UnsupportedModelError(
-                f"Cannot compile this {twin.model.config.model_type} model: at positions {start} to "
-                f"{start + tokens - 1} its trace is off by {error:.2g} in logits that spread over {spread:.2g}. "
-                "Its attention does something other than causal softmax attention with a window and a soft cap."
+                "Cannot compile this model: its own logits are not finite. Is the checkpoint whole?"
             )
+        found = program.run(ids, positions)[1]
+        if not _is_close(found, expected):
+            cause = "Its attention does something that the trace does not show"
+            if not start and _is_close(found, source(ids[None], positions[None])[0]):
+                cause = "It does not number its tokens 0, 1, 2 and so on"
+            raise UnsupportedModelError(
+                f"Cannot compile this {source.model.config.model_type} model: at positions {start} to "
+                f"{start + tokens - 1} its trace is off by {_error(found, expected):.2g} in logits that spread over "
+                f"{expected.std():.2g}. {cause}."
+            )
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    return (found - expected).square().mean().sqrt().item()
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    return _error(found, expected) <= _TOLERANCE * expected.std().item()

@@ -1,64 +1,86 @@
-"""Exports a model without its cache and with attention as one opaque op, as NVIDIA's AutoDeploy does.
+"""Exports a model without its cache, and if it can with attention as one opaque op, as NVIDIA's AutoDeploy does.
 
-transformers looks up its attention and mask functions in public registries, so no model's code is patched.
+transformers looks up its attention and mask functions in public registries, so no model's code is patched. A model that
+bypasses them is exported as it is, and `scores.py` finds its attention in the trace.
 """
 
-from typing import Any
+import warnings
+from contextlib import suppress
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from infopt.capture.twin import Twin
+from infopt.capture.float_model import FloatModel
 from infopt.errors import UnsupportedModelError, first_line
 
-TOKENS = 5
-"""The traced length. Canonical ops have no token count in them, and the self-check runs another."""
-
-_REFUSED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "an attention bias", "alibi": "ALiBi"}
+TOKENS = 11
+"""The traced length, by which the tokens' axis is known. No model has 11 heads, or 11 of anything else in a tensor."""
 
 
 @torch.library.custom_op("infopt::attention", mutates_args=())
-def _attention(query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float) -> Tensor:
+def _attention(query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float, sinks: Tensor | None) -> Tensor:
     raise RuntimeError("infopt::attention marks a place in a trace; infopt.ir.ops.attention computes it")
 
 
 @_attention.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float) -> Tensor:
+def _(query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float, sinks: Tensor | None) -> Tensor:
     batch, heads, tokens, _ = query.shape
     return query.new_empty(batch, tokens, heads, value.shape[-1])
 
 
-class _Mask:
-    """Stands in for a layer's mask, which `infopt.capture.masks` reads."""
+class MaskStandIn:
+    """Takes the place of a layer's mask, which `masks.py` reads."""
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Self:
+        if any(each not in (slice(None), slice(0, None)) for each in index):
+            raise UnsupportedModelError("it cuts its attention mask")
+        return self
 
 
-def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
-    for name, trait in _REFUSED_ARGUMENTS.items():
-        if options.get(name) is not None:
-            raise UnsupportedModelError(f"it uses {trait}")
-    if not isinstance(mask, _Mask):
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, MaskStandIn) or any(
+        options.get(x) is not None for x in ("position_bias", "alibi")
+    ):
         raise UnsupportedModelError("it builds its own attention mask")
-    if query.shape[-1] != value.shape[-1]:
-        raise UnsupportedModelError("its value heads differ in size from its query heads")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    return _attention(query, key, value, scale, options.get("softcap") or 0.0), None
+    return _attention(query, key, value, scale, options.get("softcap") or 0.0, options.get("s_aux")), None
 
 
 AttentionInterface.register("infopt", _attend)
-AttentionMaskInterface.register("infopt", lambda *_, **__: _Mask())
+AttentionMaskInterface.register("infopt", lambda *_, **__: MaskStandIn())
 
 
-def export(twin: Twin) -> torch.export.ExportedProgram:
-    family = twin.model.config.model_type
-    if not twin.model.is_backend_compatible() and not twin.model._can_set_attn_implementation():
-        raise UnsupportedModelError(
-            f"Cannot compile this {family} model: its attention (ALiBi, recurrent or custom code) "
-            "does not go through transformers' AttentionInterface."
-        )
-    example = (torch.zeros(1, TOKENS, dtype=torch.long), torch.arange(TOKENS)[None])
+def export(model: FloatModel) -> ExportedProgram:
+    if model.has_attention_registry:
+        with suppress(UnsupportedModelError):  # One that works on its mask needs a real one.
+            return _functional(export_with(model, "infopt", TOKENS))
+    return _functional(export_with(model, "eager", TOKENS))
+
+
+def export_with(model: FloatModel, attention: str, tokens: int) -> ExportedProgram:
+    example = (torch.zeros(1, tokens, dtype=torch.long), torch.arange(tokens)[None])
     try:
-        with twin.attending_by("infopt"):
-            return torch.export.export(twin, example, strict=False)
+        with model.attending_by(attention):
+            return torch.export.export(model, example, strict=False)
     except Exception as error:  # Tracing runs the model's own code, which may raise anything.
+        family = model.model.config.model_type
         raise UnsupportedModelError(f"Cannot trace this {family} model: {first_line(error)}") from error
+
+
+def is_spelled_out(exported: ExportedProgram) -> bool:
+    """Whether its attention is left as elementary ops."""
+    return not exported.graph.find_nodes(op="call_function", target=torch.ops.infopt.attention.default)
+
+
+def _functional(exported: ExportedProgram) -> ExportedProgram:
+    """Without ops that change a tensor in place. Taking them out is a second trace, so it is done only if need be."""
+    schemas = [node.target._schema for node in exported.graph.nodes if hasattr(node.target, "_schema")]
+    if not any(schema.is_mutable and schema.name != "aten::detach_" for schema in schemas):
+        return exported
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # From within torch.
+        return exported.run_decompositions({})

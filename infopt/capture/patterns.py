@@ -1,88 +1,73 @@
-"""Recognizes the ops that transformers spells out in elementary arithmetic. Each matcher may decline with None."""
+"""Recognizes the ops that transformers spells out in elementary arithmetic. Each matcher may decline with None.
 
-import math
+What is declined is still captured, as primitives. But passes know a norm or an activation, and it has a faster kernel.
+"""
+
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from infopt.capture.terms import Term
+from infopt.ir import ops
+
+_ARITHMETIC = {"add", "mul", "div", "pow", "tanh", "erf", "sigmoid"}
+_MOST_TERMS = 10
 
 
 @dataclass(frozen=True)
-class RmsNorm:
+class Norm:
     x: Term
+    kind: str
     eps: float
 
 
-@dataclass(frozen=True)
-class Rotary:
-    x: Term
-    frequencies: Tensor
-    amplitude: float
-
-
-def match_rms_norm(term: Term) -> RmsNorm | None:
-    """`x * rsqrt(mean(x ** 2) + eps)`, before any gain."""
+def match_norm(term: Term) -> Norm | None:
+    """`x * rsqrt(mean(x ** 2) + eps)`, before any gain. It is a layer norm if `x` has had its mean taken away."""
     match term:
         case Term("mul", x, Term("rsqrt", variance) | Term("pow", variance, -0.5)):
             match variance:
-                case Term("add", Term("mean", Term("pow", squared, 2), [-1]), float(eps)) if squared is x:
-                    return RmsNorm(x, eps)
+                case Term("add", Term("mean", Term("pow", squared, 2), [-1]), float(eps)):
+                    if (source := _before_centring(x)) and source is _before_centring(squared):
+                        return Norm(source, "layer", eps)
+                    return Norm(x, "rms", eps) if squared is x else None
     return None
 
 
-def match_gelu_tanh(term: Term) -> Term | None:
-    """The input of `0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))`."""
+def _before_centring(term: Term) -> Term | None:
     match term:
-        case Term("mul", Term("mul", x, 0.5), Term("add", Term("tanh", Term("mul", cubic, float(slope))), 1)):
-            match cubic:
-                case Term("add", linear, Term("mul", Term("pow", cubed, 3), 0.044715)) if linear is cubed is x:
-                    return x if math.isclose(slope, math.sqrt(2 / math.pi), rel_tol=1e-6) else None
+        case Term("sub", x, Term("mean", averaged, [-1])) if averaged is x:
+            return x
     return None
 
 
-def match_rotary(term: Term) -> Rotary | None:
-    """`x * cos + cat(-high half, low half) * sin`, on the whole of a head or on its first columns."""
-    match term:
-        case Term("cat", [turned, Term("slice", whole) as rest], -1):
-            rotary = match_rotary(turned)
-            edge = turned.shape[-1]
-            if rotary and _columns(rotary.x, whole) == (0, edge) and _columns(rest, whole) == (edge, whole.shape[-1]):
-                return Rotary(whole, rotary.frequencies, rotary.amplitude)
-        case Term("add", Term("mul", x, Term() as cos), Term("mul", Term("cat", [Term("neg", high), low], -1), sin)):
-            size = x.shape[-1]
-            if _columns(low, x) == (0, size // 2) and _columns(high, x) == (size // 2, size):
-                return _rotary_from_waves(x, cos, sin)
-    return None
+def match_activation(term: Term) -> tuple[Term, str] | None:
+    """The input and the kind of an activation that is written as a formula, which is known by its values."""
+    inner: set[Term] = set()
+    inputs: set[Term] = set()
 
+    def visit(each: Any) -> None:
+        if isinstance(each, Term) and not each.is_constant and len(inner) <= _MOST_TERMS:
+            is_inner = each.op in _ARITHMETIC and each not in inputs
+            (inner if is_inner else inputs).add(each)
+            for argument in each.args if is_inner else ():
+                visit(argument)
 
-def _columns(part: Term, whole: Term) -> tuple[int, int] | None:
-    """The range of the last axis of `whole` that `part` is."""
-    size = whole.shape[-1]
-    if part is whole:
-        return 0, size
-    if part.op == "slice" and part.first is whole and part.second in (-1, len(whole.shape) - 1):
-        start, stop, step = slice(*(*part.args[2:], None, None)[:3]).indices(size)
-        return (start, stop) if step == 1 else None
-    return None
-
-
-def _rotary_from_waves(x: Term, cos: Term, sin: Term) -> Rotary | None:
-    """Read the frequencies off the angles at position 1, and check that they explain both tables."""
-    if not cos.sources == sin.sources == {"positions"}:
+    # It is `x` times a gate, where a half may be folded into either.
+    if term.op != "mul" or not isinstance(x := term.first, Term):
         return None
-    wave = cos
-    while isinstance(wave, Term) and wave.op != "cos":
-        wave = wave.first[0] if wave.op == "cat" else wave.first
-    if not isinstance(wave, Term):
+    inputs.add(x := x.first if x.op == "mul" and x.second == 0.5 else x)
+    visit(term)
+    if inputs != {x} or not 2 <= len(inner) <= _MOST_TERMS:
         return None
-    size = x.shape[-1]
-    frequencies = wave.first.value().flatten(0, -2)[1, : size // 2].clone()
-    cosines, sines = cos.value().flatten(0, -2), sin.value().flatten(0, -2)
-    amplitude = cosines[0, 0].item()
-    angles = torch.arange(len(cosines))[:, None] * frequencies.repeat(2)
-    expected, found = torch.stack([angles.cos(), angles.sin()]) * amplitude, torch.stack([cosines, sines])
-    if expected.shape != found.shape or not torch.allclose(expected, found, atol=1e-5):
+    samples = torch.linspace(-6, 6, 49, dtype=torch.float64)
+
+    def value(each: Term) -> Tensor:
+        return samples if each is x else each.value().double() if each.is_constant else each.call(value)
+
+    if any(isinstance(a, Term) and a.is_constant and a.shape for each in inner for a in each.args):
         return None
-    return Rotary(x, frequencies, amplitude)
+    found = value(term)
+    kinds = (kind for kind, function in ops.ACTIVATIONS.items() if (function(samples) - found).abs().max() < 1e-6)
+    return next(((x, kind) for kind in kinds), None)

@@ -1,16 +1,28 @@
 """The exported graph as terms that `match` statements can take apart."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from infopt.capture.export import TOKENS
-from infopt.capture.twin import source_name
+from infopt.capture.float_model import source_name
 
-_TRANSPARENT = {"to", "type_as", "_to_copy", "alias", "clone", "contiguous", "detach", "detach_", "dropout"}
-"""Ops that leave values as they are in a float32 model at inference."""
+LAYOUT_OPS = {
+    *("reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
+    *("transpose", "permute", "t", "numpy_T", "movedim", "flip", "roll", "repeat", "repeat_interleave"),
+    *("slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind", "getitem"),
+    *("cat", "concat", "stack", "copy", "slice_scatter", "select_scatter"),
+}
+"""Those that only move numbers."""
+_IDENTITIES = {"alias", "clone", "contiguous", "detach", "detach_", "dropout", "lift_fresh_copy"}
+_CASTS = {"to", "type_as", "_to_copy"}
+_FILLS = {"new_empty": 0, "new_zeros": 0, "new_ones": 1, "empty_like": 0, "zeros_like": 0, "ones_like": 1}
+
+
+class NoCanonicalForm(Exception):
+    """Completes the sentence "The op X in module Y ..." for the term that is being rewritten."""
 
 
 class Term:
@@ -24,10 +36,11 @@ class Term:
         padded: list[Any] = [*args, None, None, None]
         self.first, self.second, self.third = padded[:3]
         self.sources: frozenset[str] = frozenset()
-        """Which of the inputs, "ids" and "positions", it depends on."""
+        """What it depends on: "ids", "positions", and "count" where the model numbers the tokens by itself."""
         self.parameter: str | None = None
         """The name of the first parameter or buffer that a constant is made from."""
         self._value: Any = None
+        self._of_input: Callable[[Tensor], Tensor] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -37,43 +50,90 @@ class Term:
     def is_constant(self) -> bool:
         return not self.sources
 
-    def call(self, *args: Any) -> Any:
-        """Apply this term's op to other first arguments."""
+    @property
+    def is_positional(self) -> bool:
+        """Whether it depends on positions, and on nothing else."""
+        return bool(self.sources) and "ids" not in self.sources
+
+    def argument(self, place: int, name: str, default: Any = None) -> Any:
+        return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
+
+    def call(self, of_term: Callable[["Term"], Any]) -> Any:
+        """Apply this term's op, with something else in the place of each term among its arguments."""
+        given: Any = fx.node.map_aggregate((self.args, self.kwargs), lambda x: of_term(x) if isinstance(x, Term) else x)
         assert callable(self.node.target)
-        return self.node.target(*args, *self.args[len(args) :], **self.kwargs)
+        return self.node.target(*given[0], **given[1])
 
     def value(self) -> Any:
-        """The result of a term that does not depend on ids, at positions 0, 1, 2... Weights keep their stored type."""
+        """Its result when ids and positions are 0, 1, 2... Weights keep their stored type until an op reads them."""
         if self._value is None:
-            self._value = self.call(*fx.node.map_aggregate(self.args, _widened))
+            self._value = self._compute(Term.value)
         return self._value
 
+    def value_at(self, inputs: Tensor) -> Any:
+        """Its result for other ids or positions, as many as were traced. It must not depend on both."""
+        known: dict[Term, Any] = {}
 
-def _widened(argument: Any) -> Any:
-    value = argument.value() if isinstance(argument, Term) else argument
+        def of(term: Term) -> Any:
+            if term.is_constant:
+                return term.value()
+            if term not in known:
+                known[term] = term._of_input(inputs) if term._of_input else term._compute(of)
+            return known[term]
+
+        return of(self)
+
+    def _compute(self, of: Callable[["Term"], Any]) -> Any:
+        return self.call(of if self.op in LAYOUT_OPS else lambda term: _widened(of(term)))
+
+
+def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def terms(exported: ExportedProgram) -> list[Term]:
-    """Every call and input in order, ending with the output."""
+def scalar(argument: Any) -> float | None:
+    """The number that an argument is, if it is one."""
+    if isinstance(argument, Term):
+        return float(argument.value()) if argument.is_constant and argument.value().numel() == 1 else None
+    return None if argument is None else float(argument)
+
+
+def terms(exported: ExportedProgram, tokens: int) -> list[Term]:
+    """Every call and input of a trace of so many `tokens`, in order, ending with the output."""
     stored = _stored_tensors(exported)
     inputs = dict(zip(exported.graph_signature.user_inputs, ("ids", "positions"), strict=True))
     made: dict[fx.Node, Any] = {}
     for node in exported.graph.nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
-        term = Term(node, tuple(args), dict(kwargs))
+        term, result = Term(node, tuple(args), dict(kwargs)), node.meta.get("val")
         if node.name in inputs:
-            term.sources, term._value = frozenset([inputs[node.name]]), torch.arange(TOKENS)[None]
+            term.sources, term._value = frozenset([inputs[node.name]]), torch.arange(tokens)[None]
+            term._of_input = lambda given: given[None]
         elif node.name in stored:
             term.parameter, term._value = stored[node.name]
-        elif term.op in _TRANSPARENT:
+        elif term.op in _IDENTITIES or (term.op in _CASTS and result.dtype == _dtype(term.first)):
             term = term.first
+        elif term.op in _CASTS and result.is_floating_point() and _dtype(term.first).is_floating_point:
+            term = term.first  # In a float32 model, this only widens a weight.
+        elif term.op in _FILLS:
+            term._value = torch.tensor(_FILLS[term.op], dtype=result.dtype).expand(term.shape)
+        elif term.op == "arange" and term.shape == (tokens,) and (term.value().diff() == 1).all():
+            term.sources, term._of_input = frozenset(["count"]), term.value()[0].add
         else:
-            read = [made[operand] for operand in node.all_input_nodes]
-            term.sources = frozenset().union(*(operand.sources for operand in read))
-            term.parameter = next((operand.parameter for operand in read if operand.parameter), None)
+            if term.op in ("expand_as", "view_as", "view", "_unsafe_view") and result.dtype == _dtype(term.first):
+                # What stands in for its operand may lie otherwise in memory, and only a reshape takes any strides.
+                node.target = getattr(torch.ops.aten, "expand" if term.op == "expand_as" else "reshape").default
+                term = Term(node, (term.first, term.shape), {})
+            read: list[Any] = []
+            fx.node.map_aggregate((term.args, term.kwargs), read.append)
+            term.sources = frozenset().union(*(x.sources for x in read if isinstance(x, Term)))
+            term.parameter = next((x.parameter for x in read if isinstance(x, Term) and x.parameter), None)
         made[node] = term
     return list(dict.fromkeys(made.values()))
+
+
+def _dtype(term: Term) -> torch.dtype:
+    return term.node.meta["val"].dtype
 
 
 def _stored_tensors(exported: ExportedProgram) -> dict[str, tuple[str, Tensor]]:

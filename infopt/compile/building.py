@@ -35,4 +35,4 @@ def build_saved(artifact: Artifact, backends: dict[Path, Backend], progress: Pro
     sample = partial(Calibration(None).at_hand, artifact.text_files, program, artifact.manifest.seed)
     for destination, backend in backends.items():
         with staged(destination) as folder:
-            write_build(artifact, backend, fuse(program), folder, sample, progress)
+            write_build(artifact, backend, fuse(program, native_ops=backend.native_ops), folder, sample, progress)

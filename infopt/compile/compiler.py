@@ -154,14 +154,14 @@ class Compilation:
     def forecast(self) -> list[Forecast]:
         """What compiling would give. Of a source model it reads only the config."""
         with self.progress.working("Tracing the config"):
-            from infopt.capture.hollow import hollow_program
             from infopt.capture.sources.loading import find_source
+            from infopt.capture.weightless import weightless_program
 
             if self._is_artifact:
                 start = _reopen(Artifact.open(self.source), self._passes, self.max_context)
             else:
                 config = find_source(self.source, self.revision, self.trust_remote_code).config
-                program = hollow_program(config, self.max_context, self.trust_remote_code)
+                program = weightless_program(config, self.max_context, self.trust_remote_code)
                 start = Contents(program, Source(name=str(self.source), model_type=config.model_type))
         compile_program = None if self.arch else self._context(start).compile
         with self.progress.working("Fitting the cost model"):
@@ -269,7 +269,7 @@ class Compilation:
 
     def _preview(self, checkpoint: "Checkpoint", folder: Path) -> bool:
         """Refuses what is unsupported or too large before its weights are fetched, and says if it could tell."""
-        from infopt.capture.hollow import first_layers
+        from infopt.capture.weightless import first_layers
 
         with without_notices():
             preview = first_layers(checkpoint, self.max_context)

@@ -54,7 +54,8 @@ def write_artifact(
             files={path.name: Checksum.of(path) for path in sorted(folder.iterdir())},
         )
         manifest.write(folder)
-    artifact, fused = Artifact(folder, manifest, tuple(other.label for other in backend.others)), fuse(program, dump)
+    artifact = Artifact(folder, manifest, tuple(other.label for other in backend.others))
+    fused = fuse(program, dump, backend.native_ops)
     for each in (backend, *backend.others):
         (build := folder / BUILDS / each.label).mkdir(parents=True)
         write_build(artifact, each, fused, build, sample, progress)

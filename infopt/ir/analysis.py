@@ -7,8 +7,9 @@ from typing import Literal
 from torch import fx
 
 from infopt.ir import ops
-from infopt.ir.program import Program, graph_input, operands, weight_names
-from infopt.ir.signature import GraphSignature, Signature
+from infopt.ir.ports import graph_input, graph_outputs
+from infopt.ir.program import Program, attributes, operands, weight_names
+from infopt.ir.signature import GraphSignature, Signature, Window
 from infopt.ir.verifier import widths
 
 
@@ -55,9 +56,14 @@ def ancestors(nodes: Iterable[fx.Node], stop: Iterable[fx.Node] = ()) -> set[fx.
     return found
 
 
+def calls(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes that are ops."""
+    return [node for node in graph.nodes if node.op == "call_function"]
+
+
 def head(graph: fx.Graph) -> fx.Node:
     """The linear that makes the logits."""
-    node = operands(graph.output_node())[1]
+    node = graph_outputs(graph)["logits"]
     while node.target is not ops.linear:
         node = operands(node)[0]
     return node
@@ -67,17 +73,23 @@ def signature(program: Program) -> Signature:
     """What a runtime needs to know about `program` to step it."""
     graphs = {}
     for name, graph in program.graphs.items():
-        hidden, logits = map(widths(program, graph).__getitem__, operands(graph.output_node()))
-        attends = any(node.target is ops.attention for node in graph.nodes)
+        hidden, logits = map(widths(program, graph).__getitem__, graph_outputs(graph).values())
+        has_state = any(ops.spec_of(node).state for node in calls(graph))
         takes_states, is_sparse = (bool(graph_input(graph, each).users) for each in ("states", "generated"))
-        graphs[name] = GraphSignature(hidden, logits, takes_states, attends, is_sparse)
-    tables = [program.resolve(lookup)["table"] for lookup in graph_input(program.main, "ids").users]
-    return Signature(graphs, min(table.shape[0] for table in tables), program.max_context, program.token_budget)
+        graphs[name] = GraphSignature(hidden, logits, takes_states, has_state, is_sparse)
+    lookups = map(program.resolve, graph_input(program.main, "ids").users)
+    vocabulary = min(given["table"].shape[0] for given in lookups if given.get("default_row") is None)
+    return Signature(graphs, vocabulary, program.max_context, program.token_budget, program.rope_switch)
+
+
+def windows(program: Program) -> list[Window]:
+    """Each that some attention has, once."""
+    return sorted({Window.of(**attributes(node)) for node in program.nodes(ops.attention)})
 
 
 def bytes_per_step(program: Program, graph: fx.Graph) -> int:
     """Of the weights that one token reads whole, were it dense."""
-    names = {name for node in graph.nodes if node.target is not ops.embedding for name in weight_names(node)}
+    names = {name for node in calls(graph) if ops.spec_of(node).reads_weights_whole for name in weight_names(node)}
     return sum(program.weights[name].nbytes for name in names)
 
 
@@ -111,7 +123,7 @@ def sublayers(graph: fx.Graph) -> list[Sublayer]:
         sources = {operand for n in branch for operand in n.all_input_nodes if operand in stream}
         if len(sources) != 1:
             continue
-        kind: Literal["attn", "mlp"] = "attn" if any(n.target is ops.attention for n in branch) else "mlp"
+        kind: Literal["attn", "mlp"] = "attn" if any(ops.spec_of(n).mixes_tokens for n in branch) else "mlp"
         if found and (kind == "attn" or found[-1].kind == "mlp"):
             layer += 1
         found.append(Sublayer(layer, kind, sources.pop(), tuple(branch), join))

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import fx
 
-from infopt.ir.program import INPUTS, Program, operands
+from infopt.ir.ports import graph_outputs
+from infopt.ir.program import Program
 from infopt.ir.verifier import widths
 from infopt.ir.weights import WeightName
 
@@ -13,9 +14,10 @@ def listing(program: Program) -> str:
     lines = []
     for name, graph in program.graphs.items():
         width = widths(program, graph)
-        lines.append(f"graph {name}({', '.join(INPUTS)}):")
+        inputs = [str(node.target) for node in graph.find_nodes(op="placeholder") if node.users]
+        lines.append(f"graph {name}({', '.join(inputs)}):")
         lines += [f"  {node}: {width[node]} = {_call(program, node)}" for node in graph.nodes if callable(node.target)]
-        lines.append(f"  return {', '.join(map(str, operands(graph.output_node())))}\n")
+        lines.append(f"  return {', '.join(f'{port}={node}' for port, node in graph_outputs(graph).items())}\n")
     return "\n".join(lines)
 
 

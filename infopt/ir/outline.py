@@ -8,13 +8,14 @@ from typing import Literal, Self
 
 from infopt.ir import ops
 from infopt.ir.analysis import head, sublayers
-from infopt.ir.program import Program, attributes, graph_input
-from infopt.ir.verifier import widths
+from infopt.ir.ports import graph_input
+from infopt.ir.program import Program, attributes
+from infopt.ir.state import CACHE_BITS
+from infopt.ir.verifier import states
 from infopt.ir.weights import Encoding
 
 Role = Literal["attn", "mlp", "head", "lookup", "other"]
 """What a matrix is for. A table that is tied to the head is the head."""
-_CACHE_BITS = {"float32": 32, "float16": 16, "int8": 8}
 
 
 @dataclass(frozen=True)
@@ -54,15 +55,14 @@ class Outline:
         for name, role in roles(program).items():
             weight = rest.pop(name)
             counts[role, weight.encoding] += prod(weight.shape)
-        attentions = program.main.find_nodes(op="call_function", target=ops.attention)
-        width = widths(program, program.main)
+        caches = states(program).values()
         return cls(
             weights=counts,
             read={"lookup": 0},
             other_bytes=sum(weight.nbytes for weight in rest.values()),
             sublayers=len(sublayers(program.main)),
-            cache_values=sum(2 * width[node.args[1]] for node in attentions),
-            cache_bits=max((_CACHE_BITS[attributes(node)["cache"]] for node in attentions), default=16),
+            cache_values=sum(cache.values_per_token for cache in caches),
+            cache_bits=max((CACHE_BITS[cache.dtype] for cache in caches), default=16),
         )
 
     def after(self, change: Change) -> "Outline":

@@ -3,36 +3,21 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from infopt.ir.draft_tables import DraftTables
+from infopt.ir.ports import graph_outputs
 from infopt.ir.signature import MAIN, TokenBudget
 from infopt.ir.weights import Weight, WeightName, raw_bytes
 from infopt.support.hashing import content_key
 
-INPUTS = ("ids", "positions", "wanted", "states", "generated")
-"""Every graph's inputs. `wanted` lists the tokens whose results are needed, and only `ops.rows` reads it.
-`states` is for draft graphs: a row for each token, as wide as the main graph's last hidden states.
-`generated` says of each token whether it comes after the prompt, and only `ops.sparsify` reads it."""
-
-
-def new_graph() -> fx.Graph:
-    graph = fx.Graph()
-    for name in INPUTS:
-        graph.placeholder(name)
-    return graph
-
-
-def graph_input(graph: fx.Graph, name: str) -> fx.Node:
-    return graph.find_nodes(op="placeholder")[INPUTS.index(name)]
-
 
 def operands(node: fx.Node) -> list[fx.Node]:
-    """The values that a node reads, in order. Those of the output node are the last hidden states and the logits."""
+    """The values that a node reads, in order."""
     found: list[fx.Node] = []
     fx.map_arg(node.args, found.append)
     return found
@@ -58,6 +43,8 @@ class Program:
     draft_tables: DraftTables | None = None
     token_budget: TokenBudget | None = None
     """For the runtime to hold the cache to. `run` keeps every token."""
+    rope_switch: int | None = None
+    """With LongRoPE, the length past which a whole sequence is computed otherwise."""
 
     @property
     def main(self) -> fx.Graph:
@@ -71,7 +58,14 @@ class Program:
     def copy(self) -> "Program":
         """A program that can be rewritten without changing this one. Weights are immutable, so they are shared."""
         graphs = {name: copy.deepcopy(graph) for name, graph in self.graphs.items()}
-        return Program(graphs, dict(self.weights), self.max_context, self.draft_tables, self.token_budget)
+        return replace(self, graphs=graphs, weights=dict(self.weights))
+
+    def store(self, name: str, weight: Weight) -> WeightName:
+        """Add a weight once, however often it is stored. Another of the same name gets a number."""
+        for numbered in itertools.chain([name], (f"{name}.{number}" for number in itertools.count(1))):
+            if _are_equal(self.weights.setdefault(numbered, weight), weight):
+                break
+        return WeightName(numbered)
 
     def tensors(self) -> dict[str, Tensor]:
         """What an artifact stores of the weights."""
@@ -80,7 +74,7 @@ class Program:
     def digest(self) -> str:
         """A hash of the graphs and of every weight's contents, for cache keys."""
         structure = [f"{self.max_context} {name} {graph}" for name, graph in self.graphs.items()]
-        structure += [repr(self.token_budget)] if self.token_budget else []
+        structure += [repr(each) for each in (self.token_budget, self.rope_switch) if each]
         shapes = [f"{name} {weight.shape} {weight.format}" for name, weight in self.weights.items()]
         return content_key(itertools.chain(structure, shapes, map(raw_bytes, self.tensors().values())))
 
@@ -125,17 +119,29 @@ class Program:
 
         `prompt` is as in a `Span`. `watch` is shown each node with its result.
         """
-        everything = torch.arange(len(ids))
-        inputs = (ids, everything if positions is None else positions, everything, states, everything >= prompt)
-        nodes = list(self.graphs[graph].nodes)
-        values: dict[fx.Node, Any] = dict(zip(nodes, inputs, strict=False))
+        everything, nodes = torch.arange(len(ids)), list(self.graphs[graph].nodes)
+        inputs = self.inputs(ids, everything if positions is None else positions, everything >= prompt)
+        inputs |= {"wanted": everything, "states": states}
+        values: dict[fx.Node, Any] = {node: inputs[node.target] for node in nodes if node.op == "placeholder"}
         last_reader = {operand: node for node in nodes for operand in node.all_input_nodes}
-        for node in nodes[len(inputs) : -1]:
+        for node in (node for node in nodes if node.op == "call_function"):
             values[node] = self.evaluate(node, values)
             if watch:
                 watch(node, values[node])
             for operand in node.all_input_nodes:
                 if last_reader[operand] is node:
                     del values[operand]
-        hidden, logits = (values[result] for result in operands(nodes[-1]))
-        return hidden, logits
+        outputs = graph_outputs(self.graphs[graph])
+        return values[outputs["hidden"]], values[outputs["logits"]]
+
+    def inputs(self, ids: Tensor, positions: Tensor, generated: Tensor) -> dict[str, Any]:
+        """The main graph's, by name, for sequences that are laid end to end."""
+        ends = torch.cat([positions.diff() != 1, positions.new_ones(1, dtype=torch.bool)])
+        last_positions = positions[ends][ends.cumsum(0) - ends.long()]
+        is_long = (last_positions >= (self.rope_switch or torch.inf)).float()[:, None]
+        return {"ids": ids, "positions": positions, "generated": generated, "is_long": is_long}
+
+
+def _are_equal(first: Weight, second: Weight) -> bool:
+    pairs = zip(first.tensors("").values(), second.tensors("").values(), strict=True)
+    return first.format == second.format and all(x.is_set_to(y) or torch.equal(x, y) for x, y in pairs)

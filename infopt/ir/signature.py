@@ -1,6 +1,7 @@
 """The sizes of a program's inputs and outputs, which is all that the runtime knows of it."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
 MAIN = "main"
 """The name of the graph that computes the model's own output."""
@@ -14,6 +15,25 @@ class GraphSignature:
     uses_cache: bool
     is_sparse: bool = False
     """Whether generated tokens are computed otherwise than a prompt's."""
+
+
+@dataclass(frozen=True, order=True)
+class Window:
+    """How far back attention sees: the latest `size` positions, or the token's own chunk of them. Size 0 is all."""
+
+    size: int = 0
+    is_chunk: bool = False
+
+    @classmethod
+    def of(cls, window: int | None, chunk: int | None = None, **_: Any) -> Self:
+        """From an attention node's attributes."""
+        return cls(chunk or window or 0, bool(chunk))
+
+    def first_seen(self, position: Any) -> Any:
+        """The earliest position that a token at `position` sees. It takes arrays too, and may be negative."""
+        if not self.size:
+            return 0 * position
+        return position // self.size * self.size if self.is_chunk else position - self.size + 1
 
 
 @dataclass(frozen=True)
@@ -35,3 +55,8 @@ class Signature:
     vocabulary: int
     max_context: int
     token_budget: TokenBudget | None = None
+    rope_switch: int | None = None
+    """With LongRoPE, a sequence that grows longer than this must be read again from its start."""
+
+    def is_long(self, length: int) -> bool:
+        return self.rope_switch is not None and length > self.rope_switch

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from infopt.artifact.manifest import Source
+from infopt.capture.float_model import float_model
 from infopt.capture.sources.loading import find_source, load_model
-from infopt.capture.twin import float32_twin
 from infopt.errors import UsageError
 from infopt.runtime.model import Model
 from infopt.support.progress import Progress
@@ -68,10 +68,10 @@ def evaluate(
     progress = progress or Progress()
     with progress.working("Loading the reference"):
         loaded, description = _load_reference(model.engine.artifact.manifest.source, reference, trust_remote_code)
-        twin = float32_twin(loaded, size)
+        source = float_model(loaded, size)
     starts = range(0, len(ids) - size, size)[:windows]
     with torch_threads(model.threads):
-        scores = [_score(model, twin, ids[start : start + size + 1]) for start in progress.track(starts, "Scoring")]
+        scores = [_score(model, source, ids[start : start + size + 1]) for start in progress.track(starts, "Scoring")]
     divergence, agreement, surprise, reference_surprise = torch.stack(scores, 1).double()
     return Quality(
         windows=len(starts),
@@ -107,12 +107,12 @@ def _load_reference(source: Source, given: Any, trust_remote_code: bool) -> tupl
 
 
 @torch.no_grad()
-def _score(model: Model, twin: torch.nn.Module, ids: list[int]) -> torch.Tensor:
+def _score(model: Model, source: torch.nn.Module, ids: list[int]) -> torch.Tensor:
     """For each scored token: the divergence, whether the best guesses agree, and each model's surprise."""
     window, first = ids[:-1], (len(ids) - 1) // 2
     ours = torch.from_numpy(model.logits(window, last=len(window) - first)).log_softmax(-1)
     try:
-        theirs = twin(torch.tensor([window]), torch.arange(len(window))[None])[0, first:].log_softmax(-1)
+        theirs = source(torch.tensor([window]), torch.arange(len(window))[None])[0, first:].log_softmax(-1)
     except IndexError:
         theirs = torch.empty(0)
     if theirs.shape != ours.shape:

@@ -28,6 +28,8 @@ class Backend(ABC):
 
     name: ClassVar[str]
     device: ClassVar[str] = "cpu"
+    native_ops: ClassVar[frozenset[str]] = frozenset()
+    """The composite ops that it has kernels for, by name. It is given the decompositions of all others."""
     others: Sequence["Backend"] = ()
     """Its counterparts for other CPUs, whose builds a compilation also writes."""
 

@@ -143,6 +143,7 @@ class Engine:
         logits = np.empty((last, self.executor.signature.graphs[MAIN].logits), np.float32)
         first, filled = len(ids) - last, 0
         with self._scheduler.spare_slot() as slot:
+            self.executor.expect(slot, len(ids))
             while (start := self.executor.position(slot)) < len(ids):
                 chunk = ids[start : start + self._scheduler.evictor.make_room(slot)]
                 wanted = range(max(first - start, 0), len(chunk))

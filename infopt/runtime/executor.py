@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infopt.errors import NumericalError, UsageError, unknown
-from infopt.ir.signature import MAIN, Signature
+from infopt.ir.signature import MAIN, Signature, Window
 from infopt.runtime.mapped_file import MappedFile
 
 MAX_STEP_TOKENS = 256
@@ -76,10 +76,12 @@ class Placement:
     """For each token of a tree, the new entries from its root to itself. None for a chain."""
     states: Floats | None
     prompt: int
+    is_long: bool = False
+    """Whether its sequence is past the signature's `rope_switch`."""
 
-    def out_of_window(self, window: int) -> Integers:
+    def out_of_window(self, window: Window | int) -> Integers:
         """For each token, how many of the entries on its path, cached ones first, are too old for `window`."""
-        oldest = np.array(self.positions) - window + 1
+        oldest = (Window(window) if isinstance(window, int) else window).first_seen(np.array(self.positions))
         if self.paths is None:
             return np.searchsorted(self.entry_positions, oldest)
         in_step = [(self.entry_positions[path] < limit).sum() for path, limit in zip(self.paths, oldest, strict=True)]
@@ -101,6 +103,7 @@ class Executor(ABC):
     def __init__(self, signature: Signature, entry_bytes: int) -> None:
         self.signature, self.entry_bytes = signature, entry_bytes
         self._positions: dict[int, Integers] = {}
+        self._long_slots: set[int] = set()
         self.mapped_files: Sequence[MappedFile] = ()
         """Those that its steps read from disk."""
 
@@ -114,6 +117,21 @@ class Executor(ABC):
     def held_entries(self) -> int:
         """How many take up memory, in all slots together."""
         return sum(map(len, self._positions.values()))
+
+    def expect(self, slot: int, length: int) -> int:
+        """Say how long the slot's sequence is, before reading it. Returns how far its positions may then go.
+
+        With LongRoPE every entry depends on which side of the switch that length is, so crossing it empties the slot.
+        """
+        limits = self.signature
+        if not self.suits(slot, length):
+            self.keep(slot, ())
+            self._long_slots ^= {slot}
+        return limits.max_context if slot in self._long_slots else limits.rope_switch or limits.max_context
+
+    def suits(self, slot: int, length: int) -> bool:
+        """Whether the slot's entries are what a sequence of this length would make of the same tokens."""
+        return (slot in self._long_slots) == self.signature.is_long(length)
 
     def step(self, spans: Sequence[Span], top_k: int = 0, graph: str = MAIN) -> Result:
         """Run `graph` on `spans`. After a tree, `keep` one path of it before the slot's next step."""
@@ -180,6 +198,9 @@ class Executor(ABC):
         self.keep(target, ())
         if length:
             self._copy(source, target, length)
+            self._long_slots = (
+                self._long_slots | {target} if source in self._long_slots else self._long_slots - {target}
+            )
             self._positions[target] = self._positions[source][:length]
 
     def read(self, slot: int, start: int, stop: int) -> list[Floats]:
@@ -205,12 +226,17 @@ class Executor(ABC):
         positions = _positions(span, int(before[-1]) if len(before) else -1, paths)
         if max(positions) >= limits.max_context:
             raise UsageError(f"Position {max(positions)} is past the context of {limits.max_context} tokens.")
+        is_long = span.slot in self._long_slots
+        if takes.uses_cache and not is_long and limits.is_long(max(positions) + 1):
+            raise UsageError(
+                f"Position {max(positions)} is past LongRoPE's switch. Call `expect` with the length first."
+            )
         entry_positions = np.empty(len(before) + count, np.int64)
         entry_positions[: len(before)], entry_positions[len(before) :] = before, positions
         wanted = [index % count for index in span.wanted]
         prompt = min(max(span.prompt, 0), count)
         return Placement(
-            span.slot, len(before), span.tokens, positions, wanted, entry_positions, paths, span.states, prompt
+            span.slot, len(before), span.tokens, positions, wanted, entry_positions, paths, span.states, prompt, is_long
         )
 
     def _clear(self) -> None:

@@ -185,7 +185,11 @@ class Scheduler:
         for slot, request in requests.items():
             if (lost := executor.position(slot) + 1 - len(request.tokens)) > 0:  # To an error.
                 executor.truncate(slot, executor.length(slot) - lost)
-            rooms[slot], pending[slot] = self.evictor.make_room(slot), len(request.tokens) - executor.position(slot)
+            end, position = executor.expect(slot, len(request.tokens)), executor.position(slot)
+            rooms[slot], pending[slot] = (
+                min(self.evictor.make_room(slot), end - position),
+                len(request.tokens) - position,
+            )
         decoding = sum(pending[slot] == 1 and len(each.tokens) > each.prompt_length for slot, each in requests.items())
         if decoding == len(requests) <= MAX_DRAFTING and any(request.wants_drafts for request in requests.values()):
             self._speculator.step(requests, rooms)

@@ -45,6 +45,8 @@ class CompressKv(Pass):
     def check(self, program: Program) -> None:
         if not any(program.nodes(ops.attention)):
             raise UsageError("compress-kv found no attention, so there is no cache to compress.")
+        if self.bits == 8 and any(node.kwargs.get("slopes") for node in program.nodes(ops.attention)):
+            raise UsageError("With ALiBi the cache holds positions, which 8 bits cannot. Use compress-kv:bits=16.")
         if not (budget := self._budget()):
             if self.recent is not None or self.first != type(self)().first:
                 raise UsageError("compress-kv's first and recent are parts of a budget, so they need tokens=.")

@@ -1,9 +1,10 @@
 """Keeps a large bias in the keys, as Qwen2's have, from using up the range of a narrow cache.
 
 An int8 key has one scale, so a column that holds 300 leaves no precision for those that hold 1. Two identities help,
-both after the rotary embedding. Softmax ignores a vector that is subtracted from every key, unless scores are capped.
-And a column may be divided in the keys if it is multiplied in the queries (SmoothQuant, Xiao et al., 2023).
-A bias that the rotary embedding turns far within the context is beyond both, and its layer gets a wider cache.
+both after the rotary embedding. Softmax ignores a vector that is subtracted from every key, unless scores are capped
+or have a sink. And a column may be divided in the keys if it is multiplied in the queries (SmoothQuant, Xiao et
+al., 2023). A bias that the rotary embedding turns far within the context is beyond both, and its layer gets a wider
+cache.
 """
 
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from infopt.calibration.stream import Sequences, Stream, first_tokens
+from infopt.errors import UsageError
 from infopt.ir import FloatWeight, Program, WeightName, ops
 from infopt.ir.program import attributes, operands
 
@@ -53,6 +55,8 @@ def narrow_caches(program: Program, cache: str, calibration: Sequences) -> list[
     """Give each layer this type of cache, or the narrowest that its keys allow. Returns the layers that are wider."""
     stream, layers = Stream(program, first_tokens(calibration, _TOKENS)), list(program.nodes(ops.attention))
     chosen = {node: _choose(node, _sample(program, node, stream), cache) for node in layers if _key_bias(node)}
+    if any(len(operands(node)[1].users) > 1 for node in chosen):
+        raise UsageError("compress-kv cannot narrow a cache that layers share if its keys have a bias.")
     for node in layers:
         own, remedy = chosen.get(node, (cache, None))
         node.update_kwarg("cache", own)
@@ -64,7 +68,7 @@ def narrow_caches(program: Program, cache: str, calibration: Sequences) -> list[
 def _choose(attention: fx.Node, sample: _Sample, wanted: str) -> tuple[str, _Remedy | None]:
     """The narrowest cache that will do, and never one wider than the layer had."""
     given = attributes(attention)
-    center = torch.zeros_like(sample.keys[0]) if given["softcap"] else sample.keys.mean(0)
+    center = torch.zeros_like(sample.keys[0]) if given["softcap"] or given.get("sinks") else sample.keys.mean(0)
     size = (sample.keys - center).square().mean(0).sqrt()
     spread = (size / size.median(-1, keepdim=True).values).nan_to_num(1, posinf=1).clamp(min=1)
     allowed = max(_TOLERANCE * sample.error(sample.unbiased_keys, wanted), _HARMLESS)

@@ -5,8 +5,8 @@ from torch import fx
 
 from infopt.compile.pipeline.base import Fusion
 from infopt.ir import Program, ops
-from infopt.ir.analysis import ancestors
-from infopt.ir.program import graph_input
+from infopt.ir.analysis import ancestors, calls
+from infopt.ir.ports import graph_input
 
 
 class SelectRows(Fusion):
@@ -15,9 +15,10 @@ class SelectRows(Fusion):
     name = "select-rows"
 
     def rewrite(self, graph: fx.Graph, program: Program) -> None:
-        by_position = [node for node in graph.nodes if node.target in (ops.attention, ops.rotary, ops.embedding)]
-        every_token = ancestors(by_position) | {graph_input(graph, name) for name in ("states", "generated")}
-        late = [node for node in graph.nodes if node not in every_token and node.op != "placeholder"]
+        mixing = [node for node in calls(graph) if ops.spec_of(node).mixes_tokens]
+        indexed = [user for name in ("ids", "positions") for user in graph_input(graph, name).users]
+        every_token = ancestors([*mixing, *indexed, *graph.find_nodes(op="placeholder")])
+        late = [node for node in graph.nodes if node not in every_token]
         # Whatever needs every token goes first, so that each selection has its source before it.
         for node in late[:-1]:
             graph.output_node().prepend(node)

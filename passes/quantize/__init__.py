@@ -18,7 +18,8 @@ from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
 from infopt.errors import NumericalError, UsageError, unknown
 from infopt.ir import FloatWeight, Program, QuantizedWeight, head, linear_groups, ops
 from infopt.ir.outline import Change, roles
-from infopt.ir.program import attributes, graph_input
+from infopt.ir.ports import graph_input
+from infopt.ir.program import attributes
 from infopt.ir.weights import InputMajor, input_major
 from infopt.ir.weights.packing import PLANES
 from infopt.support.options import Many

@@ -15,7 +15,8 @@ from infopt.calibration.context import Context
 from infopt.calibration.stream import Stream, first_tokens
 from infopt.calibration.study import Study
 from infopt.ir import Program
-from infopt.ir.program import attributes, graph_input
+from infopt.ir.ports import graph_input
+from infopt.ir.program import attributes
 from infopt.ir.weights.packing import BLOCK, PLANES
 
 from .calibrated import matrix_parts, own_groups, prepare, weights_of

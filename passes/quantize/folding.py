@@ -26,7 +26,8 @@ def _absorb(program: Program, node: fx.Node, gain: Tensor) -> bool:
     match node.target:
         case ops.mul if len(node.all_input_nodes) == 2:
             return any(_absorb(program, factor, gain) for factor in operands(node))
-        case ops.attention if given["heads"] == given["kv_heads"]:  # Otherwise several gains would meet in one value.
+        # Otherwise several gains would meet in one value, or the values are also the keys.
+        case ops.attention if given["heads"] == given["kv_heads"] and len(node.all_input_nodes) == 4:
             return _absorb(program, operands(node)[2], gain)
         case ops.norm if given["size"] == len(gain):
             _scale_vector(program, node, "weight", gain)

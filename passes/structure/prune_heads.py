@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, fx
 
 from infopt.calibration.context import Record
+from infopt.errors import UsageError
 from infopt.ir import Program, Sublayer, ops
 from infopt.ir.program import attributes, operands
 
 from .pruning.narrowing import Narrowing
-from .pruning.surgery import keep_outputs
+from .pruning.surgery import inner_value, keep_outputs, store, stored
 
 
 class PruneHeads(Narrowing):
@@ -38,7 +39,12 @@ class PruneHeads(Narrowing):
         return found
 
     def made_by(self, sublayer: Sublayer) -> list[fx.Node]:
-        return operands(_attention(sublayer))[:3]
+        if (node := _attention(sublayer)) is not inner_value(sublayer):
+            raise UsageError(
+                f"This model's heads cannot be pruned: in {sublayer.name} their results go through "
+                f"'{inner_value(sublayer).name}' before the output projection, as with gated or latent attention."
+            )
+        return operands(node)[:3]
 
     def cut(self, program: Program, sublayer: Sublayer, kept: Tensor) -> None:
         node = _attention(sublayer)
@@ -49,6 +55,10 @@ class PruneHeads(Narrowing):
         for shared in (key, value):
             keep_outputs(program, shared, kept_groups, groups)
         node.kwargs = {**node.kwargs, "heads": len(kept), "kv_heads": len(kept_groups)}
+        if slopes := attributes(node).get("slopes"):
+            node.update_kwarg("slopes", tuple(slopes[head] for head in kept))
+        if attributes(node).get("sinks"):
+            store(program, node, "sinks", stored(program, node, "sinks")[kept])
 
     def shapes(self, program: Program, targets: list[Sublayer]) -> Record:
         return {name: [attributes(_attention(each))[name] for each in targets] for name in ("heads", "kv_heads")}

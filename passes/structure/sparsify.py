@@ -23,7 +23,8 @@ from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
 from infopt.errors import UsageError
 from infopt.ir import FloatWeight, Program, WeightName, head, linear_groups, ops
 from infopt.ir.outline import Change
-from infopt.ir.program import attributes, graph_input, operands, weight_names
+from infopt.ir.ports import graph_input
+from infopt.ir.program import attributes, operands, weight_names
 from infopt.ir.weights import input_major
 
 _SHARES = torch.tensor([0, *range(10, 96)]) / 100

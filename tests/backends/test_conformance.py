@@ -12,7 +12,8 @@ import infopt
 from infopt.artifact.programs import read_program
 from infopt.errors import NumericalError, UsageError
 from infopt.ir import MAIN, FloatWeight, WeightName, head, ops, sublayers
-from infopt.ir.program import graph_input, new_graph, operands
+from infopt.ir.ports import graph_input, new_graph
+from infopt.ir.program import operands
 from infopt.runtime.executor import MAX_STEP_TOKENS, Span
 from tests import tiny
 from tests.backends.cuda.rehearsal import CUDA_ENGINES, load

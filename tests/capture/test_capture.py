@@ -12,16 +12,16 @@ import infopt
 from infopt.capture import capture
 from infopt.errors import UnsupportedModelError, UsageError
 from infopt.ir import ops
-from tests.tiny import assert_close, random_ids, source_logits, tiny_model
+from infopt.ir.verifier import states
+from tests.tiny import ROPE_SWITCH, TRAITS, assert_close, random_ids, source_logits, tiny_model
 
 
 @pytest.mark.parametrize(
     ("family", "overrides", "cause"),
     [
         ("mixtral", {}, "mixture of experts"),
-        ("bloom", {}, "ALiBi"),
-        ("cohere", {}, r"aten\.sub.* in model\.layers\.0\.input_layernorm"),
-        ("mamba", {}, "conv1d"),
+        ("mamba", {}, r"op aten\.\w+.* in backbone\.layers\.0\.mixer"),
+        ("roberta", {"is_decoder": True}, "does not number its tokens 0, 1, 2"),
         ("llama", {"is_causal": False}, "bidirectional"),
         ("bert", {}, "an encoder"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
@@ -46,8 +46,7 @@ def test_an_encoder_decoder_is_refused_from_its_config_alone(tmp_path):
         ("distilbert", {}, "an encoder"),
         ("vit", {}, "not a causal language model"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "no head that predicts tokens"),
-        ("bloom", {}, "ALiBi"),
-        ("cohere", {}, r"aten\.sub.* in model\.layers\.0\.input_layernorm"),
+        ("mamba", {}, r"op aten\.\w+.* in backbone\.layers\.0\.mixer"),
     ],
 )
 def test_full_sized_models_are_refused_without_their_weights(family, settings, cause, tmp_path):
@@ -61,21 +60,22 @@ def masked_llama(monkeypatch, **overlay):
     return tiny_model(num_hidden_layers=1, max_position_embeddings=32_768)
 
 
-def test_a_window_that_only_the_mask_function_has_is_reproduced(monkeypatch):
-    source, ids = masked_llama(monkeypatch, and_mask_function=lambda b, h, q, k: q - k < 20), random_ids(60)
+@pytest.mark.parametrize("sees", [lambda b, h, q, k: q - k < 20, lambda b, h, q, k: q // 25 == k // 25])
+def test_windows_and_chunks_that_only_the_mask_function_has_are_reproduced(monkeypatch, sees):
+    source, ids = masked_llama(monkeypatch, and_mask_function=sees), random_ids(60)
     assert_close(capture(source).run(torch.tensor(ids))[1], source_logits(source, ids))
 
 
 @pytest.mark.parametrize(
     "overlay",
     [
-        {"and_mask_function": lambda b, h, q, k: q // 64 == k // 64},
+        {"and_mask_function": lambda b, h, q, k: (q + 5) // 64 == (k + 5) // 64},
         {"and_mask_function": lambda b, h, q, k: (q - k < 9000) | (k < 4)},
         {"and_mask_function": lambda b, h, q, k: (q - k < 50) | ((q - k) % 2 == 0)},
         {"and_mask_function": lambda b, h, q, k: k != 12_345},
         {"or_mask_function": lambda b, h, q, k: (q == 20_000) & (k > q)},
     ],
-    ids=["chunks", "sinks", "dilated", "a hidden token", "a token that looks ahead"],
+    ids=["shifted chunks", "sinks", "dilated", "a hidden token", "a token that looks ahead"],
 )
 def test_other_masks_are_refused_wherever_in_the_context_they_differ(monkeypatch, overlay):
     with pytest.raises(UnsupportedModelError, match=r"mask is not causal.*: token \d+ (sees|does not see) token"):
@@ -114,13 +114,31 @@ def test_a_joint_projection_becomes_one_linear_for_each_use():
     assert first == [(64, 64)] * 3
 
 
-def test_length_dependent_rope_limits_the_context(caplog):
-    factors = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 64}
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
-    source, ids = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=64), random_ids(64)
-    program = capture(source)
-    assert program.max_context == 64 and "limited to 64" in caplog.text
-    assert_close(program.run(torch.tensor(ids))[1], source_logits(source, ids))
+def captured(trait):
+    family, settings = TRAITS[trait]
+    return capture(tiny_model(family, **settings))
+
+
+def test_layers_that_share_keys_and_values_share_a_cache():
+    program = captured("shared caches")
+    assert [node.kwargs["layer"] for node in program.nodes(ops.attention)] == [0, 1, 0, 1]
+    assert [(each.kv_heads, each.head_size) for each in states(program).values()] == [(2, 16), (2, 32)]
+
+
+def test_latent_attention_caches_the_latent_and_the_shared_key():
+    assert [(each.kv_heads, each.head_size) for each in states(captured("latent attention")).values()] == [(1, 40)] * 2
+
+
+@pytest.mark.parametrize("trait", ["interleaved rotary", "partial interleaved rotary", "spelled-out attention"])
+def test_other_pairings_of_rotary_columns_cost_nothing_at_run_time(trait):
+    program = captured(trait)
+    assert len([*program.nodes(ops.rotary)]) == 4 and not any(program.nodes(ops.rearrange))
+
+
+def test_a_context_that_ends_before_longropes_switch_has_no_switch():
+    family, settings = TRAITS["LongRoPE"]
+    source = tiny_model(family, **settings)
+    assert [capture(source, context).rope_switch for context in (ROPE_SWITCH, ROPE_SWITCH + 1)] == [None, ROPE_SWITCH]
 
 
 def test_a_context_past_the_models_is_refused(llama):

@@ -86,6 +86,17 @@ def test_the_verifier_names_the_fault(program, op, attribute, value, message):
         verify(broken)
 
 
+@pytest.mark.parametrize("change", [{"cache": "int8"}, {"heads": 2, "kv_heads": 1}])
+def test_graphs_that_share_a_cache_must_agree_on_it(program, change):
+    broken = program.copy()
+    broken.graphs["draft"] = program.copy().main
+    verify(broken)
+    node = broken.graphs["draft"].find_nodes(op="call_function", target=ops.attention)[0]
+    node.kwargs = {**node.kwargs, **change}
+    with pytest.raises(InvalidProgramError, match="graph 'draft' declares the cache of layer 0 otherwise"):
+        verify(broken)
+
+
 def test_the_op_set_is_closed(program):
     broken = program.copy()
     next(broken.nodes(ops.add)).target = torch.sub

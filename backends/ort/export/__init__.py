@@ -44,6 +44,11 @@ class Standard(Format):
         notes = [*formats.shortcomings(program), *self.configure(decoder, settings, folder)]
         if any(program.nodes(ops.sparsify)):
             notes.append("An export cannot tell a prompt from an answer, so only steps of a single token are sparse.")
+        if switch := program.rope_switch:
+            notes.append(
+                f"LongRoPE changes every key once a sequence is longer than {switch} tokens, and no stock runtime "
+                "reads the sequence again. When one grows past that, start it again with an empty cache."
+            )
         return notes
 
     def paths(self, program: Program) -> tuple[Path, str]:

@@ -9,6 +9,7 @@ from torch import fx
 from infopt.errors import UnsupportedModelError
 from infopt.ir import Program
 from infopt.ir.program import attributes, operands
+from infopt.ir.signature import Window
 from infopt.runtime.speculation.head import HEAD
 
 from ..attention import GroupedAttention
@@ -49,8 +50,10 @@ class Decoder(_Exported):
     def __init__(self, program: Program, writer: Writer, dialect: StandardOps) -> None:
         super().__init__(program, program.main, writer, dialect)
         self.layers: list[tuple[int, Layer]] = []
-        """The query heads and the cache of those that are left, which are numbered afresh."""
+        """The query heads and the sizes of each cache that is left. They are numbered afresh."""
+        self._numbers: dict[int, int] = {}
         self._present: list[tuple[str, Value, Layer]] = []
+        self._biases: dict[Window, Value] = {}
         self.ids = writer.input("input_ids", INT64, *TOKENS)
         self.mask = writer.input("attention_mask", INT64, TOKENS[0], _TOTAL)
         self.positions = writer.input("position_ids", INT64, *TOKENS)
@@ -65,11 +68,14 @@ class Decoder(_Exported):
         writer.save(name)
 
     def input(self, node: fx.Node) -> Value:
-        """No runtime says which tokens it has generated. They are those that come singly, after the first."""
-        if node.target != "generated":
-            return super().input(node)
         op, one = self.writer.op, self.writer.constant([1])
-        return op("Cast", op("And", op("Equal", self.step, one), op("Greater", self.total, one)), to=FLOAT)
+        if node.target == "generated":  # No runtime says which those are. They come singly, after the first.
+            return op("Cast", op("And", op("Equal", self.step, one), op("Greater", self.total, one)), to=FLOAT)
+        if node.target == "is_long":
+            last = op("Expand", op("ReduceMax", self.positions, one), op("Shape", self.positions))
+            is_long = op("GreaterOrEqual", last, self.writer.constant(self.program.rope_switch or 0))
+            return op("Unsqueeze", op("Cast", is_long, to=FLOAT), self.writer.constant([2]))
+        return super().input(node)
 
     @cached_property
     def step(self) -> Value:
@@ -79,15 +85,34 @@ class Decoder(_Exported):
     def total(self) -> Value:
         return self.writer.op("Shape", self.mask, start=1)
 
-    def past(self, layer: Layer) -> list[Value]:
+    def past(self, node: fx.Node, layer: Layer) -> list[Value]:
+        number = self._numbers.setdefault(attributes(node)["layer"], len(self._numbers))
         shape = (TOKENS[0], layer.kv_heads, _PAST, layer.head_size)
-        return [self.writer.input(f"past_key_values.{len(self.layers)}.{part}", FLOAT, *shape) for part in PARTS]
+        return [self.writer.input(f"past_key_values.{number}.{part}", FLOAT, *shape) for part in PARTS]
 
     def attention(self, node: fx.Node) -> Value:
         result, present, layer = self.attend(node)
-        self._present += [(f"present.{len(self.layers)}.{x}", y, layer) for x, y in zip(PARTS, present, strict=True)]
-        self.layers.append((attributes(node)["heads"], layer))
+        if (number := len(self.layers)) < len(self._numbers):  # Otherwise it shares an earlier layer's cache.
+            self._present += [(f"present.{number}.{x}", y, layer) for x, y in zip(PARTS, present, strict=True)]
+            self.layers.append((attributes(node)["heads"], layer))
         return result
+
+    def bias(self, window: Window) -> Value:
+        if window not in self._biases:
+            self._biases[window] = self.writer.op("Where", self.hidden(window), *map(self.dialect.scalar, (-1e30, 0)))
+        return self._biases[window]
+
+    def entries(self, start: Value) -> Value:
+        """The numbers of the cache's entries, from `start` to the last of the step."""
+        return self.writer.op("Range", start, self.writer.op("Squeeze", self.total), self.writer.constant(1))
+
+    def into_chunk(self, window: Window) -> Value:
+        """`[batch, step]`: how far each token lies into its chunk."""
+        return self.writer.op("Mod", self.positions, self.writer.constant(window.size))
+
+    @abstractmethod
+    def hidden(self, window: Window) -> Value:
+        """Which scores the `bias` hides."""
 
     @abstractmethod
     def attend(self, node: fx.Node) -> tuple[Value, list[Value], Layer]:
@@ -105,8 +130,15 @@ class FusedDecoder(Decoder):
 
     def attend(self, node: fx.Node) -> tuple[Value, list[Value], Layer]:
         op = GroupedAttention(self, node, (lambda: self.positions) if self.fuses_rotary else None)
-        result, present = op.write(op.inputs(), self.past(op.layer), self._lengths)
+        bias = self.bias(window) if (window := Window.of(**attributes(node))).is_chunk else None
+        result, present = op.write(op.inputs(), self.past(node, op.layer), self._lengths, bias)
         return op.unpadded(result), present, op.layer
+
+    def hidden(self, window: Window) -> Value:
+        """Only chunks need it. The op takes rows that are padded on the right, so an entry's number is its position."""
+        op, constant = self.writer.op, self.writer.constant
+        first_seen = op("Unsqueeze", op("Sub", self.positions, self.into_chunk(window)), constant([1, 3]))
+        return op("Less", self.entries(constant(0)), first_seen)
 
 
 class WebDecoder(FusedDecoder):
@@ -114,10 +146,6 @@ class WebDecoder(FusedDecoder):
 
 
 class StandardDecoder(Decoder):
-    @cached_property
-    def _biases(self) -> dict[int | None, Value]:
-        return {}
-
     def attend(self, node: fx.Node) -> tuple[Value, list[Value], Layer]:
         """Scores are `[batch, kv_heads, group, step, total]`, so that a group's keys are not repeated."""
         op, constant, dialect, given = self.writer.op, self.writer.constant, self.dialect, attributes(node)
@@ -125,7 +153,7 @@ class StandardDecoder(Decoder):
         query, *new = (self.read(x, FLOAT) for x in operands(node)[:3])
         present = [
             op("Concat", past, op("Transpose", dialect.runs(x, layer.head_size), perm=[0, 2, 1, 3]), axis=2)
-            for past, x in zip(self.past(layer), new, strict=True)
+            for past, x in zip(self.past(node, layer), new, strict=True)
         ]
         keys, values = (op("Unsqueeze", x, constant([2])) for x in present)
         query = op("Mul", query, dialect.scalar(given["scale"]))
@@ -133,18 +161,24 @@ class StandardDecoder(Decoder):
         scores = op("MatMul", op("Transpose", query, perm=[0, 2, 3, 1, 4]), op("Transpose", keys, perm=[0, 1, 2, 4, 3]))
         if cap := given["softcap"]:
             scores = op("Mul", op("Tanh", op("Div", scores, dialect.scalar(cap))), dialect.scalar(cap))
-        mixed = op("MatMul", op("Softmax", op("Add", scores, self._bias(given["window"])), axis=-1), values)
-        return dialect.flat(op("Transpose", mixed, perm=[0, 3, 1, 2, 4])), present, layer
+        shares = self._softmax(op("Add", scores, self.bias(Window.of(**given))), given.get("sinks"), layer.kv_heads)
+        return dialect.flat(op("Transpose", op("MatMul", shares, values), perm=[0, 3, 1, 2, 4])), present, layer
 
-    def _bias(self, window: int | None) -> Value:
-        if window not in self._biases:
-            op, constant = self.writer.op, self.writer.constant
-            total, step = op("Squeeze", self.total), op("Squeeze", self.step)
-            entries, own = (op("Range", start, total, constant(1)) for start in (constant(0), op("Sub", total, step)))
-            age = op("Sub", op("Unsqueeze", own, constant([1])), entries)
-            hidden = op("Less", age, constant(0))
-            if window:
-                hidden = op("Or", hidden, op("GreaterOrEqual", age, constant(window)))
-            padding = op("Unsqueeze", op("Equal", self.mask, constant(0)), constant([1, 2, 3]))
-            self._biases[window] = op("Where", op("Or", hidden, padding), *map(self.dialect.scalar, (-1e30, 0)))
-        return self._biases[window]
+    def _softmax(self, scores: Value, sinks: str | None, kv_heads: int) -> Value:
+        op, constant = self.writer.op, self.writer.constant
+        if not sinks:
+            return op("Softmax", scores, axis=-1)
+        by_head = op("Reshape", self.dialect.floats(sinks), constant([kv_heads, -1, 1, 1]))
+        kept = op("Sigmoid", op("Sub", op("ReduceLogSumExp", scores, constant([-1])), by_head))
+        return op("Mul", op("Softmax", scores, axis=-1), kept)
+
+    def hidden(self, window: Window) -> Value:
+        op, constant = self.writer.op, self.writer.constant
+        own = self.entries(op("Squeeze", op("Sub", self.total, self.step)))
+        age = op("Sub", op("Unsqueeze", own, constant([1])), self.entries(constant(0)))
+        hidden = op("Less", age, constant(0))
+        if window.is_chunk:
+            hidden = op("Or", hidden, op("Greater", age, op("Unsqueeze", self.into_chunk(window), constant([1, 2, 4]))))
+        elif window.size:
+            hidden = op("Or", hidden, op("GreaterOrEqual", age, constant(window.size)))
+        return op("Or", hidden, op("Unsqueeze", op("Equal", self.mask, constant(0)), constant([1, 2, 3])))

@@ -48,6 +48,8 @@ class TvmExecutor(PagedExecutor):
             if sizes.is_sparse:
                 arrays[io.generated][span] = 1
                 arrays[io.generated][tokens : tokens + placement.prompt] = 0
+            if self.signature.rope_switch:
+                arrays[io.is_long][span] = placement.is_long
             if sizes.uses_cache:
                 pages += self._describe_cache(placement, span, pages)
             tokens, rows = span.stop, rows + len(placement.wanted)
@@ -77,8 +79,8 @@ class TvmExecutor(PagedExecutor):
             places[:, Place.LENGTH] = [placement.cached + len(path) for path in placement.paths]
             for token, path in enumerate(placement.paths, span.start):
                 arrays[io.paths][token, : len(path)] = path
-        for window, index in io.too_old.items():
-            if window:
+        for window, index in io.too_old:
+            if window.size:
                 arrays[index][span] = placement.out_of_window(window)
         return len(table)
 

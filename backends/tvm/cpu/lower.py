@@ -31,7 +31,7 @@ def lower(program: Program, isa: Isa) -> tuple[tvm.IRModule, Plan]:
         outputs[name] = Outputs(memory.slot(selection.hidden), memory.slot(selection.logits))
     named = {name: getattr(interface, name) for name in ("pages", "places", "paths", "top_logits", "top_ids")}
     io = Io(
-        too_old={window: memory.slot(tensor) for window, tensor in interface.too_old.items()},
+        too_old=[(window, memory.slot(tensor)) for window, tensor in interface.too_old.items()],
         **{name: memory.slot(tensor) for name, tensor in (interface.inputs | named).items()},
     )
     return emitter.builder.get(), Plan(tensors=memory.slots, pools=interface.pools, io=io, outputs=outputs)

@@ -10,6 +10,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from infopt.ir.signature import Window
+
 from ..executable import PLAN
 from ..pages import Pool
 
@@ -50,12 +52,13 @@ class Io:
     wanted: int
     states: int
     generated: int
+    is_long: int
     pages: int
     """The page numbers of the step's slots, one list after another."""
     places: int
     paths: int
-    too_old: dict[int, int]
-    """For each window, how many of the entries that a token sees lie outside it. Window 0 is none: all zeros."""
+    too_old: list[tuple[Window, int]]
+    """For each window, how many of the entries that a token sees lie outside it."""
     top_logits: int
     top_ids: int
 

@@ -8,7 +8,11 @@ from typing import Any, Literal, Protocol
 from torch import fx
 
 from infopt.ir import MAIN, Program, ops, widths
-from infopt.ir.program import INPUTS, attributes, operands
+from infopt.ir.analysis import windows
+from infopt.ir.ports import INPUTS, graph_outputs
+from infopt.ir.program import attributes
+from infopt.ir.signature import Window
+from infopt.ir.verifier import states
 from infopt.ir.weights import InputMajor
 from infopt.ir.weights.packing import BLOCK, STRIP, round_up
 from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
@@ -18,6 +22,7 @@ from .kernels import rowwise
 from .kernels.attention import Attention, Columns
 from .kernels.dsl import Array
 from .kernels.formats import FloatSheet, Packed, PackedSheet, rounded_width
+from .kernels.functions import POINTWISE
 from .kernels.isa import Isa
 from .kernels.matmul import FloatMatmul, PackedMatmul, output_starts
 from .kernels.sparse import PARTIAL_ROWS, SparseMatmul
@@ -103,30 +108,25 @@ class Interface:
     paths: Tensor = field(default_factory=lambda: _per_token(MAX_STEP_TOKENS))
     top_logits: Tensor = field(default_factory=lambda: _per_token(MAX_TOP_K, dtype="float32"))
     top_ids: Tensor = field(default_factory=lambda: _per_token(MAX_TOP_K))
-    too_old: dict[int, Tensor] = field(default_factory=dict)
+    too_old: dict[Window, Tensor] = field(default_factory=dict)
     pools: list[Pool] = field(default_factory=list)
     layers: dict[int, tuple[int, int]] = field(default_factory=dict)
     """For each layer, its pool and its first head there."""
 
     @classmethod
     def of(cls, program: Program) -> "Interface":
-        hidden = widths(program, program.main)[operands(program.main.output_node())[0]]
+        hidden = widths(program, program.main)[graph_outputs(program.main)["hidden"]]
         inputs = {name: _per_token(1) for name in INPUTS}
         inputs["states"] = _per_token(round_up(hidden, BLOCK), dtype="float32")
-        inputs["generated"] = _per_token(1, dtype="float32")
+        inputs |= {name: _per_token(1, dtype="float32") for name in ("generated", "is_long")}
         most_pages = round_up(program.max_context + MAX_STEP_TOKENS, PAGE) // PAGE
         interface = cls(inputs, Tensor((MAX_STEP_TOKENS * most_pages,), "int32", pinned=True))
         heads: dict[tuple[int, str], int] = {}
-        for graph in program.graphs.values():
-            width = widths(program, graph)
-            for node in graph.find_nodes(op="call_function", target=ops.attention):
-                given = attributes(node)
-                interface.too_old.setdefault(given["window"] or 0, _per_token())
-                if given["layer"] not in interface.layers:
-                    kind = (width[node] // given["heads"], given["cache"])
-                    first = heads.setdefault(kind, 0)
-                    interface.layers[given["layer"]] = (list(heads).index(kind), first)
-                    heads[kind] += given["kv_heads"]
+        for layer, cache in states(program).items():
+            first = heads.setdefault(kind := (cache.head_size, cache.dtype), 0)
+            interface.layers[layer] = (list(heads).index(kind), first)
+            heads[kind] += cache.kv_heads
+        interface.too_old = {window: _per_token() for window in windows(program)}
         interface.pools = [Pool(count, *kind) for kind, count in heads.items()]
         return interface
 
@@ -150,17 +150,18 @@ class _Selector:
                 values[node] = Value(self.interface.inputs[str(node.target)], count)
             elif node.op == "call_function":
                 values[node] = self.node(node, *fx.map_arg(node.args, values.__getitem__))
-        results = operands(self.graph.output_node())
-        hidden, logits = (self.from_start(values[node], self.widths[node]).tensor for node in results)
+        results = graph_outputs(self.graph)
+        hidden, logits = (self.from_start(values[node], self.widths[node]).tensor for node in results.values())
         top = (self.interface.top_logits, self.interface.top_ids)
-        self.calls.append(Call(TopK(self.widths[results[1]], logits.shape[1]), ("threads", "rows", "k", logits, *top)))
+        kernel = TopK(self.widths[results["logits"]], logits.shape[1])
+        self.calls.append(Call(kernel, ("threads", "rows", "k", logits, *top)))
         return Selection(self.calls, hidden, logits)
 
     def node(self, node: fx.Node, *inputs: Any) -> Value | tuple[Value, ...]:
         given, width, x = attributes(node), self.widths[node], inputs[0]
         match node.target:
             case ops.embedding:
-                lookup = rowwise.Lookup(self.format(given["table"]), given["offset"])
+                lookup = rowwise.Lookup(self.format(given["table"]), given["offset"], given.get("default_row"))
                 return self.row(lookup, width, x, *self.stored(given["table"]))
             case ops.linear:
                 return self.linears(x, [given["weight"]], [given["bias"]])[0]
@@ -174,13 +175,20 @@ class _Selector:
             case ops.rotary:
                 return self.rotary(x, inputs[1], width, **given)
             case ops.attention:
-                return self.attention(inputs[:3], width, **given)
+                return self.attention(inputs[:3], width, given)
             case ops.activation:
                 return self.row(rowwise.Pointwise(width, given["kind"]), width, x)
-            case ops.add | ops.mul | ops.scale as op:
-                return self.row(rowwise.Pointwise(width, op.__name__, **given), width, *inputs)
-            case ops.gain:
-                return self.with_vector(x, given["weight"], operator.mul)
+            case op if (name := getattr(op, "__name__", "")) in POINTWISE:
+                return self.row(rowwise.Pointwise(width, name, tuple(given.items())), width, *inputs)
+            case ops.gain | ops.bias:
+                return self.with_vector(x, given["weight"], operator.mul if node.target is ops.gain else operator.add)
+            case ops.rearrange:
+                return self.rearrange(inputs, width, given["runs"], tuple(ops.Piece(*each) for each in given["pieces"]))
+            case ops.sum_runs:
+                return self.row(rowwise.SumRuns(width, given["size"]), width, x)
+            case ops.block_linear:
+                kernel = rowwise.BlockLinear(self.format(given["weight"]))
+                return self.row(kernel, width, x, *self.stored(given["weight"]))
             case ops.hadamard:
                 return self.row(rowwise.Hadamard(width, given["size"]), width, x)
             case ops.sparsify:
@@ -199,7 +207,13 @@ class _Selector:
         return result
 
     def from_start(self, x: Value, width: int) -> Value:
-        return self.row(rowwise.Pointwise(width, "scale"), width, x) if x.start else x
+        return self.row(rowwise.Rearrange(1, (ops.Piece(0, 0, width),)), width, x) if x.start else x
+
+    def rearrange(self, inputs: tuple[Value, ...], width: int, runs: int, pieces: tuple[ops.Piece, ...]) -> Value:
+        if runs == len(pieces) == pieces[0].step == 1:  # A slice is read where it lies.
+            whole = inputs[pieces[0].operand]
+            return Value(whole.tensor, whole.count, whole.start + pieces[0].start)
+        return self.row(rowwise.Rearrange(runs, pieces), width, *inputs)
 
     def linears(self, x: Value, names: list[str], biases: list[str | None]) -> tuple[Value, ...]:
         form = self.format(names[0])
@@ -251,18 +265,22 @@ class _Selector:
             self.waves[frequencies, amplitude] = waves
         return self.row(rowwise.Rotary(width, head_size, form.shape[0]), width, x, self.waves[frequencies, amplitude])
 
-    def attention(self, inputs: tuple[Value, ...], width: int, layer: int, window: int | None, **given: Any) -> Value:
+    def attention(self, inputs: tuple[Value, ...], width: int, given: dict[str, Any]) -> Value:
+        """A layer that shares an earlier one's cache writes the same entries again, which costs next to nothing."""
         shared, result = self.interface, Value(Tensor((MAX_STEP_TOKENS, round_up(width, BLOCK))), "tokens")
-        pool, first_head = shared.layers[layer]
-        values = (*inputs, result)
-        given |= zip(("query", "key", "value", "result"), (value.columns for value in values), strict=True)
-        kernel = Attention(head_size=width // given["heads"], pool_heads=shared.pools[pool].heads, **given)
+        (pool, first_head), values, sinks = shared.layers[given["layer"]], (*inputs, result), given.get("sinks")
+        kernel = Attention(
+            **{name: given[name] for name in ("heads", "kv_heads", "scale", "softcap", "cache")},
+            **dict(zip(("query", "key", "value", "result"), (value.columns for value in values), strict=True)),
+            head_size=width // given["heads"],
+            sinks=self.format(sinks) if sinks else None,
+            pool_heads=shared.pools[pool].heads,
+        )
         first = sum(len(earlier.page_arrays) for earlier in shared.pools[:pool])
         caches = [Cache(first + number) for number in range(len(shared.pools[pool].page_arrays))]
-        tables = (shared.pages, shared.places, shared.paths, shared.too_old[window or 0])
-        self.calls.append(
-            Call(kernel, ("threads", "tokens", first_head, *(value.tensor for value in values), *tables, *caches))
-        )
+        tables = (shared.pages, shared.places, shared.paths, shared.too_old[Window.of(**given)])
+        buffers = (*(value.tensor for value in values), *tables, *caches, *(self.stored(sinks) if sinks else ()))
+        self.calls.append(Call(kernel, ("threads", "tokens", first_head, *buffers)))
         return result
 
     def format(self, name: str) -> Any:

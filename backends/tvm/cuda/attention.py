@@ -5,7 +5,7 @@ neighbouring threads read neighbouring keys, `[pages, heads, head_size, PAGE]`, 
 head_size]`. Entries that are not listed are never read.
 """
 
-from tvm import te, tirx, topi
+from tvm import te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
@@ -39,12 +39,24 @@ def scores(query: Tensor, keys: Tensor, seen: Tensor) -> Tensor:
     return total([query.shape[0], heads, seen.shape[1]], size, term)
 
 
-def shares(scores: Tensor, seen: Tensor, scale: float, softcap: float | None) -> Tensor:
+def shares(scores: Tensor, seen: Tensor, scale: float, softcap: float | None, sinks: Tensor | None) -> Tensor:
     def masked(token: Expr, head: Expr, place: Expr) -> Expr:
         score = scores[token, head, place] * scale
         return te.if_then_else(seen[token, place] < 0, _HIDDEN, softcap * tanh(score / softcap) if softcap else score)
 
-    return topi.nn.softmax(table(scores.shape, masked))
+    (*rows, length), step = scores.shape, te.reduce_axis((0, scores.shape[2]))
+    greatest = table(rows, lambda *row: te.max(masked(*row, step), step), "greatest")
+
+    def weight(token: Expr, head: Expr, place: Expr) -> Expr:
+        return te.exp(masked(token, head, place) - greatest[token, head])
+
+    sums = total(rows, length, weight)
+
+    def share(token: Expr, head: Expr, place: Expr) -> Expr:
+        sunk = 0.0 if sinks is None else te.exp(sinks[head] - greatest[token, head])
+        return weight(token, head, place) / (sums[token, head] + sunk)
+
+    return table(scores.shape, share)
 
 
 def mixed_parts(shares: Tensor, values: Tensor, seen: Tensor, parts: int) -> Tensor:

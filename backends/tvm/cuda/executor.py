@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infopt.ir.signature import MAIN, Signature
+from infopt.ir.signature import MAIN, Signature, Window
 from infopt.runtime.executor import MAX_STEP_TOKENS, Integers, Placement, Result
 
 from .. import ffi
@@ -80,12 +80,13 @@ class CudaExecutor(PagedExecutor):
         plan, sizes = self._plan, self.signature.graphs
         count = sum(len(placement.tokens) for placement in placements)
         tokens, states = np.zeros((count, len(Column)), np.int64), np.zeros((count, sizes[MAIN].hidden), np.float32)
-        seen: dict[int, list[Integers]] = {window: [] for window in plan.windows}
+        seen: dict[Window, list[Integers]] = {window: [] for window in plan.windows}
         wanted, start = list[int](), 0
         for placement in placements:
             own = tokens[span := slice(start, start + len(placement.tokens))]
             own[:, Column.ID], own[:, Column.POSITION] = placement.tokens, placement.positions
             own[placement.prompt :, Column.GENERATED] = 1
+            own[:, Column.IS_LONG] = placement.is_long
             if placement.states is not None:
                 states[span] = placement.states
             if sizes[graph].uses_cache:
@@ -107,13 +108,13 @@ class CudaExecutor(PagedExecutor):
         return Result(hidden.numpy()[:rows], *(x.numpy()[:rows, :top_k] for x in top))
 
 
-def _seen(placement: Placement, entries: Integers, window: int) -> list[Integers]:
+def _seen(placement: Placement, entries: Integers, window: Window) -> list[Integers]:
     """For each token, those of its slot's `entries` that it attends to."""
     if placement.paths is None:
         lists = [entries[: end + 1] for end in range(placement.cached, len(entries))]
     else:
         lists = [np.concatenate([entries[: placement.cached], entries[path]]) for path in placement.paths]
-    return [x[old:] for x, old in zip(lists, placement.out_of_window(window), strict=True)] if window else lists
+    return [x[old:] for x, old in zip(lists, placement.out_of_window(window), strict=True)] if window.size else lists
 
 
 def _padded(lists: list[Integers], count: int) -> NDArray[np.int32]:

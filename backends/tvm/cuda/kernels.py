@@ -1,5 +1,6 @@
 """What the GPU computes, as tensor expressions with no schedule. Values are float32 `[tokens, width]`."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,13 +49,31 @@ def tanh(x: Expr) -> Expr:
     return 2 * _sigmoid(2 * x) - 1
 
 
-ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
+def _clamp(x: Expr, low: float | None = None, high: float | None = None) -> Expr:
+    x = x if low is None else te.if_then_else(x < number(low), number(low), x)
+    return x if high is None else te.if_then_else(x > number(high), number(high), x)
+
+
+POINTWISE: dict[str, Callable[..., Expr]] = {
+    "add": tirx.Add,
+    "clamp": _clamp,
+    "div": tirx.Div,
+    "exp": te.exp,
     "gelu": lambda x: x / 2 * (1 + te.erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
-    "relu": lambda x: te.if_then_else(x < 0, number(0), x),
+    "log": te.log,
+    "mul": tirx.Mul,
+    "relu": lambda x: _clamp(x, low=0.0),
+    "scale": lambda x, factor: x * number(factor),
+    "select": lambda test, x, y: te.if_then_else(test > 0, x, y),
+    "shift": lambda x, amount: x + number(amount),
+    "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
+    "sqrt": te.sqrt,
+    "sub": tirx.Sub,
     "tanh": tanh,
 }
+"""The pointwise primitives and the activations, by name. Each takes its op's operands and attributes."""
 
 
 def pointwise(function: Callable[..., Expr], *operands: Tensor) -> Tensor:
@@ -64,6 +83,23 @@ def pointwise(function: Callable[..., Expr], *operands: Tensor) -> Tensor:
 
 def columns(x: Tensor, start: int, width: int) -> Tensor:
     return x if width == int(x.shape[1]) else table([x.shape[0], width], lambda token, at: x[token, start + at])
+
+
+def rearrange(values: Sequence[Tensor], runs: int, pieces: Sequence[Sequence[int]]) -> Tensor:
+    *offsets, size = itertools.accumulate((length for _, _, length, _, _ in pieces), initial=0)
+
+    def entry(token: Expr, at: Expr) -> Expr:
+        run, inner, found = at // size, at % size, None
+        for offset, (operand, start, _, step, stride) in zip(offsets, pieces, strict=True):
+            own = values[operand][token, start + run * stride + (inner - offset) * step]
+            found = own if found is None else te.if_then_else(inner >= offset, own, found)
+        return found
+
+    return table([values[0].shape[0], runs * size], entry)
+
+
+def sum_runs(x: Tensor, size: int) -> Tensor:
+    return total([x.shape[0], int(x.shape[1]) // size], size, lambda token, run, at: x[token, run * size + at])
 
 
 def runs(x: Tensor, size: int) -> Tensor:
@@ -135,8 +171,23 @@ def weight_at(matrix: Matrix, tensors: Sequence[Tensor], output: Expr, input: Ex
     return (code.astype("float32") - 2 ** (matrix.bits - 1)) * scale.astype("float32")
 
 
-def lookup(index: Tensor, offset: int, matrix: Matrix, tensors: Sequence[Tensor]) -> Tensor:
-    return table([*index.shape, matrix.inputs], lambda token, at: weight_at(matrix, tensors, index[token] + offset, at))
+def lookup(index: Tensor, offset: int, default_row: int | None, matrix: Matrix, tensors: Sequence[Tensor]) -> Tensor:
+    def entry(token: Expr, at: Expr) -> Expr:
+        row = index[token] + offset
+        if default_row is not None:
+            row = te.if_then_else(row < matrix.outputs, row, number(default_row, "int64"))
+        return weight_at(matrix, tensors, row, at)
+
+    return table([*index.shape, matrix.inputs], entry)
+
+
+def block_product(x: Tensor, weight: Tensor) -> Tensor:
+    blocks, inputs, outputs = map(int, weight.shape)
+
+    def term(token: Expr, at: Expr, row: Expr) -> Expr:
+        return x[token, at // outputs * inputs + row] * weight[at // outputs, row, at % outputs]
+
+    return total([x.shape[0], blocks * outputs], inputs, term)
 
 
 def product(x: Tensor, matrix: Matrix, tensors: Sequence[Tensor]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence, Set
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import tvm
@@ -10,9 +10,11 @@ from torch import fx
 from tvm import relax, tirx
 
 from infopt.ir import Program, ops, widths
-from infopt.ir.analysis import signature
-from infopt.ir.program import attributes, operands
-from infopt.ir.signature import MAIN
+from infopt.ir.analysis import signature, windows
+from infopt.ir.ports import graph_outputs
+from infopt.ir.program import attributes
+from infopt.ir.signature import MAIN, Window
+from infopt.ir.verifier import states
 from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
 
 from ..pages import PAGE, Pool
@@ -29,16 +31,15 @@ _COLUMNS = {"ids": Column.ID, "positions": Column.POSITION, "generated": Column.
 
 def lower(program: Program, weights: DeviceWeights, wide: Set[fx.Node]) -> tuple[tvm.IRModule, Plan]:
     """The `wide` linears keep their inputs in float32 even where float16 would be faster."""
-    layers = {}
-    for graph in program.graphs.values():
-        width = widths(program, graph)
-        for node in graph.find_nodes(op="call_function", target=ops.attention):
-            given = attributes(node)
-            kind = "float32" if given["cache"] == "float32" else "float16"
-            layers[given["layer"]] = Pool(given["kv_heads"], width[node] // given["heads"], kind)
-    windows = sorted({attributes(node)["window"] or 0 for node in program.nodes(ops.attention)})
+    layers = {
+        layer: Pool(each.kv_heads, each.head_size, "float32" if each.dtype == "float32" else "float16")
+        for layer, each in states(program).items()
+    }
     plan = Plan(
-        weights=list(weights.tensors), layers=list(layers.values()), windows=windows, graphs=list(program.graphs)
+        weights=list(weights.tensors),
+        layers=list(layers.values()),
+        windows=windows(program),
+        graphs=list(program.graphs),
     )
 
     builder, sizes = relax.BlockBuilder(), signature(program).graphs
@@ -107,7 +108,11 @@ class _Step:
         self.tokens = emit.parameter([tokens, len(Column)], "int64")
         self.inputs = {"wanted": emit.parameter([rows], "int64"), "states": emit.parameter([tokens, hidden], "float32")}
         self.inputs |= {name: self.column(column) for name, column in _COLUMNS.items()}
-        self.seen = {window: emit.parameter([tokens, _extent(f"seen{window}")], "int32") for window in plan.windows}
+        self.inputs["is_long"] = table(
+            [tokens, 1], lambda at, _: self.tokens[at, int(Column.IS_LONG)].astype("float32")
+        )
+        self.seen = {x: emit.parameter([tokens, _extent(f"seen{n}")], "int32") for n, x in enumerate(plan.windows)}
+        self.written: dict[int, Sequence[Tensor]] = {}
         self.caches = dict(zip(layers, _caches(emit, plan.layers), strict=True))
         types = [
             (x.shape, str(x.dtype).removeprefix("torch.").replace("bfloat", "uint")) for x in weights.tensors.values()
@@ -127,14 +132,15 @@ class _Step:
                 result = self.node(node, width[node], *fx.map_arg(node.args, values.__getitem__))
                 is_shared = len(node.users) > 1 and not isinstance(result, tuple)
                 values[node] = self.emit.launch(result) if is_shared else result
-        return [self.emit.launch(values[node]) for node in operands(graph.output_node())]
+        return [self.emit.launch(values[node]) for node in graph_outputs(graph).values()]
 
     def node(self, node: fx.Node, width: Any, x: Any, *others: Any) -> Tensor | tuple[Tensor, ...]:
         given, weights = attributes(node), self.weights
         match node.target:
             case ops.embedding:
                 matrix = self.matrices[given["table"],]
-                return kernels.lookup(x, given["offset"], matrix, [weights[name] for name in matrix.tensors])
+                tensors = [weights[name] for name in matrix.tensors]
+                return kernels.lookup(x, given["offset"], given.get("default_row"), matrix, tensors)
             case ops.linear:
                 return self.linears(node, x, [width], (given["weight"],), [given["bias"]])[0]
             case ops.linears:
@@ -148,15 +154,19 @@ class _Step:
                 waves = weights[waves_name(given["frequencies"], given["amplitude"])]
                 return kernels.rotary(x, others[0], waves, given["head_size"])
             case ops.attention:
-                return self.attention(x, others[:2], **given)
+                return self.attention(x, others[:2], given)
             case ops.activation:
-                return pointwise(kernels.ACTIVATIONS[given["kind"]], x)
-            case ops.add | ops.mul:
-                return pointwise(tirx.Add if node.target is ops.add else tirx.Mul, x, *others)
-            case ops.scale:
-                return pointwise(lambda value: value * float(given["factor"]), x)
-            case ops.gain:
-                return pointwise(tirx.Mul, x, weights[given["weight"]])
+                return pointwise(kernels.POINTWISE[given["kind"]], x)
+            case op if (name := getattr(op, "__name__", "")) in kernels.POINTWISE:
+                return pointwise(partial(kernels.POINTWISE[name], **given), x, *others)
+            case ops.gain | ops.bias:
+                return pointwise(tirx.Mul if node.target is ops.gain else tirx.Add, x, weights[given["weight"]])
+            case ops.rearrange:
+                return kernels.rearrange([x, *others], **given)
+            case ops.sum_runs:
+                return self.emit.launch(kernels.sum_runs(self.emit.launch(x), given["size"]))
+            case ops.block_linear:
+                return self.emit.launch(kernels.block_product(self.emit.launch(x), weights[given["weight"]]))
             case ops.hadamard:
                 return self.emit.launch(kernels.hadamard(self.emit.launch(x), given["size"]))
             case ops.sparsify:
@@ -190,12 +200,12 @@ class _Step:
         y = self.emit.launch(kernels.normalize(runs, kind == "layer", eps, *vectors), Kind.ROW_SUMS)
         return y if is_whole else kernels.flat(y)
 
-    def attention(
-        self, query: Tensor, new: Sequence[Tensor], layer: int, window: int | None, scale: float, softcap: Any, **_: Any
-    ) -> Tensor:
-        launch, seen = self.emit.launch, self.seen[window or 0]
-        keys, values = self.emit.write(self.caches[layer], new, self.entries())
+    def attention(self, query: Tensor, new: Sequence[Tensor], given: dict[str, Any]) -> Tensor:
+        launch, seen, layer = self.emit.launch, self.seen[Window.of(**given)], given["layer"]
+        if layer not in self.written:  # Layers may share a cache.
+            self.written[layer] = self.emit.write(self.caches[layer], new, self.entries())
+        (keys, values), sinks = self.written[layer], self.weights[given["sinks"]] if given.get("sinks") else None
         scores = launch(attention.scores(launch(query), keys, seen))
-        shares = launch(attention.shares(scores, seen, scale, softcap), Kind.ROW_SUMS)
+        shares = launch(attention.shares(scores, seen, given["scale"], given["softcap"], sinks), Kind.ROW_SUMS)
         parts = 1 if self.size is Size.MANY else PAGE  # A few tokens alone would leave most of the GPU idle.
         return launch(kernels.sum_parts(launch(attention.mixed_parts(shares, values, seen, parts))))

@@ -4,6 +4,8 @@ from enum import IntEnum, StrEnum
 
 from pydantic import BaseModel
 
+from infopt.ir.signature import Window
+
 from ..pages import Pool
 
 MOVE = "move"
@@ -27,7 +29,8 @@ class Column(IntEnum):
     ID = 0
     POSITION = 1
     GENERATED = 2
-    ENTRY = 3
+    IS_LONG = 3
+    ENTRY = 4
     """The one that it writes, counted through all pages."""
 
 
@@ -40,7 +43,7 @@ class Plan(BaseModel, frozen=True):
     weights: list[str]
     layers: list[Pool]
     """`caches` has each one's keys and then its values."""
-    windows: list[int]
+    windows: list[Window]
     graphs: list[str]
 
     def step_name(self, graph: str, size: Size) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from infopt.ir import MAIN, FloatWeight, Program, QuantizedWeight, Weight, WeightName, ops
-from infopt.ir.program import graph_input, new_graph
+from infopt.ir.ports import graph_input, new_graph
 from infopt.ir.weights.packing import BLOCK, LINE, TILE
 
 CONTEXT = 4096

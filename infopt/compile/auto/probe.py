@@ -8,7 +8,8 @@ import torch
 from torch import fx
 
 from infopt.ir import MAIN, FloatWeight, Program, QuantizedWeight, Weight, WeightName, ops, sublayers, widths
-from infopt.ir.program import attributes, graph_input, new_graph, operands
+from infopt.ir.ports import graph_input, graph_outputs, new_graph
+from infopt.ir.program import attributes, operands
 from infopt.ir.weights import Encoding, IntegerEncoding, Tiled, input_major
 from infopt.ir.weights.packing import BLOCK
 
@@ -44,7 +45,7 @@ class Shape:
         attention = next(program.nodes(ops.attention))
         heads, kv_heads = (attributes(attention)[name] for name in ("heads", "kv_heads"))
         inner = max((width[operands(each.linears[-1])[0]] for each in everything), default=BLOCK)
-        size, hidden = width[attention] // heads, width[operands(program.main.output_node())[0]]
+        size, hidden = width[attention] // heads, width[graph_outputs(program.main)["hidden"]]
         kept = max(min(kv_heads, kv_heads * _WIDEST // width[attention]), 1)
         layers = max(len(everything) // 2, 1)
         return cls(layers, min(hidden, _WIDEST), min(inner, _WIDEST_INNER), heads // kv_heads * kept, kept, size)

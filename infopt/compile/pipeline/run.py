@@ -1,7 +1,7 @@
 """Runs passes in order, verifying the program after each."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from infopt.calibration.context import Context
 from infopt.compile.pipeline.base import Fusion, Pass
 from infopt.errors import InvalidProgramError, UsageError
 from infopt.ir import Program, verify
+from infopt.ir.decomposition import decompose
 from infopt.ir.listing import listing
 from infopt.support import plugins
 from infopt.support.files import PathLike
@@ -72,8 +73,9 @@ def run_passes(passes: Sequence[Pass], context: Context, dump: Dump, run: Run) -
     return run
 
 
-def fuse(program: Program, dump: Dump | None = None) -> Program:
-    program = program.copy()
+def fuse(program: Program, dump: Dump | None = None, native_ops: Collection[str] = ()) -> Program:
+    """A copy for a backend. Of the ops that have a decomposition, it keeps only those named in `native_ops`."""
+    program = decompose(program, native_ops)
     for name in FUSIONS:
         fusion: Fusion = plugins.load("pass", name)()
         for graph in program.graphs.values():

@@ -29,7 +29,7 @@ class DraftModel(Drafter):
 
     def _time_reading(self) -> float:
         """For each token."""
-        start, count = time.perf_counter(), min(_PROBE_TOKENS, self._executor.signature.max_context)
+        start, count = time.perf_counter(), min(_PROBE_TOKENS, self._executor.expect(_SLOT, _PROBE_TOKENS))
         self._executor.step([Span(_SLOT, [0] * count, wanted=())])
         self._executor.keep(_SLOT, ())
         return (time.perf_counter() - start) / count
@@ -51,7 +51,7 @@ class DraftModel(Drafter):
 
     def propose(self, path: Path) -> list[Proposal]:
         tokens, limits = [*self._tokens, *path], self._executor.signature
-        if len(tokens) > limits.max_context:
+        if len(tokens) > self._executor.expect(_SLOT, len(self._tokens)):
             return []
         self._executor.truncate(_SLOT, shared := self._shared(tokens))
         self._cached = tokens

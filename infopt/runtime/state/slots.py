@@ -57,7 +57,7 @@ class Slots:
         """Whether a running request is about to read a part of this one's prompt."""
         most = 0
         for slot, other in self.running.items():
-            if self._executor.position(slot) < other.prompt_length:
+            if self._executor.position(slot) < other.prompt_length and self._executor.suits(slot, len(request.tokens)):
                 common = self._common(other.tokens, request, other.prompt_length)
                 # Under a token budget, the middle of a long prompt is gone again too soon to be waited for.
                 most = max(most, common if common >= other.prompt_length - 1 else min(common, self._longest))
@@ -130,7 +130,11 @@ class Slots:
         for slot, known in (self._idle | {slot: self._reusable(each) for slot, each in self.running.items()}).items():
             shared = self._common(known, request, position := self._executor.position(slot))
             own = (shared, -position if slot in self._idle else -math.inf)
-            if own > rank and self._evictor.can_rewind(slot, shared):
+            if (
+                own > rank
+                and self._executor.suits(slot, len(request.tokens))
+                and self._evictor.can_rewind(slot, shared)
+            ):
                 best, rank = (slot, shared), own
         return best
 

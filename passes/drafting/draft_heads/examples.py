@@ -12,7 +12,8 @@ from infopt.calibration.recorder import Transcript
 from infopt.calibration.stream import statistics_device
 from infopt.ir import FloatWeight, Program, head, ops
 from infopt.ir.analysis import ancestors
-from infopt.ir.program import attributes, graph_input, operands
+from infopt.ir.ports import graph_input, graph_outputs
+from infopt.ir.program import attributes
 
 TEMPERATURE = 0.5
 """Of the predictions that are learned. The likeliest token matters most, whether decoding is greedy or not."""
@@ -85,12 +86,13 @@ class Examples:
 
 
 def token_lookup(program: Program) -> fx.Node:
-    return next(iter(graph_input(program.main, "ids").users))
+    """The narrowest, since a model may also have a wide table with a part for each layer."""
+    return min(graph_input(program.main, "ids").users, key=lambda node: program.resolve(node)["table"].shape[1])
 
 
 def _output_layer(program: Program, tokens: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """Its matrix and bias for these tokens, as they act on a hidden state through any change of basis."""
-    hidden, layer = operands(program.main.output_node())[0], head(program.main)
+    hidden, layer = graph_outputs(program.main)["hidden"], head(program.main)
     narrowed = Program(program.graphs, dict(program.weights), 0)
     for name in filter(None, attributes(layer).values()):
         narrowed.weights[name] = FloatWeight(program.weights[name].rows(tokens))
@@ -101,5 +103,5 @@ def _output_layer(program: Program, tokens: Tensor, width: int) -> tuple[Tensor,
 
 
 def _finishing(program: Program) -> list[tuple[Any, dict[str, Any]]]:
-    nodes = ancestors(operands(program.main.output_node())[1:], stop=[head(program.main)])
+    nodes = ancestors([graph_outputs(program.main)["logits"]], stop=[head(program.main)])
     return [(node.target, attributes(node)) for node in sorted(nodes)]

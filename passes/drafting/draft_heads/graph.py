@@ -7,7 +7,7 @@ from torch import Tensor, fx, nn
 
 from infopt.errors import NumericalError
 from infopt.ir import FloatWeight, Program, WeightName, ops
-from infopt.ir.program import graph_input, new_graph
+from infopt.ir.ports import graph_input, new_graph
 from infopt.ir.weights import FloatEncoding, IntegerEncoding
 from infopt.ir.weights.packing import BLOCK
 

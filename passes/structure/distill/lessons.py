@@ -17,6 +17,7 @@ from infopt.calibration.recorder import Recorder, Recording
 from infopt.calibration.stream import Sequences, device_attributes, statistics_device
 from infopt.calibration.study import Study
 from infopt.ir.analysis import ancestors
+from infopt.ir.ports import graph_outputs
 from infopt.ir.program import operands
 from infopt.runtime.executor import MAX_TOP_K
 
@@ -65,7 +66,7 @@ class Teacher:
 
     def _logits(self, states: Tensor) -> Tensor:
         original = self._study.context.original
-        hidden, logits = operands(original.main.output_node())
+        hidden, logits = graph_outputs(original.main).values()
         values = {hidden: states}
         for node in sorted(ancestors([logits], stop=[hidden])):
             assert callable(node.target)

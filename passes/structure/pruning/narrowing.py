@@ -19,7 +19,7 @@ from . import forecast
 from .importance import estimate
 from .quota import cheapest, reachable
 from .repair import counterparts, repair
-from .surgery import inner_value, keep_inputs, sources, stored
+from .surgery import inner_value, keep_inputs, require_cuttable, sources, stored
 
 
 class Narrowing(Pass):
@@ -137,7 +137,7 @@ class Narrowing(Pass):
         allowed, total = [], 0
         for sublayer in self._targets(program):
             for value in self.made_by(sublayer):
-                sources(value)  # It refuses what cannot be cut.
+                require_cuttable(value)
             total += (count := self.count(program, sublayer))
             allowed.append({count - len(kept) for kept in self.ways(sublayer, torch.zeros(count))})
         return total, reachable(allowed)[1:]

@@ -9,9 +9,6 @@ from infopt.errors import NumericalError, UsageError
 from infopt.ir import FloatWeight, Program, Sublayer, WeightName, ops
 from infopt.ir.program import attributes, operands, weight_names
 
-_BY_COLUMN = (ops.activation, ops.mul, ops.scale, ops.rotary, ops.norm)
-"""Ops that keep each head and each neuron in its own columns."""
-
 
 def remove_sublayers(graph: fx.Graph, removed: Iterable[Sublayer]) -> dict[fx.Node, fx.Node]:
     """Returns each value that took the place of sums, with the last of those. Dead nodes are left to be pruned."""
@@ -35,10 +32,18 @@ def sources(node: fx.Node) -> list[fx.Node]:
     """The linears that make a value's columns, and the nodes between, each once."""
     if node.target is ops.linear:
         return [node]
-    if node.target not in _BY_COLUMN:
+    if not ops.spec_of(node).is_by_column:
         raise UsageError(f"This model cannot be pruned: '{node.name}' mixes its heads or neurons.")
     earlier = (found for x in operands(node) if x.op != "placeholder" for found in sources(x))
     return list(dict.fromkeys([*earlier, node]))
+
+
+def require_cuttable(value: fx.Node) -> None:
+    """Refuse unless columns can be taken out of `value` with no other value losing any."""
+    own = sources(value)
+    for node in own:
+        if len(node.users) > 1 and not set(own).issuperset(node.users):
+            raise UsageError(f"This model cannot be pruned: '{node.name}' is shared, as keys may be between layers.")
 
 
 def keep_outputs(program: Program, value: fx.Node, kept: Tensor, parts: int) -> None:
@@ -81,6 +86,6 @@ def store(program: Program, node: fx.Node, slot: str, tensor: Tensor) -> None:
     if not tensor.isfinite().all():
         raise NumericalError(f"The new {slot} of '{node.name}' is not finite. Try other calibration data.")
     if not name or any(name in weight_names(other) for other in program.main.nodes if other is not node):
-        name = f"{attributes(node)['weight'] or node.name}.{node.name}.{slot}"
+        name = f"{attributes(node).get('weight') or node.name}.{node.name}.{slot}"
         node.update_kwarg(slot, WeightName(name))
     program.weights[str(name)] = FloatWeight(tensor.contiguous())

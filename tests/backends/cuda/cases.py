@@ -1,6 +1,7 @@
 """Tiny models that between them have every op, weight format and kernel. The packed GPU check uses them too."""
 
 import infopt
+from tests.backends.primitives import SIZES, EveryPrimitive
 from tests.tiny import DATA, SLIDING, tiny_model
 
 _SMALL = {"num_hidden_layers": 2, "initializer_range": 0.08, "init_std": 0.08}
@@ -16,6 +17,7 @@ CASES = {
     "head norms": ("qwen3", _SMALL, "quantize:bits=8"),
     "part rotary": ("phi", _SMALL, "none"),
     "learned positions": ("opt", _SMALL | {"do_layer_norm_before": False}, "sparsify:ratio=0"),
+    "primitives": ("llama", SIZES, [EveryPrimitive()]),
     "sparse": ("gpt_neox", _ODD | {"num_attention_heads": 5}, "sparsify:allocate=false,quantize:bits=6:method=rtn"),
 }
 

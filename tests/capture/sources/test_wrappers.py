@@ -17,6 +17,8 @@ from tests.capture.sources.wrappers import WRAPPERS, text_ids, tiny_wrapper
 from tests.tiny import assert_close, source_logits, tiny_tokenizer
 
 IDS = text_ids(20)
+ROPE = {"rope_type": "default", "rope_theta": 1e4, "llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 8}
+MINISTRAL3 = {"model_type": "ministral3", "rope_parameters": ROPE}
 
 
 @pytest.fixture(autouse=True)
@@ -52,17 +54,15 @@ def test_a_checkpoint_and_a_loaded_wrapper_give_the_same_text_model(family, tmp_
 
 
 def test_the_text_family_is_the_one_that_the_inner_config_names(tmp_path):
-    rope = {"rope_type": "default", "rope_theta": 1e4, "llama_4_scaling_beta": 0.5}
-    text = {"model_type": "ministral3", "rope_parameters": rope | {"original_max_position_embeddings": 8}}
-    wrapper = tiny_wrapper("mistral3", text)
+    wrapper = tiny_wrapper("mistral3", MINISTRAL3)
     model, source = load_model(find_source(saved(wrapper, tmp_path)))
     assert (type(model).__name__, source.model_type) == ("Ministral3ForCausalLM", "ministral3")
     assert_close(source_logits(model, IDS), source_logits(wrapper, IDS))
 
 
-@pytest.mark.parametrize("family", ["gemma3", "mistral3"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma3n", "gemma4", "mistral3"])
 def test_a_saved_wrapper_compiles(family, tmp_path):
-    wrapper = tiny_wrapper(family)
+    wrapper = tiny_wrapper(family, MINISTRAL3 if family == "mistral3" else None)
     model = infopt.optimize(saved(wrapper, tmp_path), "none", backend="ort")
     assert_close(model.logits(IDS), source_logits(wrapper, IDS))
 

@@ -8,8 +8,8 @@ from infopt.passes import Choice, PruneMlp, Quantize, SkipLayers
 
 import infopt
 from infopt.capture import capture
-from infopt.capture.hollow import first_layers, hollow_program
 from infopt.capture.sources.checkpoint import Checkpoint
+from infopt.capture.weightless import first_layers, weightless_program
 from infopt.compile.auto.candidates import combine
 from infopt.compile.auto.probe import DENSITY, Shape, WeightFormat, probe
 from infopt.compile.auto.roofline import Roofline
@@ -25,9 +25,9 @@ from tests.tiny import DATA, FAMILIES, tiny_model
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_config_gives_the_outline_of_its_model(family, tmp_path):
     model = tiny_model(family)
-    hollow, real = Outline.of(hollow_program(model.config, None, False)), Outline.of(capture(model))
-    assert (hollow.weights, hollow.cache_values) == (real.weights, real.cache_values)
-    assert hollow.size == pytest.approx(sum(weight.nbytes for weight in model.parameters()), rel=0.02)
+    weightless, real = Outline.of(weightless_program(model.config, None, False)), Outline.of(capture(model))
+    assert (weightless.weights, weightless.cache_values) == (real.weights, real.cache_values)
+    assert weightless.size == pytest.approx(sum(weight.nbytes for weight in model.parameters()), rel=0.02)
     model.config.dtype = model.dtype
     program, depth = first_layers(Checkpoint(str(tmp_path), None, model.config, False), None)
     assert depth == 2 and Outline.of(program).deepened(depth).weights == real.weights

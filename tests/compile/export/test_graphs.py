@@ -1,7 +1,6 @@
 """Exported graphs, in a plain session, against Hugging Face and the program."""
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 import torch
@@ -9,35 +8,9 @@ from infopt.passes.drafting import draft_heads
 
 import infopt
 from infopt.artifact.programs import read_program
+from tests.compile.export.sessions import FORMATS, exported, run
 from tests.conftest import counted_clock
 from tests.tiny import DATA, assert_close, random_ids, relative_error, source_logits, tiny_model
-
-FORMATS = ["genai", "standard", "web"]
-
-
-def exported(artifact, form):
-    infopt.export(artifact, folder := artifact.with_name(form), format=form)
-    (path,) = folder.rglob("model*.onnx")
-    if form == "standard":
-        for each in folder.glob("*.onnx"):
-            onnx.checker.check_model(each, full_check=True)
-            assert [opset.domain for opset in onnx.load(each, load_external_data=False).opset_import] == [""]
-    return path
-
-
-def run(path, ids, steps, mask=None):
-    """Every output for a batch of `ids`, which is fed in steps of these lengths."""
-    session, ids = onnxruntime.InferenceSession(path), np.array(ids)
-    mask = np.ones_like(ids) if mask is None else np.array(mask)
-    caches = [each for each in session.get_inputs() if each.name.startswith("past")]
-    past = {each.name: np.zeros((len(ids), each.shape[1], 0, each.shape[3]), np.float32) for each in caches}
-    names, results, start = [each.name for each in session.get_outputs()], [], 0
-    for end in np.cumsum(steps):
-        positions = (mask.cumsum(1) - 1).clip(0)[:, start:end]
-        inputs = {"input_ids": ids[:, start:end], "attention_mask": mask[:, :end], "position_ids": positions}
-        results.append(dict(zip(names, session.run(None, inputs | past), strict=True)))
-        past, start = {name: results[-1][name.replace("past_key_values", "present")] for name in past}, end
-    return {name: np.concatenate([each[name] for each in results], 1) for name in names if "present" not in name}
 
 
 @pytest.mark.parametrize(

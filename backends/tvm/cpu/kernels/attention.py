@@ -25,6 +25,7 @@ from ...pages import PAGE, Pool
 from ..plan import Place
 from . import dsl, functions
 from .dsl import Array, Buffer, Expr, Register, bitcast, cast, fma, let, like, load, loop, splat, store, sweep, when
+from .formats import Floats
 from .isa import Isa
 from .sharing import shared_loop, small_or_shared
 
@@ -112,9 +113,10 @@ class _Sums:
 
 @dataclass(frozen=True)
 class Attention:
-    """`(threads, tokens, first_head, query, key, value, result, pages, places, paths, too_old, *pool)`.
+    """`(threads, tokens, first_head, query, key, value, result, pages, places, paths, too_old, *pool, sinks)`.
 
     The four tables are described in `plan.Io`. The layer's heads start at `first_head` of the pool's `pool_heads`.
+    The last argument is left out if there are no `sinks`.
     """
 
     heads: int
@@ -122,6 +124,7 @@ class Attention:
     head_size: int
     scale: float
     softcap: float | None
+    sinks: Floats | None
     cache: str
     pool_heads: int
     query: Columns
@@ -134,11 +137,12 @@ class Attention:
         arrays = Pool(self.pool_heads, self.head_size, self.cache).page_arrays
         pool = [Array((None, *shape), kind) for shape, kind in arrays]
         tables = [Array((None, *inner), "int32") for inner in ((), (len(Place),), (MAX_STEP_TOKENS,), ())]
-        return dsl.prim_func([None, None, None, *rows, *tables, *pool], partial(self._body, isa))
+        sinks = self.sinks.arrays if self.sinks else ()
+        return dsl.prim_func([None, None, None, *rows, *tables, *pool, *sinks], partial(self._body, isa))
 
     def _body(self, isa: Isa, threads: Expr, tokens: Expr, first_head: Expr, *buffers: Buffer) -> None:
         query, key, value, result, pages, places, paths, too_old, keys, values, *rest = buffers
-        scales = rest[0] if rest else None
+        scales, sinks = rest[0] if self.cache == "int8" else None, rest[-1] if self.sinks else None
 
         def place(token: Expr, field: Place) -> Expr:
             return let(dsl.index(load(places, token, int(field))))
@@ -177,7 +181,7 @@ class Attention:
                 with when(tirx.Not(is_split)):
                     self._merge(merged, partials, is_first=number == first)
             with when(tirx.Not(is_split)):
-                self._finish(merged, result, token, head)
+                self._finish(merged, sinks, result, token, head)
 
         with when(is_split), shared_loop(pairs, threads) as pair:
             head, token = let(tirx.truncdiv(pair, tokens)), let(tirx.truncmod(pair, tokens))
@@ -185,7 +189,7 @@ class Attention:
             with loop(stop - first) as part:
                 partials = dsl.buffer_at(dsl.address(handed_over, pair * parts + part, 0, 0), shape, "float32")
                 self._merge(merged, partials, is_first=part == 0)
-            self._finish(merged, result, token, head)
+            self._finish(merged, sinks, result, token, head)
 
     @property
     def _group(self) -> int:
@@ -236,10 +240,13 @@ class Attention:
                 store(merged, row, column, value=fma(later, splat(new, count), earlier * splat(old, count)))
             store(merged, row, size, value=greatest)
 
-    def _finish(self, merged: Buffer, result: Buffer, token: Expr, head: Expr) -> None:
+    def _finish(self, merged: Buffer, sinks: Buffer, result: Buffer, token: Expr, head: Expr) -> None:
         with loop(self._group) as row:
             start = let(self.result.start + (head * self._group + row) * self.head_size)
-            inverse = let(splat(1, 1) / load(merged, row, self.head_size + 1))
+            greatest, total = (load(merged, row, self.head_size + offset) for offset in range(2))
+            if self.sinks:
+                total += functions.exp(self.sinks.read(sinks, head * self._group + row) - greatest)
+            inverse = let(splat(1, 1) / total)
             for column, count in sweep(self.head_size, 16):
                 mean = load(merged, row, column, count=count) * splat(inverse, count)
                 store(result, token, start + column, value=mean)

@@ -1,6 +1,7 @@
 """Elementary functions on float32 vectors. Each is accurate to about 1e-7 and passes NaN through."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 from tvm import tirx
@@ -11,10 +12,10 @@ _ROUNDER = 1.5 * 2**23
 """Adding this to a small float rounds it to an integer, which is left in the sum's low bits."""
 
 
-def clamp(x: Expr, low: float, high: float) -> Expr:
+def clamp(x: Expr, low: float | None = None, high: float | None = None) -> Expr:
     x = let(x)
-    raised = let(tirx.Select(x < like(low, x), like(low, x), x))
-    return tirx.Select(raised > like(high, x), like(high, x), raised)
+    x = x if low is None else let(tirx.Select(x < like(low, x), like(low, x), x))
+    return x if high is None else tirx.Select(x > like(high, x), like(high, x), x)
 
 
 def absolute(x: Expr) -> Expr:
@@ -75,10 +76,23 @@ def _relu(x: Expr) -> Expr:
     return tirx.Select(x < like(0, x), like(0, x), x)
 
 
-ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
+POINTWISE: dict[str, Callable[..., Expr]] = {
+    "add": operator.add,
+    "clamp": clamp,
+    "div": operator.truediv,
+    "exp": exp,
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
+    "log": lambda x: intrinsic(dtype(x), "log", x),
+    "mul": operator.mul,
     "relu": _relu,
+    "scale": lambda x, factor: x * like(factor, x),
+    "select": lambda test, x, y: tirx.Select(test > like(0, test), x, y),
+    "shift": lambda x, amount: x + like(amount, x),
+    "sigmoid": lambda x: _times_sigmoid(like(1, x), x),
     "silu": lambda x: _times_sigmoid(x, x),
+    "sqrt": lambda x: intrinsic(dtype(x), "sqrt", x),
+    "sub": operator.sub,
     "tanh": tanh,
 }
+"""The pointwise primitives and the activations, by name. Each takes its op's operands and attributes."""

@@ -3,17 +3,20 @@
 An op here reads and writes one token's rows. Rows that nothing later needs stay on the stack.
 """
 
+import itertools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from tvm import tirx
 
+from infopt.ir.ops import Piece
 from infopt.ir.weights.packing import BLOCK, QUADS, TILE, round_up
 
 from . import dsl, functions
-from .dsl import Array, Buffer, Expr, bitcast, cast, fma, let, like, load, loop, splat, store, sweep
+from .dsl import Array, Buffer, Expr, Register, bitcast, cast, fma, let, like, load, loop, splat, store, sweep
 from .formats import BLOCK_WORDS, OFFSET, SCALE, Floats, Packed
 from .isa import Isa
 from .sharing import small_or_shared
@@ -76,10 +79,13 @@ class RowKernel:
 class Lookup:
     table: Floats | Packed
     offset: int
+    default_row: int | None
 
     def emit(self, result: Row, *operands: Any) -> None:
         index, *stored = operands
         table, row = self.table, let(dsl.index(index.read(0)) + self.offset)
+        if self.default_row is not None:
+            row = let(tirx.Select(row < table.shape[0], row, dsl.index(self.default_row)))
         if isinstance(table, Floats):
             for column, count in sweep(table.shape[1], _LANES):
                 result.write(column, table.read(stored[0], row, column, count=count))
@@ -107,17 +113,64 @@ class Gather:
 
 @dataclass(frozen=True)
 class Pointwise:
-    """`function` is "add", "mul", "scale" (by `factor`) or the name of an activation."""
+    """`function` is one of `functions.POINTWISE`."""
 
     width: int
     function: str
-    factor: float = 1.0
+    attributes: tuple[tuple[str, float | None], ...] = ()
 
     def emit(self, result: Row, *operands: Any) -> None:
-        arithmetic = {"add": operator.add, "mul": operator.mul, "scale": lambda x: x * like(self.factor, x)}
-        apply: Any = (arithmetic | functions.ACTIVATIONS)[self.function]
+        apply = partial(functions.POINTWISE[self.function], **dict(self.attributes))
         for column, count in sweep(self.width, _LANES):
             result.write(column, apply(*(let(row.read(column, count)) for row in operands)))
+
+
+@dataclass(frozen=True)
+class Rearrange:
+    runs: int
+    pieces: tuple[Piece, ...]
+
+    def emit(self, result: Row, *operands: Any) -> None:
+        *offsets, size = itertools.accumulate((piece.length for piece in self.pieces), initial=0)
+        with loop(self.runs) as run:
+            for offset, (operand, start, length, step, stride) in zip(offsets, self.pieces, strict=True):
+                for column, count in sweep(length, _LANES if step in (0, 1) else 1):
+                    x, source = operands[operand], start + run * stride + column * step
+                    values = x.read(source, count) if step == 1 else splat(x.read(source), count)
+                    result.write(run * size + offset + column, values)
+
+
+@dataclass(frozen=True)
+class SumRuns:
+    runs: int
+    size: int
+
+    def emit(self, result: Row, *operands: Any) -> None:
+        with loop(self.runs) as run:
+            result.write(run, _total(operands[0], let(run * self.size), self.size, lambda values: values))
+
+
+def _total(x: Row, start: Expr, size: int, term: Callable[[Expr], Expr]) -> Expr:
+    sums = dsl.scratch(2 * _LANES)
+    store(sums, 0, value=splat(0, 2 * _LANES))
+    for column, count in sweep(size, 2 * _LANES):
+        store(sums, 0, value=load(sums, 0, count=count) + term(let(x.read(start + column, count))))
+    return dsl.fold(operator.add, load(sums, 0, count=2 * _LANES))
+
+
+@dataclass(frozen=True)
+class BlockLinear:
+    weight: Floats
+
+    def emit(self, result: Row, *operands: Any) -> None:
+        (x, stored), (blocks, inputs, outputs) = operands, self.weight.shape
+        with loop(blocks) as block:
+            for column, count in sweep(outputs, 4 * _LANES):
+                total = Register(splat(0, count))
+                with loop(inputs) as row:
+                    weights = self.weight.read(stored, block, row, column, count=count)
+                    total.value = fma(splat(x.read(block * inputs + row), count), weights, total.value)
+                result.write(block * outputs + column, total.value)
 
 
 @dataclass(frozen=True)
@@ -194,11 +247,7 @@ class Norm:
                 result.write(start + column, y)
 
     def _mean(self, x: Row, start: Expr, term: Any) -> Expr:
-        partial = dsl.scratch(2 * _LANES)
-        store(partial, 0, value=splat(0, 2 * _LANES))
-        for column, count in sweep(self.size, 2 * _LANES):
-            store(partial, 0, value=load(partial, 0, count=count) + term(let(x.read(start + column, count))))
-        total = dsl.fold(operator.add, load(partial, 0, count=2 * _LANES))
+        total = _total(x, start, self.size, term)
         return let(total / like(self.size, total))
 
 

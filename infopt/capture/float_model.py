@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from infopt.capture.long_rope import modules_with, short_frequencies
 from infopt.capture.traits import refuse_by_trait
 from infopt.errors import UsageError
 
@@ -21,26 +23,46 @@ DEFAULT_MAX_CONTEXT = 32_768
 STORED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 """Weights of any other float type, such as float64, are converted to float32."""
 
+_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
-class Twin(nn.Module):
+
+class FloatModel(nn.Module):
     """Maps `[batch, tokens]` ids and positions to logits, without a cache."""
 
-    def __init__(self, model: Any, max_context: int) -> None:
+    def __init__(self, model: Any, asked_context: int | None) -> None:
         super().__init__()
-        self.model = model
-        self.max_context = max_context
+        self.model, self.asked_context = model, asked_context
+        config = model.config.get_text_config()
+        limit = next(filter(None, (getattr(config, name, None) for name in _CONTEXT_FIELDS)), None)
+        if asked_context and limit and 0 < limit < asked_context:
+            raise UsageError(f"max_context is {asked_context}, but this model has only {limit} positions.")
+        self.max_context: int = asked_context or min(limit if limit and limit > 0 else math.inf, DEFAULT_MAX_CONTEXT)
+        if modules_with(model, "dynamic"):
+            _log.warning("The context is limited to %d tokens: dynamic RoPE changes its frequencies past that.", limit)
 
-    def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, positions: Tensor | None) -> Tensor:
+        """With no `positions`, the model numbers the tokens by itself."""
         return self.model(input_ids=ids, position_ids=positions, use_cache=False).logits
+
+    @property
+    def has_attention_registry(self) -> bool:
+        return self.model.is_backend_compatible() or self.model._can_set_attn_implementation()
 
     @contextmanager
     def attending_by(self, implementation: str) -> Iterator[None]:
         """Use the attention and mask functions that are registered with transformers under this name."""
-        self.model.set_attn_implementation(implementation)
+        self._attend_by(implementation)
         try:
-            yield
+            with short_frequencies(self.model):
+                yield
         finally:
-            self.model.set_attn_implementation("eager")
+            self._attend_by("eager")
+
+    def _attend_by(self, implementation: str) -> None:
+        if self.has_attention_registry:
+            self.model.set_attn_implementation(implementation)
+        else:
+            self.model.config._attn_implementation = implementation
 
 
 class _Widen(nn.Module):
@@ -49,12 +71,12 @@ class _Widen(nn.Module):
 
 
 def source_name(name: str) -> str:
-    """The source model's name for a parameter of the twin."""
+    """The source model's name for a parameter of a `FloatModel`."""
     return name.removeprefix("model.").replace("parametrizations.", "").removesuffix(".original")
 
 
-def float32_twin(model: Any, max_context: int | None) -> Twin:
-    """Each weight is widened only while an op reads it, so the twin needs little memory of its own."""
+def float_model(model: Any, max_context: int | None) -> FloatModel:
+    """Each weight is widened only while an op reads it, so this needs little memory of its own."""
     refuse_by_trait(model.config)
     shared = {id(weight): nn.Parameter(_storable(weight), requires_grad=False) for weight in model.parameters()}
     clone = copy.deepcopy(model, shared).cpu().eval()
@@ -64,26 +86,9 @@ def float32_twin(model: Any, max_context: int | None) -> Twin:
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.is_floating_point() and weight.dtype != torch.float32:
                 parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
-    limit = _freeze_rotary(clone) or getattr(clone.config.get_text_config(), "max_position_embeddings", None)
-    if max_context and limit and max_context > limit:
-        raise UsageError(f"max_context is {max_context}, but this model has only {limit} positions.")
-    return Twin(clone, max_context or min(limit or DEFAULT_MAX_CONTEXT, DEFAULT_MAX_CONTEXT))
+    return FloatModel(clone, max_context)
 
 
 def _storable(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().cpu()
     return tensor.float() if tensor.is_floating_point() and tensor.dtype not in STORED_TYPES else tensor
-
-
-def _freeze_rotary(model: Any) -> int | None:
-    """Pin rotary frequencies that change with sequence length, and return the length up to which that is exact."""
-    limit = None
-    for module in model.modules():
-        kind = getattr(module, "rope_type", None)
-        if kind in ("dynamic", "longrope"):
-            config = module.config
-            short = config.rope_parameters.get("original_max_position_embeddings") if kind == "longrope" else None
-            limit = short or config.max_position_embeddings
-            module.rope_type, module.inv_freq = "default", module.original_inv_freq
-            _log.warning("The context is limited to %d tokens: %s RoPE changes its frequencies past that.", limit, kind)
-    return limit

@@ -1,0 +1,75 @@
+"""The op set. Each op is declared once: a plain PyTorch definition, which is the oracle for every backend, and a spec.
+
+Values are token-major: float32 `[tokens, width]`, or `[tokens]` for ids, positions and flags. A node's positional
+arguments are values, and its keyword arguments are attributes.
+"""
+
+from infopt.ir.ops import composites
+from infopt.ir.ops.columns import Piece, hadamard, pick, rearrange, rows, sum_runs
+from infopt.ir.ops.matrices import block_linear, embedding, linear, linears
+from infopt.ir.ops.norms import add_norm, norm
+from infopt.ir.ops.pointwise import (
+    ACTIVATIONS,
+    activation,
+    add,
+    bias,
+    clamp,
+    div,
+    exp,
+    gain,
+    log,
+    mul,
+    scale,
+    select,
+    shift,
+    sigmoid,
+    sparsify,
+    sqrt,
+    sub,
+)
+from infopt.ir.ops.self_attention import attention, rotary
+from infopt.ir.ops.spec import SPECS, spec_of
+
+CANONICAL = tuple(op for op, each in SPECS.items() if not each.is_fused)
+"""What capture produces, passes rewrite and artifacts store."""
+
+FUSED = tuple(op for op, each in SPECS.items() if each.is_fused)
+"""What the fusions add on the way to a backend."""
+
+__all__ = [
+    "ACTIVATIONS",
+    "CANONICAL",
+    "FUSED",
+    "Piece",
+    "activation",
+    "add",
+    "add_norm",
+    "attention",
+    "bias",
+    "block_linear",
+    "clamp",
+    "composites",
+    "div",
+    "embedding",
+    "exp",
+    "gain",
+    "hadamard",
+    "linear",
+    "linears",
+    "log",
+    "mul",
+    "norm",
+    "pick",
+    "rearrange",
+    "rotary",
+    "rows",
+    "scale",
+    "select",
+    "shift",
+    "sigmoid",
+    "sparsify",
+    "spec_of",
+    "sqrt",
+    "sub",
+    "sum_runs",
+]

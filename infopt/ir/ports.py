@@ -1,0 +1,38 @@
+"""The named inputs and outputs of a graph. A backend feeds only the inputs that a graph reads."""
+
+from torch import fx
+
+INPUTS = {
+    "ids": "int64",
+    "positions": "int64",
+    # The tokens whose results are needed. Only `ops.rows` reads it.
+    "wanted": "int64",
+    # For draft graphs, a row for each token, as wide as the main graph's last hidden states.
+    "states": "float32",
+    # Whether each token comes after the prompt. Only `ops.sparsify` reads it.
+    "generated": "bool",
+    # A column: 1 for the tokens of a sequence that is longer than `Program.rope_switch`, and otherwise 0.
+    "is_long": "float32",
+}
+"""Each one's type."""
+
+OUTPUTS = ("hidden", "logits")
+
+
+def new_graph() -> fx.Graph:
+    graph = fx.Graph()
+    for name in INPUTS:
+        graph.placeholder(name)
+    return graph
+
+
+def graph_input(graph: fx.Graph, name: str) -> fx.Node:
+    """It is added to a graph that lacks it."""
+    if found := [node for node in graph.find_nodes(op="placeholder") if node.target == name]:
+        return found[0]
+    with graph.inserting_before():
+        return graph.placeholder(name)
+
+
+def graph_outputs(graph: fx.Graph) -> dict[str, fx.Node]:
+    return dict(zip(OUTPUTS, *graph.output_node().args, strict=True))  # type: ignore[arg-type]
