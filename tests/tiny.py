@@ -47,7 +47,7 @@ TRAITS = {
     "one key-value head": ("falcon", _TWO),
     "ALiBi": ("bloom", _TWO),
     "ALiBi and clamps": ("mpt", _TWO | {"attn_config": {"clip_qkv": 2.0}, "max_seq_len": 256}),
-    "attention sinks": ("granite_swa", {"sliding_window": 8, "layer_types": SLIDING}),
+    "attention sinks": ("granite_swa", {"attention_multiplier": 0.25, "sliding_window": 8, "layer_types": SLIDING}),
     "another activation": ("apertus", _TWO),
     "scales by position": (
         "ministral3",

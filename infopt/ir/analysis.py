@@ -121,13 +121,20 @@ def sublayers(graph: fx.Graph) -> list[Sublayer]:
         stream = _stream_before(join, end)
         branch = sorted((n for n in ancestors([end], stream) if n.op != "placeholder"), key=order.__getitem__)
         sources = {operand for n in branch for operand in n.all_input_nodes if operand in stream}
-        if len(sources) != 1:
+        if len(sources) != 1 or not _is_sublayer(branch, *sources):
             continue
         kind: Literal["attn", "mlp"] = "attn" if any(ops.spec_of(n).mixes_tokens for n in branch) else "mlp"
         if found and (kind == "attn" or found[-1].kind == "mlp"):
             layer += 1
         found.append(Sublayer(layer, kind, sources.pop(), tuple(branch), join))
     return found
+
+
+def _is_sublayer(branch: list[fx.Node], source: fx.Node) -> bool:
+    """Not if it is a low-rank shortcut, which has no activation, or if it reads an earlier layer's keys."""
+    plain = (ops.linear, ops.norm, ops.scale, ops.gain, ops.hadamard, ops.sparsify)
+    is_shortcut = all(node.target in plain for node in branch)
+    return not is_shortcut and all(node > source for node in branch if node.target is ops.linear)
 
 
 def _stream_before(join: fx.Node, end: fx.Node) -> set[fx.Node]:

@@ -55,8 +55,10 @@ def _estimate(program: Program, chosen: Collection[str], context: Context) -> Se
     batches = context.progress.track(gradients.gradient_batches(sequences), "Measuring sensitivity")
     fisher = gradients.sensitivities(program, batches, [*lookups, *itertools.chain(*groups)], context.seed)
 
+    # A lookup may come after some linears, and a stream cannot go back, so the lookups have their own.
+    stream = Stream(program, sequences)
+    energies = {node: torch.cat(stream.values(node)).square().mean(0) for node in sorted(lookups)}
     stream, found, gains = Stream(program, sequences), Sensitivities(), {}
-    energies = {node: torch.cat(stream.values(node)).square().mean(0) for node in lookups}
     for group in context.progress.track(groups, "Estimating rounding errors"):
         transform, gptq = prepare(program, group, stream, BLOCK, context.seed)
         parts = (part for name in weights_of(group) for part in matrix_parts(program, name))

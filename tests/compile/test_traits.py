@@ -5,6 +5,7 @@ import torch
 
 import infopt
 from infopt.artifact.programs import read_program
+from infopt.ir import sublayers
 from tests.compile.export.sessions import FORMATS, exported, run
 from tests.conftest import BACKENDS
 from tests.tiny import DATA, TRAITS, assert_close, random_ids, relative_error, source_greedy, source_logits, tiny_model
@@ -44,9 +45,14 @@ def test_exports_match_the_source(source, folder):
         assert_close(found[0], source_logits(source, PROMPT), 1e-3)
 
 
+def test_sublayers_have_the_sources_numbers(folder):
+    for each in sublayers(read_program(folder).main):
+        assert all(f".{each.layer}." in linear.kwargs["weight"] for linear in each.linears)
+
+
 def test_calibrated_quantization(source, folder, tmp_path):
     """A lost gain or a wrong basis would leave the logits unrelated to the source's."""
-    model = infopt.optimize(folder, "quantize:bits=8:method=gptq", backend="ort", calibration=DATA[:6])
+    model = infopt.optimize(folder, "quantize:bits=7.9:method=gptq", backend="ort", calibration=DATA[:6])
     model.save(tmp_path)
     expected = read_program(tmp_path).run(torch.tensor(PROMPT))[1]
     assert relative_error(expected, source_logits(source, PROMPT)) < 0.1
