@@ -30,7 +30,8 @@ class AttentionWriter:
             group = _repeats(torch.cat([keys, values], 1))
             keys, values, size = keys[::group], values[::group], values.shape[1]
             width = max(size, keys.shape[1])
-            mixed = self._attend(*(self._padded(x, width) for x in (queries, keys, values)), given)[:, :size]
+            queries, keys, values = (self._padded(x, width) for x in (queries, keys, values))
+            mixed = self._attend(queries, keys, values, given)[:, :size]
         return join(mixed[:, None], _TOKENS)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor | None, given: dict[str, Any]) -> Tensor:

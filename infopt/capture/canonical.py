@@ -44,11 +44,19 @@ def canonicalize(exported: ExportedProgram, max_context: int) -> Canonical:
     logits = projection = rewriter.logits(output.first[-1])
     while projection.target in (ops.scale, ops.activation):
         projection = operands(projection)[0]
-    if projection.target is not ops.linear or not rewriter.attention.nodes:
-        raise UnsupportedModelError("Cannot compile this model: it is not attention layers under a linear head.")
+    if projection.target is not ops.linear:
+        raise _refusal(output.first[-1], "makes the logits, which must come from a linear head")
+    if not rewriter.attention.nodes:
+        raise UnsupportedModelError("Cannot compile this model: it has no attention layer.")
     program.main.output((operands(projection)[0], logits))
     program.prune()
     return Canonical(program, rewriter.attention.nodes, rewriter.follows_positions)
+
+
+def _refusal(term: Term, fault: str) -> UnsupportedModelError:
+    modules = list(term.node.meta.get("nn_module_stack", {}).values())
+    place = f" in {modules[-1][0].removeprefix('model.')} ({modules[-1][1]})" if modules else ""
+    return UnsupportedModelError(f"Cannot compile this model: the op {term.node.target}{place} {fault}.")
 
 
 def _is_scores(term: Term) -> bool:
@@ -79,11 +87,8 @@ class _Rewriter:
         if term not in self._found:
             try:
                 self._found[term] = self._rewrite(term)
-            except NoCanonicalForm as refusal:
-                modules = list(term.node.meta.get("nn_module_stack", {}).values())
-                place = f" in {modules[-1][0].removeprefix('model.')} ({modules[-1][1]})" if modules else ""
-                message = f"Cannot compile this model: the op {term.node.target}{place} {refusal}."
-                raise UnsupportedModelError(message) from None
+            except NoCanonicalForm as fault:
+                raise _refusal(term, str(fault)) from None
         return self._found[term]
 
     def value(self, term: Term) -> View:
@@ -125,7 +130,8 @@ class _Rewriter:
             case Term("attention"):
                 *inputs, scale, softcap, sinks = term.args
                 given = {"scale": scale, "softcap": softcap or None} | ({"sinks": self._weight(sinks)} if sinks else {})
-                return self.attention.write(*(self.view(x)[0] for x in inputs), **given).transpose(0, 1)[None]
+                query, key, value = (self.view(x)[0] for x in inputs)
+                return self.attention.write(query, key, value, **given).transpose(0, 1)[None]
             case Term("sum" | "mean" | "var" | "std", _, [int(axis)]):
                 return self._reduction(term, axis).reshape(term.shape)
         return self._pointwise(term)

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,10 +32,10 @@ class FloatModel(nn.Module):
         super().__init__()
         self.model, self.asked_context = model, asked_context
         config = model.config.get_text_config()
-        limit = next(filter(None, (getattr(config, name, None) for name in _CONTEXT_FIELDS)), None)
-        if asked_context and limit and 0 < limit < asked_context:
+        limit = next(filter(None, (getattr(config, name, None) for name in _CONTEXT_FIELDS)), 0)
+        if asked_context and 0 < limit < asked_context:
             raise UsageError(f"max_context is {asked_context}, but this model has only {limit} positions.")
-        self.max_context: int = asked_context or min(limit if limit and limit > 0 else math.inf, DEFAULT_MAX_CONTEXT)
+        self.max_context = asked_context or (limit if 0 < limit < DEFAULT_MAX_CONTEXT else DEFAULT_MAX_CONTEXT)
         if modules_with(model, "dynamic"):
             _log.warning("The context is limited to %d tokens: dynamic RoPE changes its frequencies past that.", limit)
 

@@ -51,7 +51,7 @@ def match_attention(term: Term) -> tuple[Scores, Term] | None:
         weights = weights.first
     is_softmax = weights.op in ("softmax", "_softmax") and weights.second in (-1, len(weights.shape) - 1)
     scores = _scores(weights.first) if is_softmax and weights.shape[-1] == weights.shape[-2] else None
-    return scores and (scores, term.second)
+    return (scores, term.second) if scores else None
 
 
 def _scores(term: Any) -> Scores | None:

@@ -110,7 +110,8 @@ class Views:
     def gather(self, columns: Tensor) -> fx.Node:
         """A node with just these columns, in order."""
         columns = columns.flatten()
-        nodes, which, places = [], torch.empty_like(columns), torch.empty_like(columns)
+        nodes: list[fx.Node] = []
+        which, places = torch.empty_like(columns), torch.empty_like(columns)
         for node, is_own, own in self.owners(columns):
             if not isinstance(node, fx.Node):
                 raise NoCanonicalForm("reads only one column of a pair that a rotary embedding turns")

@@ -268,10 +268,13 @@ class _Selector:
     def attention(self, inputs: tuple[Value, ...], width: int, given: dict[str, Any]) -> Value:
         """A layer that shares an earlier one's cache writes the same entries again, which costs next to nothing."""
         shared, result = self.interface, Value(Tensor((MAX_STEP_TOKENS, round_up(width, BLOCK))), "tokens")
-        (pool, first_head), values, sinks = shared.layers[given["layer"]], (*inputs, result), given.get("sinks")
+        (query, key, value), (pool, first_head), sinks = inputs, shared.layers[given["layer"]], given.get("sinks")
         kernel = Attention(
             **{name: given[name] for name in ("heads", "kv_heads", "scale", "softcap", "cache")},
-            **dict(zip(("query", "key", "value", "result"), (value.columns for value in values), strict=True)),
+            query=query.columns,
+            key=key.columns,
+            value=value.columns,
+            result=result.columns,
             head_size=width // given["heads"],
             sinks=self.format(sinks) if sinks else None,
             pool_heads=shared.pools[pool].heads,
@@ -279,8 +282,8 @@ class _Selector:
         first = sum(len(earlier.page_arrays) for earlier in shared.pools[:pool])
         caches = [Cache(first + number) for number in range(len(shared.pools[pool].page_arrays))]
         tables = (shared.pages, shared.places, shared.paths, shared.too_old[Window.of(**given)])
-        buffers = (*(value.tensor for value in values), *tables, *caches, *(self.stored(sinks) if sinks else ()))
-        self.calls.append(Call(kernel, ("threads", "tokens", first_head, *buffers)))
+        rows, weights = [each.tensor for each in (*inputs, result)], self.stored(sinks) if sinks else []
+        self.calls.append(Call(kernel, ("threads", "tokens", first_head, *rows, *tables, *caches, *weights)))
         return result
 
     def format(self, name: str) -> Any:

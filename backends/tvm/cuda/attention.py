@@ -45,7 +45,7 @@ def shares(scores: Tensor, seen: Tensor, scale: float, softcap: float | None, si
         return te.if_then_else(seen[token, place] < 0, _HIDDEN, softcap * tanh(score / softcap) if softcap else score)
 
     (*rows, length), step = scores.shape, te.reduce_axis((0, scores.shape[2]))
-    greatest = table(rows, lambda *row: te.max(masked(*row, step), step), "greatest")
+    greatest = table(rows, lambda token, head: te.max(masked(token, head, step), step), "greatest")
 
     def weight(token: Expr, head: Expr, place: Expr) -> Expr:
         return te.exp(masked(token, head, place) - greatest[token, head])
