@@ -17,6 +17,7 @@ LAYOUT_OPS = {
 }
 """Those that only move numbers."""
 _IDENTITIES = {"alias", "clone", "contiguous", "detach", "detach_", "dropout", "lift_fresh_copy"}
+_RESHAPES = {"expand_as", "reshape_as", "view_as", "view", "_unsafe_view"}
 _CASTS = {"to", "type_as", "_to_copy"}
 _FILLS = {"new_empty": 0, "new_zeros": 0, "new_ones": 1, "empty_like": 0, "zeros_like": 0, "ones_like": 1}
 
@@ -120,7 +121,7 @@ def terms(exported: ExportedProgram, tokens: int) -> list[Term]:
         elif term.op == "arange" and term.shape == (tokens,) and (term.value().diff() == 1).all():
             term.sources, term._of_input = frozenset(["count"]), term.value()[0].add
         else:
-            if term.op in ("expand_as", "view_as", "view", "_unsafe_view") and result.dtype == _dtype(term.first):
+            if term.op in _RESHAPES and result.dtype == _dtype(term.first):
                 # What stands in for its operand may lie otherwise in memory, and only a reshape takes any strides.
                 node.target = getattr(torch.ops.aten, "expand" if term.op == "expand_as" else "reshape").default
                 term = Term(node, (term.first, term.shape), {})
