@@ -6,20 +6,23 @@ INSTALLED := $(VENV)/.installed
 GPU_VENV ?= .venv-gpu
 ARCH ?= sm_90
 
-.PHONY: demo test lint gpu-check gpu-pack
+.PHONY: demo test lint families gpu-check gpu-pack
 
 demo: $(INSTALLED)
 	$(BIN)/infopt compile HuggingFaceTB/SmolLM2-135M-Instruct -o demo --force
 	$(BIN)/infopt run demo "Why is the sky blue?"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy infopt passes backends
+
+families: $(INSTALLED)
+	$(BIN)/python benchmarks/families.py docs/families.md
 
 gpu-check: $(GPU_VENV)/.installed
 	$(GPU_VENV)/bin/python -m pytest -m gpu tests/backends
