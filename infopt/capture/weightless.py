@@ -58,6 +58,8 @@ def _weightless_model(config: Any, trust_remote_code: bool) -> Any:
     def without_memory(module: nn.Module, name: str, weight: nn.Parameter | None) -> Any:
         if weight is None or not any(weight.stride()):  # A tied one comes by again.
             return None
+        if isinstance(module, nn.Conv1d):  # It writes to its weight as it is made, and that is small.
+            return None
         dtype = torch.float32 if weight.is_floating_point() and weight.dtype not in STORED_TYPES else weight.dtype
         return nn.Parameter(torch.zeros((), dtype=dtype).expand(weight.shape), requires_grad=False)
 
