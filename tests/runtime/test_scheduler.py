@@ -185,19 +185,20 @@ def test_each_job_of_a_server_is_a_group(model):
 
 
 def test_a_thread_is_answered_while_another_runs_a_large_batch(model, monkeypatch):
-    def step_once_both_have_come(*given):
+    def end_first_step_once_both_have_come(*given):
+        result = step(*given)
         wait_until(lambda: len(steps) != 1 or model.engine._scheduler._inbox)
-        return step(*given)
+        return result
 
     steps, options = spy_on_steps(model, monkeypatch), {"ignore_eos": True, "speculate": False}
     step = model.engine.executor.step
-    monkeypatch.setattr(model.engine.executor, "step", step_once_both_have_come)
+    monkeypatch.setattr(model.engine.executor, "step", end_first_step_once_both_have_come)
     with ThreadPoolExecutor() as pool:
         batch = pool.submit(model.generate_batch, [[token] for token in range(64)], 20, **options)
         wait_until(lambda: steps)
         model.generate([200, 201, 202], 1, **options)
     assert len(batch.result()) == 64
-    assert any(list(span.tokens) == [200, 201, 202] for span in steps[2])
+    assert any(list(span.tokens) == [200, 201, 202] for span in steps[1])
 
 
 def test_a_thread_joins_and_leaves_while_another_keeps_stepping(model):
