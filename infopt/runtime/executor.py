@@ -7,8 +7,8 @@ is given. A token sees every entry from before the step, its ancestors within th
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -145,11 +145,11 @@ class Executor(ABC):
             raise UsageError(f"A step's top_k is 0 to {MAX_TOP_K}, not {top_k}.")
         placements = [self._place(span, graph) for span in spans]
         caching = placements if self.signature.graphs[graph].uses_cache else []
+        run = partial(self._run, graph, placements, min(top_k, self.signature.graphs[graph].logits))
+        for file in self.mapped_files:
+            run = partial(file.guard, run)
         try:
-            with ExitStack() as guards:
-                for file in self.mapped_files:
-                    guards.enter_context(file)
-                result = self._run(graph, placements, min(top_k, self.signature.graphs[graph].logits))
+            result = run()
             # Rounding to int8 may turn a NaN into a number, so the hidden states are checked as well.
             if not (np.isfinite(result.hidden).all() and np.isfinite(result.logits).all()):
                 raise NumericalError("The model computed NaN or infinite logits. Its weights or activations overflow.")

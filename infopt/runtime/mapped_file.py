@@ -3,43 +3,84 @@
 import os
 import signal
 import sys
+import threading
+import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from infopt.errors import ArtifactError
+from infopt.runtime.locks import Lock
 
 if sys.platform == "linux":
     import fcntl
 
+T = TypeVar("T")
+
+_LEASE_SECONDS = 0.5
+"""A lease for each step would cost a small model 3% of its speed."""
+_WRITER_SECONDS = 0.05
+
 
 class MappedFile:
-    """Entered for each step, it raises if the file has been written to. Renaming or deleting it has no effect.
+    """It guards each step, and raises if the file has been written to. Renaming or deleting it has no effect.
 
-    Reading a map past the end of its file kills the process, and `cp` starts by emptying the file. So on Linux a step
-    holds a lease, which makes a writer wait until the step is over. Only a file's owner and root are given leases.
+    Reading a map past the end of its file kills the process, and `cp` starts by emptying the file. So on Linux,
+    steps run under a lease. A writer waits until that is given up, which is always between steps. Only a file's owner
+    and root are given leases.
     """
 
     def __init__(self, path: Path) -> None:
         self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._first_state = self._state()
+        self._lock, self._is_leased, self._renew_at = Lock(), False, 0.0
 
-    def __enter__(self) -> None:
-        if sys.platform == "linux":
-            with suppress(OSError):
-                # A writer's arrival is signalled. This signal is ignored by default, and the usual one is fatal.
-                fcntl.fcntl(self._descriptor, fcntl.F_SETSIG, signal.SIGURG)
-                fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        if self._state() != self._first_state:
-            self.__exit__()
+    def guard(self, step: Callable[[], T]) -> T:
+        return self._lock.run(lambda: self._guarded(step))
 
-    def __exit__(self, *_: object) -> None:
-        has_changed = self._state() != self._first_state
+    def _guarded(self, step: Callable[[], T]) -> T:
+        if time.monotonic() >= self._renew_at:
+            self._renew()
+        if self._is_leased:
+            return step()
+        self._require_unchanged()
+        result = step()
+        self._require_unchanged()
+        return result
+
+    def _renew(self) -> None:
+        self._release()
+        is_leased = self._take_lease()
+        self._require_unchanged()
+        self._is_leased, self._renew_at = is_leased, time.monotonic() + _LEASE_SECONDS
+
+    def _take_lease(self) -> bool:
+        if sys.platform != "linux":
+            return False
+        timer = threading.Timer(_LEASE_SECONDS, self._lock.run, [self._release])  # In case no step follows.
+        timer.daemon = True
+        timer.start()
+        try:
+            # A writer's arrival is signalled. This signal is ignored by default, and the usual one is fatal.
+            fcntl.fcntl(self._descriptor, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except OSError as error:
+            if isinstance(error, BlockingIOError):  # A writer has it open. Let that start now, not during the step.
+                time.sleep(_WRITER_SECONDS)
+            return False
+        return True
+
+    def _release(self) -> None:
+        self._is_leased, self._renew_at = False, 0.0
         if sys.platform == "linux":
-            with suppress(OSError):
+            with suppress(OSError):  # None was held.
                 fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-        if has_changed:
+
+    def _require_unchanged(self) -> None:
+        if self._state() != self._first_state:
             raise ArtifactError(
                 f"{self._path} was overwritten while the model was using it. Load the model again. "
                 "To replace an artifact that is in use, write the new one elsewhere and rename it into place."
