@@ -54,7 +54,7 @@ class TvmExecutor(PagedExecutor):
                 pages += self._describe_cache(placement, span, pages)
             tokens, rows = span.stop, rows + len(placement.wanted)
 
-        self._thread_pool.start()
+        self._thread_pool.prepare()
         self._functions[graph](self._tensors, self._cache_tensors(), self._threads, tokens, rows, top_k)
 
         outputs = self._plan.outputs[graph]

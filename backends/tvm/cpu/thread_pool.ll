@@ -9,8 +9,9 @@
 
 ; TVM's TVMParallelGroupEnv: a barrier, which no kernel uses, and the number of tasks.
 %Group = type { ptr, i32 }
-; A cache line for each thread, the caller's first: whether it sleeps, its lock, and whether a task is on offer.
-%Seat = type { i64, ptr, i32, [11 x i32] }
+; A cache line for each thread, the caller's first: whether it sleeps, its lock, whether a task is on offer, and how
+; many times it spins before it sleeps.
+%Seat = type { i64, ptr, i32, i64, [4 x i64] }
 
 @__TVMBackendParallelLaunch = external global ptr
 ; TVM keeps imported functions only by inlining them. The one whose address is taken is wrapped by kernels/threads.py.
@@ -19,7 +20,6 @@ declare void @llvm.trap()
 
 @group = internal global %Group zeroinitializer, align 64
 @seats = internal global ptr null
-@spins = internal global i64 0
 @acquire_lock = internal global ptr null
 @release_lock = internal global ptr null
 
@@ -31,7 +31,8 @@ declare void @llvm.trap()
 ; Returns once `counter` is positive.
 define void @infopt_await(ptr %seat, ptr %counter) {
 entry:
-  %spins = load i64, ptr @spins
+  %spins_field = getelementptr %Seat, ptr %seat, i64 0, i32 3
+  %spins = load atomic i64, ptr %spins_field monotonic, align 8
   br label %check
 check:
   %left = phi i64 [ %spins, %entry ], [ %fewer, %spin ], [ %spins, %sleep ]
@@ -189,12 +190,11 @@ wait:
 
 ; The rest are called from Python.
 
-define i32 @infopt_pool_open(i64 %threads, i64 %seats, i64 %spins, i64 %acquire_lock, i64 %release_lock) {
+define i32 @infopt_pool_open(i64 %threads, i64 %seats, i64 %acquire_lock, i64 %release_lock) {
   %field = getelementptr %Group, ptr @group, i64 0, i32 1
   %count = trunc i64 %threads to i32
   store i32 %count, ptr %field
   store i64 %seats, ptr @seats
-  store i64 %spins, ptr @spins
   store i64 %acquire_lock, ptr @acquire_lock
   store i64 %release_lock, ptr @release_lock
   store ptr @infopt_launch_by_pointer, ptr @__TVMBackendParallelLaunch

@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,7 +32,7 @@ def with_threads(artifact, count):
 def new_workers(model):
     before = set(threading.enumerate())
     model.logits(IDS)
-    return set(threading.enumerate()) - before
+    return {thread for thread in set(threading.enumerate()) - before if thread.name == "infopt-kernels"}
 
 
 def test_a_step_does_not_wait_for_workers_that_never_run(artifact, expected, monkeypatch):
@@ -41,11 +42,23 @@ def test_a_step_does_not_wait_for_workers_that_never_run(artifact, expected, mon
 
 @pytest.mark.parametrize("spins", [1, 20])
 def test_models_and_callers_at_once_lose_no_task_and_no_wake_up(artifact, expected, spins, monkeypatch):
-    monkeypatch.setattr(thread_pool, "_SPINS", spins)
+    monkeypatch.setattr(thread_pool, "_IDLE_SPINS", spins)
+    monkeypatch.setattr(thread_pool, "_BUSY_SPINS", spins)
     models = [with_threads(artifact, count) for count in (2, 3, 7)]
     with ThreadPoolExecutor(6) as callers:
         for found in callers.map(lambda model: model.logits(IDS), models * 60, timeout=300):
             np.testing.assert_array_equal(found, expected)
+
+
+def test_threads_spin_long_only_while_they_are_seldom_preempted(artifact, monkeypatch):
+    now = SimpleNamespace(seconds=0.0, preemptions=0)
+    monkeypatch.setattr(thread_pool, "time", SimpleNamespace(monotonic=lambda: now.seconds))
+    monkeypatch.setattr(thread_pool, "_preemptions", lambda: now.preemptions)
+    (pool := with_threads(artifact, 2).engine.executor._thread_pool).prepare()
+    for seconds, preemptions, is_idle in [(0.1, 3, True), (0.1, 20, False), (0.1, 0, True), (60, 0, False)]:
+        now.seconds, now.preemptions = now.seconds + seconds, now.preemptions + preemptions
+        pool.prepare()
+        assert (pool._workers._seats[:, thread_pool._SPINS] > thread_pool._BUSY_SPINS).all() == is_idle
 
 
 @pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="needs each thread's CPU time")
