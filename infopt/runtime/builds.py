@@ -92,7 +92,8 @@ def _why_none_is_usable(artifact: Artifact, backend: Backend) -> str:
     for candidate in (backend, *backend.substitutes()):
         if candidate.label in labels and (reason := _unusable(artifact, candidate, _own(artifact, candidate))):
             return reason
-    return backend.misfit(labels) or f"it has no build for {backend.label}, only for {', '.join(labels) or 'nothing'}"
+    others = f", only for {', '.join(labels)}" if labels else ""
+    return backend.misfit(labels) or f"it has no build for {backend.label}{others}"
 
 
 def _unusable(artifact: Artifact, backend: Backend, folder: Path) -> str | None:

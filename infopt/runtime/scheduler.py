@@ -212,9 +212,12 @@ class Scheduler:
         """By turns the shortest prompt goes first, for a quick answer, or the oldest, so that none starves, or that of
         the smallest group, so that it need not wait for all the prompts of a large one.
         """
-        turn, shares = next(self._turns), self.slots.shares()
+        turn = next(self._turns)
+        if len(requests) == 1:
+            return list(requests)
         if turn == "shortest":
             return sorted(requests, key=pending.__getitem__)
         if turn == "oldest":
             return sorted(requests, key=lambda slot: pending[slot] > 1)
+        shares = self.slots.shares()
         return sorted(requests, key=lambda slot: (pending[slot] > 1, shares[requests[slot].group]))
