@@ -4,6 +4,9 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
+import torch
+import tvm_ffi
+from infopt.backends.tvm.cpu import codegen
 
 import infopt
 from infopt.calibration.data import Calibration
@@ -27,6 +30,28 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["INFOPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cores():
+    """Parallel workers that each used every core would spin waiting for each other."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_kernels():
+    """Many tests lower to the very same module, and LLVM takes seconds over it."""
+    compiled, compile_module = {}, codegen.compile_module
+
+    def compile_once(module, cpu):
+        if (key := (tvm_ffi.structural_hash(module), cpu)) not in compiled:
+            compiled[key] = compile_module(module, cpu)
+        return compiled[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(codegen, "compile_module", compile_once)
+        yield
 
 
 @pytest.fixture(scope="session")
