@@ -36,7 +36,7 @@ class MappedFile:
         self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._first_state = self._state()
-        self._lock, self._is_leased, self._renew_at = Lock(), False, 0.0
+        self._lock, self._renew_at = Lock(), 0.0
 
     def guard(self, step: Callable[[], T]) -> T:
         return self._lock.run(lambda: self._guarded(step))
@@ -44,8 +44,7 @@ class MappedFile:
     def _guarded(self, step: Callable[[], T]) -> T:
         if time.monotonic() >= self._renew_at:
             self._renew()
-        if self._is_leased:
-            return step()
+        # Checked even under a lease, since a forked process shares that and may give it up at any time.
         self._require_unchanged()
         result = step()
         self._require_unchanged()
@@ -53,13 +52,12 @@ class MappedFile:
 
     def _renew(self) -> None:
         self._release()
-        is_leased = self._take_lease()
-        self._require_unchanged()
-        self._is_leased, self._renew_at = is_leased, time.monotonic() + _LEASE_SECONDS
+        self._take_lease()
+        self._renew_at = time.monotonic() + _LEASE_SECONDS
 
-    def _take_lease(self) -> bool:
+    def _take_lease(self) -> None:
         if sys.platform != "linux":
-            return False
+            return
         timer = threading.Timer(_LEASE_SECONDS, self._lock.run, [self._release])  # In case no step follows.
         timer.daemon = True
         timer.start()
@@ -70,11 +68,9 @@ class MappedFile:
         except OSError as error:
             if isinstance(error, BlockingIOError):  # A writer has it open. Let that start now, not during the step.
                 time.sleep(_WRITER_SECONDS)
-            return False
-        return True
 
     def _release(self) -> None:
-        self._is_leased, self._renew_at = False, 0.0
+        self._renew_at = 0.0
         if sys.platform == "linux":
             with suppress(OSError):  # None was held.
                 fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
