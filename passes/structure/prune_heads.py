@@ -28,9 +28,9 @@ class PruneHeads(Narrowing):
     def count(self, program: Program, sublayer: Sublayer) -> int:
         return attributes(_attention(sublayer))["heads"]
 
-    def ways(self, sublayer: Sublayer, sensitivities: Tensor) -> list[Tensor]:
+    def ways(self, sublayer: Sublayer, harms: Tensor) -> list[Tensor]:
         groups = attributes(_attention(sublayer))["kv_heads"]
-        ranked, heads = sensitivities.view(groups, -1).sort(dim=1, descending=True, stable=True)
+        ranked, heads = harms.view(groups, -1).sort(dim=1, descending=True, stable=True)
         heads = heads + torch.arange(groups)[:, None] * heads.shape[1]
         found = []
         for kept_groups, each in itertools.product(range(1, groups + 1), range(1, heads.shape[1] + 1)):

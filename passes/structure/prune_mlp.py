@@ -26,8 +26,8 @@ class PruneMlp(Narrowing):
     def count(self, program: Program, sublayer: Sublayer) -> int:
         return stored(program, sublayer.linears[-1], "weight").shape[1]
 
-    def ways(self, sublayer: Sublayer, sensitivities: Tensor) -> list[Tensor]:
-        ranked = sensitivities.argsort(descending=True, stable=True)
+    def ways(self, sublayer: Sublayer, harms: Tensor) -> list[Tensor]:
+        ranked = harms.argsort(descending=True, stable=True)
         step = len(ranked) // _WIDTHS // STRIP * STRIP or BLOCK
         return [ranked[:width].sort().values for width in (*range(step, len(ranked), step), len(ranked))]
 

@@ -41,8 +41,11 @@ class Narrowing(Pass):
         """Of its parts."""
 
     @abstractmethod
-    def ways(self, sublayer: Sublayer, sensitivities: Tensor) -> list[Tensor]:
-        """For each shape that the sublayer may take, its own included, the parts that are best kept, in order."""
+    def ways(self, sublayer: Sublayer, harms: Tensor) -> list[Tensor]:
+        """For each shape that the sublayer may take, its own included, the parts that are best kept, in order.
+
+        `harms` has each part's sensitivity. The argument keeps the name that it was released with.
+        """
 
     @abstractmethod
     def made_by(self, sublayer: Sublayer) -> list[fx.Node]:
