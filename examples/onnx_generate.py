@@ -16,9 +16,9 @@ from tokenizers import Tokenizer
 def generate(folder: Path, prompt: list[int], max_new_tokens: int = 64) -> list[int]:
     config = json.loads((folder / "config.json").read_text())
     session = onnxruntime.InferenceSession(folder / "model.onnx")
-    # After pruning, layers differ in their heads, so each cache takes its shape from the graph.
+    # Layers differ, so each takes its shape from the graph. A cache starts empty, and a recurrent state as zeros.
     past = {
-        each.name: np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32)
+        each.name: np.zeros([1, *(n if isinstance(n, int) else 0 for n in each.shape[1:])], np.float32)
         for each in session.get_inputs()
         if each.name.startswith("past_key_values")
     }

@@ -91,7 +91,7 @@ def no_calibration(monkeypatch):
 def cheap_steps(monkeypatch):
     """Whatever the clock says, trees are cheap and every drafter is worth asking."""
     measure = StepCosts.measure
-    monkeypatch.setattr(StepCosts, "measure", lambda self, size, _: measure(self, size, 1000 + 20 * size))
+    monkeypatch.setattr(StepCosts, "measure", lambda self, size, *_: measure(self, size, 1000 + 20 * size))
 
 
 def record(model, number=0):

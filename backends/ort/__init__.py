@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from infopt.errors import UsageError
 from infopt.ir.signature import Signature
-from infopt.runtime.backend import Backend, Sample
+from infopt.runtime.backend import CPU_ONLY_OPS, Backend, Sample
 from infopt.runtime.executor import Executor
 from infopt.runtime.speculation.layers import LAYERS
 from infopt.support.progress import Progress
@@ -85,6 +85,7 @@ class OrtCudaBackend(OrtBackend):
     """Its graphs are the same for every architecture."""
 
     device = "cuda"
+    missing_ops = CPU_ONLY_OPS
 
     def __init__(self) -> None:
         super().__init__()

@@ -11,6 +11,7 @@ from infopt.runtime.executor import Executor, Floats, Integers, Placement, Resul
 
 from .cache import DenseCache
 from .plan import bias_name
+from .runs import Runs
 from .session import Session
 
 _TOTAL_STEP = 32
@@ -57,6 +58,8 @@ class OrtExecutor(Executor):
         session.array("wanted", (some_rows,))[:] = wanted or 0
         session.array("k", (1,))[0] = k
         batch = self._describe_batch(session, placements, spans) if sizes.uses_cache else range(0)
+        recurrences = [placement.recurrence for placement in placements if placement.recurrence]
+        runs = Runs(session, recurrences, tokens) if recurrences else None
 
         outputs: dict[str, Any] = {
             "hidden": ((some_rows, sizes.hidden), np.float32),
@@ -65,7 +68,10 @@ class OrtExecutor(Executor):
             "top_ids": ((some_rows, k), np.int64),
         }
         results = session.run(batch, outputs, ("hidden", "top_logits", "top_ids") if top_k else ("hidden", "logits"))
-        return Result(*(array[:rows].copy() for array in results))
+        if runs:
+            runs.finish()
+        hidden, logits, *token_ids = (array[:rows].copy() for array in results)
+        return Result(hidden, logits, token_ids[0] if token_ids else None)
 
     def _describe_batch(self, session: Session, placements: list[Placement], spans: list[slice]) -> range:
         """Fill the attention op's inputs, and return its rows of the cache. Those between the step's slots are idle.

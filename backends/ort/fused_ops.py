@@ -11,14 +11,14 @@ from . import formats
 from .standard_ops import StandardOps
 from .writer import CONTRIB, FLOAT
 
-_INT8_ACTIVATIONS = 4
+INT8_ACTIVATIONS = 4
 """An `accuracy_level` of MatMulNBits."""
 _SKIP_NORMS = {"rms": "SkipSimplifiedLayerNormalization", "layer": "SkipLayerNormalization"}
 
 
 class FusedOps(StandardOps):
     def integer_linear(self, x: Value, name: str, parts: list[QuantizedWeight], bias: Value | None) -> Value:
-        return self.matmul(x, name, parts, bias, accuracy_level=_INT8_ACTIVATIONS)
+        return self.matmul(x, name, parts, bias, accuracy_level=INT8_ACTIVATIONS)
 
     def matmul(self, x: Value, name: str, parts: list[QuantizedWeight], bias: Value | None, **settings: Any) -> Value:
         settings |= {"K": parts[0].shape[1], "N": sum(part.shape[0] for part in parts), **_form(parts[0])}

@@ -23,6 +23,7 @@ from .attention import GroupedAttention
 from .fused_ops import CudaOps, FusedOps
 from .lowering import FLOAT_INPUTS, Lowering
 from .plan import DATA, MOVER, PARTS, Graph, Layer, Plan, Stored, bias_name, cache_name
+from .recurrent import RecurrentLayers
 from .standard_ops import StandardOps
 from .writer import FLOAT, FLOAT16, INT32, INT64, DataFile, Writer
 
@@ -57,12 +58,14 @@ def lower_for_cuda(program: Program, folder: Path, sample: Sequences) -> Plan:
 
 
 class _Step(Lowering):
-    takes_trees = fuses_rotary = True
+    takes_trees = fuses_rotary = fuses_experts = True
 
     def save(self, file: str) -> Graph:
         self._layers: dict[int, Layer] = {}
         self._writes: list[int] = []
+        self._recurrent = RecurrentLayers(self)
         writer, (hidden, logits) = self.writer, self.results()
+        self._recurrent.finish()
         top_logits, top_ids = writer.ops(2, "TopK", logits, writer.input("k", INT64, 1))
         # TopK may pass over a NaN. Zero times the row's sum is NaN unless the whole row is finite.
         poison = writer.op("Mul", writer.op("ReduceSum", logits, writer.constant([1])), writer.constant(0, FLOAT))
@@ -71,7 +74,10 @@ class _Step(Lowering):
         writer.output("top_logits", writer.op("Add", top_logits, poison), FLOAT, "rows", "top")
         writer.output("top_ids", top_ids, INT64, "rows", "top")
         writer.save(file)
-        return Graph(file, self._layers, self._writes)
+        return Graph(file, self._layers, self._writes, tuple(self._recurrent.sizes))
+
+    def recurrent(self, node: fx.Node) -> Value:
+        return self._recurrent.write(node)
 
     def input(self, node: fx.Node) -> Value:
         if node.target in FLOAT_INPUTS:

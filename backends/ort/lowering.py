@@ -12,16 +12,19 @@ from infopt.ir import Program, ops, widths
 from infopt.ir.ports import graph_outputs
 from infopt.ir.program import attributes, operands
 
+from .experts import Dispatch, SwigluExperts
 from .plan import NATIVE_OPS
 from .standard_ops import StandardOps
-from .writer import FLOAT, Writer
+from .writer import FLOAT, INT64, Writer
 
 FLOAT_INPUTS = ("states", "generated", "is_long")
 _ONNX_OPS = NATIVE_OPS | {name: name.title() for name in ("add", "div", "exp", "log", "mul", "sigmoid", "sqrt", "sub")}
 
 
 class Lowering(ABC):
-    """A subclass decides what the graph takes and gives, and how attention reaches its cache."""
+    """A subclass decides what the graph takes and gives, and how it reaches its state."""
+
+    fuses_experts = False
 
     def __init__(self, program: Program, graph: fx.Graph, writer: Writer, dialect: StandardOps) -> None:
         self.program, self.graph, self.writer, self.dialect = program, graph, writer, dialect
@@ -33,6 +36,8 @@ class Lowering(ABC):
         self._types: dict[fx.Node, ir.DataType] = {}
         """Of the values that are floats."""
         self._casts: dict[fx.Node, Value] = {}
+        self._dispatches: dict[fx.Node, Dispatch] = {}
+        self._fused = {each.mix: each for each in SwigluExperts.find(program, graph)} if self.fuses_experts else {}
 
     @abstractmethod
     def input(self, node: fx.Node) -> Value:
@@ -40,6 +45,9 @@ class Lowering(ABC):
 
     @abstractmethod
     def attention(self, node: fx.Node) -> Value: ...
+
+    def recurrent(self, node: fx.Node) -> Value:
+        raise AssertionError("only the main graph has recurrent layers")
 
     def rows(self, x: Value, wanted: Value) -> Value:
         return self.writer.op("Gather", x, wanted)
@@ -50,7 +58,8 @@ class Lowering(ABC):
 
     def results(self) -> list[Value]:
         """Write every node, and return the last hidden states and the logits in float32."""
-        for node in self.graph.nodes:
+        inner = {node for each in self._fused.values() for node in each.inner}
+        for node in (node for node in self.graph.nodes if node not in inner):
             if node.op == "placeholder" and node.users:
                 self._values[node] = self.input(node)
                 self._types |= {node: FLOAT} if node.target in FLOAT_INPUTS else {}
@@ -58,7 +67,7 @@ class Lowering(ABC):
                 self._values[node] = ops.pick(*fx.map_arg(node.args, self._values.__getitem__))
                 self._types[node] = self._types[operands(node)[0]]
             elif node.op == "call_function":
-                self._values[node] = self.attention(node) if node.target is ops.attention else self._node(node)
+                self._values[node] = self._call(node)
                 self._types[node] = self.dialect_of(node).dtype
         return [self.read(node, FLOAT) for node in graph_outputs(self.graph).values()]
 
@@ -68,6 +77,14 @@ class Lowering(ABC):
         if node not in self._casts:
             self._casts[node] = self.writer.op("Cast", self._values[node], to=dtype)
         return self._casts[node]
+
+    def _call(self, node: fx.Node) -> Value | Sequence[Value]:
+        if fused := self._fused.get(node):
+            x, choices, shares = (*operands(fused.first), operands(node)[1])
+            return fused.write(self.dialect, *(self.read(each, FLOAT) for each in (x, choices, shares)), self.widths[choices])
+        if ops.spec_of(node).state:
+            return self.attention(node) if node.target is ops.attention else self.recurrent(node)
+        return self._node(node)
 
     def _node(self, node: fx.Node) -> Value | Sequence[Value]:
         writer, dialect, given, width = self.writer, self.dialect_of(node), attributes(node), self.widths[node]
@@ -106,6 +123,20 @@ class Lowering(ABC):
                 return writer.op("ReduceSum", dialect.runs(x, given["size"]), writer.constant([-1]), keepdims=0)
             case ops.block_linear:
                 return dialect.block_linear(x, given["weight"])
+            case ops.top_k:
+                return dialect.top_k(x, **given)
+            case ops.take:
+                return dialect.take(x, others[0], self.widths[operands(node)[0]] // given["size"])
+            case ops.expert_rows:
+                return dialect.flat(writer.op("Gather", dialect.floats(given["table"]), writer.op("Cast", x, to=INT64)))
+            case ops.expert_linear:
+                source, choices = operands(node)
+                if choices not in self._dispatches:
+                    self._dispatches[choices] = Dispatch(dialect, others[0], self.widths[choices], given["experts"])
+                return self._dispatches[choices].linear(x, self.widths[source], given["weight"])
+            case ops.mix:
+                shares = writer.op("Unsqueeze", others[0], writer.constant([-2]))
+                return dialect.flat(writer.op("MatMul", shares, dialect.runs(x, width)))
             case ops.hadamard:
                 return dialect.hadamard(x, **given)
             case ops.sparsify:

@@ -26,6 +26,8 @@ class Graph:
     """Those whose cache it reads and writes."""
     writes: list[int]
     """The layer of each attention op. Ops that share a cache each write the same entries, through their own outputs."""
+    state_sizes: tuple[int, ...] = ()
+    """Of its recurrent layers."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Plan(BaseModel, frozen=True):
 def cache_name(tense: str, layer: int, part: str) -> str:
     """`tense` is "past" for an input, numbered by layer, and "present" for an output that shares its memory."""
     return f"{tense}.{layer}.{part}"
+
+
+def state_name(tense: str, number: int) -> str:
+    return f"{tense}.state.{number}"
 
 
 def bias_name(window: Window) -> str:

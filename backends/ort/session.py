@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from infopt.errors import ArtifactError
 
 from .cache import DenseCache, host_binding
-from .plan import PARTS, Graph, cache_name
+from .plan import PARTS, Graph, cache_name, state_name
 
 Outputs = Mapping[str, tuple[tuple[int, ...], type]]
 """The shape and type of each."""
@@ -35,6 +35,7 @@ class Session(ABC):
     def __init__(self, session: Any, graph: Graph, cache: DenseCache) -> None:
         self._session, self._graph, self._cache = session, graph, cache
         self.inputs = {value.name for value in session.get_inputs()}
+        self.state_sizes = graph.state_sizes
         self._arrays: dict[str, NDArray[Any]] = {}
 
     def array(self, name: str, shape: tuple[int, ...], dtype: type = np.int64) -> NDArray[Any]:
@@ -47,6 +48,10 @@ class Session(ABC):
 
     def _new_array(self, name: str, shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
         return np.zeros(shape, dtype)
+
+    def bind_states(self, states: Sequence[NDArray[Any]]) -> None:
+        """Each recurrent layer's, as both an input and an output. They must outlive the run."""
+        raise NotImplementedError
 
     def _bind_cache(self, binding: Any, rows: range) -> None:
         for number, layer in enumerate(self._graph.writes):
@@ -96,6 +101,11 @@ class HostSession(Session):
         if name in self._binders:
             self._binders[name](name, *host_binding(array))
         return array
+
+    def bind_states(self, states: Sequence[NDArray[Any]]) -> None:
+        for number, state in enumerate(states):
+            self._binding.bind_input(state_name("past", number), *host_binding(state))
+            self._binding.bind_output(state_name("present", number), *host_binding(state))
 
     def run(self, rows: range, outputs: Outputs, wanted: Sequence[str]) -> list[NDArray[Any]]:
         if not (self._bound and self._bound[0] is self._cache.arrays and self._bound[1] == rows):

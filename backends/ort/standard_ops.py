@@ -1,4 +1,4 @@
-"""Each op but attention, in standard ONNX."""
+"""Each op but experts and those with a state, in standard ONNX."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from infopt.ir.ops.columns import source_columns
 from infopt.support.hashing import content_key
 
 from . import formats
-from .writer import FLOAT, Writer
+from .writer import FLOAT, INT64, Writer
 
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "gelu": ("Gelu", {}),
@@ -168,6 +168,14 @@ class StandardOps:
             return self.writer.op("Mul", x, self.writer.op("Sigmoid", x))
         op, settings = _ACTIVATIONS[kind]
         return self.writer.op(op, x, **settings)
+
+    def top_k(self, x: Value, k: int, size: int) -> Value:
+        _, places = self.writer.ops(2, "TopK", self.runs(x, size), self.writer.constant([k]))
+        return self.flat(self.writer.op("Cast", places, to=self.dtype))
+
+    def take(self, x: Value, places: Value, runs: int) -> Value:
+        op, shape = self.writer.op, self.writer.constant([*[0] * self.axes, runs, -1])
+        return self.flat(op("GatherElements", op("Reshape", x, shape), op("Reshape", op("Cast", places, to=INT64), shape), axis=-1))
 
     def hadamard(self, x: Value, size: int) -> Value:
         matrix = self.array(f"hadamard.{size}", ops.hadamard(torch.eye(size), size=size).numpy)

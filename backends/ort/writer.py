@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
 from infopt.support.version import VERSION
 
@@ -41,19 +41,22 @@ class DataFile:
 
 class Writer:
     def __init__(self, data: DataFile) -> None:
-        self._graph, self._data = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name="infopt"), data
+        self.graph, self._data = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name="infopt"), data
         self._inputs: dict[str, ir.Value] = {}
 
-    def input(self, name: str, dtype: ir.DataType, *shape: int | str) -> ir.Value:
+    def subgraph(self) -> "Writer":
+        return Writer(self._data)
+
+    def input(self, name: str, dtype: ir.DataType, *shape: int | str | None) -> ir.Value:
         """The graph's input of this name, which is added on first use."""
         if name not in self._inputs:
             self._inputs[name] = ir.val(name, dtype, shape)
-            self._graph.inputs.append(self._inputs[name])
+            self.graph.inputs.append(self._inputs[name])
         return self._inputs[name]
 
-    def output(self, name: str, value: ir.Value, dtype: ir.DataType, *shape: int | str) -> None:
+    def output(self, name: str, value: ir.Value, dtype: ir.DataType, *shape: int | str | None) -> None:
         value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
-        self._graph.outputs.append(value)
+        self.graph.outputs.append(value)
 
     def op(self, kind: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any) -> ir.Value:
         return self.ops(1, kind, *inputs, domain=domain, **attributes)[0]
@@ -62,7 +65,7 @@ class Writer:
         self, results: int, kind: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any
     ) -> Sequence[ir.Value]:
         node = ir.node(kind, inputs, attributes, domain=domain, num_outputs=results)
-        self._graph.append(node)
+        self.graph.append(node)
         return node.outputs
 
     def constant(self, value: float | list[int], dtype: ir.DataType = INT64) -> ir.Value:
@@ -70,14 +73,15 @@ class Writer:
         return self.op("Constant", value=ir.tensor(np.array(value, dtype.numpy())))
 
     def weight(self, name: str, make: Callable[[], NDArray[Any]]) -> ir.Value:
-        if name not in self._graph.initializers:
+        if name not in self.graph.initializers:
             tensor = self._data.tensor(name, make)
-            self._graph.register_initializer(ir.val(name, tensor.dtype, tensor.shape, const_value=tensor))
-        return self._graph.initializers[name]
+            self.graph.register_initializer(ir.val(name, tensor.dtype, tensor.shape, const_value=tensor))
+        return self.graph.initializers[name]
 
     def save(self, name: str) -> None:
         """Beside the data."""
-        model = ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="infopt", producer_version=VERSION)
+        model = ir.Model(self.graph, ir_version=_IR_VERSION, producer_name="infopt", producer_version=VERSION)
         RemoveUnusedNodesPass()(model)
         RemoveUnusedOpsetsPass()(model)
+        NameFixPass()(model)  # A subgraph numbers its values afresh.
         ir.save(model, self._data.path.with_name(name))

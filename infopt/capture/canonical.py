@@ -12,18 +12,20 @@ from infopt.capture.arithmetic import Arithmetic, Operand
 from infopt.capture.attention import AttentionWriter
 from infopt.capture.export import TOKENS
 from infopt.capture.lookups import Lookups
-from infopt.capture.patterns import match_activation, match_norm
+from infopt.capture.patterns import CausalConv, match_activation, match_causal_conv, match_norm
 from infopt.capture.rotary import probe_positions, turned, with_rotary
+from infopt.capture.routing import RoutingWriter
 from infopt.capture.scores import Scores, match_attention
 from infopt.capture.terms import LAYOUT_OPS, NoCanonicalForm, Term, scalar, terms
-from infopt.capture.views import View, Views, split
+from infopt.capture.views import View, Views, join, split, tokens_along, unmerged
 from infopt.errors import UnsupportedModelError
 from infopt.ir import MAIN, Program, WeightName, ops
+from infopt.ir.analysis import calls
 from infopt.ir.ops.spec import SPECS, Op
 from infopt.ir.ports import new_graph
 from infopt.ir.program import operands
 
-_MATRIX_OPS = {"linear", "addmm", "matmul", "bmm", "attention"}
+_MATRIX_OPS = {"linear", "addmm", "matmul", "bmm", "attention", "expert_linear"}
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,10 @@ def canonicalize(exported: ExportedProgram, max_context: int) -> Canonical:
         projection = operands(projection)[0]
     if projection.target is not ops.linear:
         raise _refusal(output.first[-1], "makes the logits, which must come from a linear head")
-    if not rewriter.attention.nodes:
-        raise UnsupportedModelError("Cannot compile this model: it has no attention layer.")
     program.main.output((operands(projection)[0], logits))
     program.prune()
+    if not any(ops.spec_of(node).mixes_tokens for node in calls(program.main)):
+        raise UnsupportedModelError("Cannot compile this model: it has no attention layer and no recurrent one.")
     return Canonical(program, rewriter.attention.nodes, rewriter.follows_positions)
 
 
@@ -72,6 +74,7 @@ class _Rewriter:
             AttentionWriter(self.views),
             Lookups(self.views),
         )
+        self.routing = RoutingWriter(self.views, self.math)
         self._found: dict[Term, Any] = {}
         self._aten = {spec.aten: op for op, spec in SPECS.items() if spec.aten}
 
@@ -86,14 +89,16 @@ class _Rewriter:
         """A view, or a list of them after a split. It may hold a rotation that has only been noted."""
         if term not in self._found:
             try:
-                self._found[term] = self._rewrite(term)
+                found = self._rewrite(term)
+                is_computed = isinstance(found, torch.Tensor) and term.op not in LAYOUT_OPS
+                self._found[term] = found.reshape(term.shape) if is_computed else found
             except NoCanonicalForm as fault:
                 raise _refusal(term, str(fault)) from None
         return self._found[term]
 
     def value(self, term: Term) -> View:
         """A view that an op can compute on."""
-        return with_rotary(self.views, self.view(term))
+        return with_rotary(self.views, unmerged(self.view(term)))
 
     def operand(self, argument: Any) -> Operand:
         if isinstance(argument, Term) and argument.is_positional:
@@ -105,6 +110,8 @@ class _Rewriter:
             return view
         if "ids" not in term.sources:
             return self.lookups.of_positions(term)
+        if convolution := match_causal_conv(term):
+            return self._causal_conv(convolution)
         if term.op in LAYOUT_OPS:
             return term.call(self.view)
         if norm := match_norm(term):
@@ -114,12 +121,18 @@ class _Rewriter:
         if (view := self._rotation(term)) is not None:
             return view
         if spelled_out := match_attention(term):
-            return self._spelled_out(*spelled_out).reshape(term.shape)
+            return self._spelled_out(*spelled_out)
+        if (view := self._routing(term)) is not None:
+            return view
         match term:
             case Term("linear", x, weight, bias) if weight.is_constant:
-                return self._linear(x, self._weight(weight), bias)
+                return self._linear(self.value(x), self._weight(weight), bias)
             case Term("addmm", bias, x, weight) | Term("matmul", x, weight, bias) if _is_matrix(weight):
-                return self._linear(x, self.views.store(weight.parameter, weight.value().T), bias)
+                return self._linear(self.value(x), self.views.store(weight.parameter, weight.value().T), bias)
+            case Term("mm", x, weight) if _is_matrix(weight):
+                return self._linear(self.value(x), self.views.store(weight.parameter, weight.value().T), None)
+            case Term("matmul", weight, x) if _is_matrix(weight):
+                return self._linear(self.value(x).mT, self._weight(weight), None).mT
             case Term("matmul", x, y) if "ids" in x.sources & y.sources:
                 return self.math.matmul(self.value(x), self.value(y))
             case Term("layer_norm", x, [_]):
@@ -132,9 +145,54 @@ class _Rewriter:
                 given = {"scale": scale, "softcap": softcap or None} | ({"sinks": self._weight(sinks)} if sinks else {})
                 query, key, value = (self.view(x)[0] for x in inputs)
                 return self.attention.write(query, key, value, **given).transpose(0, 1)[None]
-            case Term("sum" | "mean" | "var" | "std", _, [int(axis)]):
-                return self._reduction(term, axis).reshape(term.shape)
+            case Term("linear_attention", query, _, value):
+                nodes = (self.views.gather(split(self.value(x))[0]) for x in term.args if x is not None)
+                sizes = {"heads": value.shape[2], "key_heads": query.shape[2]}
+                mixed = self.views.emit(ops.linear_attention, self.views.positions, *nodes, **sizes)
+                return join(self.views.columns(mixed), tokens_along(-2))
+            case Term("sum" | "mean" | "var" | "std" | "logsumexp", x, [int(axis)]):
+                return self._reduction(term, axis % len(x.shape) - len(x.shape))
         return self._pointwise(term)
+
+    def _routing(self, term: Term) -> Any:
+        routing, value = self.routing, self.value
+        match term:
+            case Term("topk", x, k) if _is_last(x, term.argument(2, "dim", -1)) and term.argument(3, "largest", True):
+                return routing.top_k(value(x), k)
+            case Term("max", x, int(axis)) if _is_last(x, axis):
+                return [each if term.argument(2, "keepdim") else each[..., 0] for each in routing.top_k(value(x), 1)]
+            case Term("softmax" | "_softmax", x, axis) if _is_last(x, axis):
+                return self.views.along_rows(ops.composites.softmax, value(x), size=x.shape[-1])
+            case Term("gather", x, axis, places) if _is_last(x, axis):
+                return routing.take(value(x), value(places))
+            case Term("scatter", x, axis, places) if _is_last(x, axis) and isinstance(term.args[3], int | float):
+                marks = routing.marks(value(places), x.shape[-1])
+                return self.math.apply(ops.select, marks, term.args[3], self.operand(x))
+            case Term("masked_fill", x, mask, fill):
+                return self.math.apply(ops.select, self._truth(mask), self.operand(fill), self.operand(x))
+            case Term("index", table, [Term() as choices]) if table.is_constant:
+                return routing.rows(table, value(choices))
+            case Term("expert_linear", x, choices, stack) if stack.is_constant:
+                return routing.expert_linear(value(x), value(choices), stack)
+            case Term("mix", x, shares):
+                return routing.mix(value(x), value(shares))
+        return None
+
+    def _truth(self, mask: Term) -> View:
+        """Positive where the mask is set."""
+        match mask:
+            case Term("bitwise_not" | "logical_not", x):
+                return self.math.apply(ops.select, self._truth(x), 0.0, 1.0)
+            case Term("to" | "_to_copy", x) if "ids" in x.sources:
+                return self.math.apply(ops.composites.absolute, self.value(x))
+        raise NoCanonicalForm("has a mask that is not supported")
+
+    def _causal_conv(self, found: CausalConv) -> View:
+        views, columns = self.views, split(self.value(found.x))[0]
+        taps = views.store(found.name, found.taps)
+        mixed = views.emit(ops.causal_conv, views.positions, views.gather(columns), weight=taps)
+        result = join(views.columns(mixed), tokens_along(-2))
+        return (self.math.add(result, found.bias) if found.bias else result).T[None]
 
     def _pointwise(self, term: Term) -> View:
         math, views, operand = self.math, self.views, self.operand
@@ -170,14 +228,18 @@ class _Rewriter:
 
     def _reduction(self, term: Term, axis: int) -> View:
         x = self.value(term.first)
+        if term.op == "logsumexp":
+            greatest = self.routing.top_k(x.movedim(axis, -1), 1)[0].movedim(-1, axis)
+            total = self.math.sum(self.math.apply(ops.exp, self.math.sub(x, greatest)), axis)
+            return self.math.add(self.math.apply(ops.log, total), greatest)
         if term.op in ("sum", "mean"):
             return getattr(self.math, term.op)(x, axis)
         correction = term.kwargs.get("correction", term.argument(2, "unbiased", True))
         variance = self.math.variance(x, axis, int(correction))
         return variance if term.op == "var" else self.math.power(variance, 0.5)
 
-    def _linear(self, x: Term, weight: WeightName, bias: Term | None) -> View:
-        view, given = self.value(x), {"weight": weight, "bias": bias and self._weight(bias)}
+    def _linear(self, view: View, weight: WeightName, bias: Term | None) -> View:
+        given = {"weight": weight, "bias": bias and self._weight(bias)}
         if split(view)[0].numel() != view.shape[-1]:
             raise NoCanonicalForm("takes several rows for each token")
         return self.views.along_rows(ops.linear, view, **given)
@@ -228,6 +290,10 @@ class _Rewriter:
 
 def _is_positional(argument: Any) -> bool:
     return isinstance(argument, Term) and argument.is_positional
+
+
+def _is_last(x: Term, axis: int) -> bool:
+    return axis in (-1, len(x.shape) - 1)
 
 
 def _is_matrix(term: Term) -> bool:

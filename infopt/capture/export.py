@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from infopt.capture.experts import opaque_experts
 from infopt.capture.float_model import FloatModel
+from infopt.capture.recurrent import opaque_recurrences
 from infopt.errors import UnsupportedModelError, first_line
 
 TOKENS = 11
@@ -65,7 +67,7 @@ def export(model: FloatModel) -> ExportedProgram:
 def export_with(model: FloatModel, attention: str, tokens: int) -> ExportedProgram:
     example = (torch.zeros(1, tokens, dtype=torch.long), torch.arange(tokens)[None])
     try:
-        with model.attending_by(attention):
+        with model.attending_by(attention), opaque_experts(model), opaque_recurrences(model):
             return torch.export.export(model, example, strict=False)
     except Exception as error:  # Tracing runs the model's own code, which may raise anything.
         family = model.model.config.model_type
@@ -74,7 +76,8 @@ def export_with(model: FloatModel, attention: str, tokens: int) -> ExportedProgr
 
 def is_spelled_out(exported: ExportedProgram) -> bool:
     """Whether its attention is left as elementary ops."""
-    return not exported.graph.find_nodes(op="call_function", target=torch.ops.infopt.attention.default)
+    names = {getattr(node.target, "__name__", "").partition(".")[0] for node in exported.graph.nodes}
+    return "attention" not in names and bool(names & {"softmax", "_softmax"})
 
 
 def _functional(exported: ExportedProgram) -> ExportedProgram:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from infopt.capture.experts import experts_modules, run_experts_by
 from infopt.capture.long_rope import modules_with, short_frequencies
 from infopt.capture.traits import refuse_by_trait
 from infopt.errors import UsageError
@@ -85,6 +86,9 @@ def float_model(model: Any, max_context: int | None) -> FloatModel:
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.is_floating_point() and weight.dtype != torch.float32:
                 parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
+    run_experts_by(clone, "eager")
+    for module in experts_modules(clone):  # Or its whole stack would be widened again for each expert.
+        module.forward = parametrize.cached()(module.forward)
     return FloatModel(clone, max_context)
 
 

@@ -42,6 +42,27 @@ def _before_centring(term: Term) -> Term | None:
     return None
 
 
+@dataclass(frozen=True)
+class CausalConv:
+    x: Term
+    name: str | None
+    taps: Tensor
+    """`[taps, channels]`."""
+    bias: Term | None
+
+
+def match_causal_conv(term: Term) -> CausalConv | None:
+    """A convolution of each channel by itself, which is padded on both sides and then cut to its first results."""
+    match term:
+        case Term("slice", Term("conv1d", x, weight, bias) as conv, 2, 0 | None) if term.shape == x.shape:
+            stride, padding, dilation = (conv.argument(3 + n, "", [plain])[0] for n, plain in enumerate((1, 0, 1)))
+            if weight.is_constant and (weight.shape[1], stride) == (1, 1) and padding == dilation * (weight.shape[2] - 1):
+                taps = weight.value().new_zeros(padding + 1, weight.shape[0])
+                taps[::dilation] = weight.value()[:, 0].T
+                return CausalConv(x, weight.parameter, taps, bias)
+    return None
+
+
 def match_activation(term: Term) -> tuple[Term, str] | None:
     """The input and the kind of an activation that is written as a formula, which is known by its values."""
     inner: set[Term] = set()

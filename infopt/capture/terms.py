@@ -12,7 +12,7 @@ from infopt.capture.float_model import source_name
 LAYOUT_OPS = {
     *("reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
     *("transpose", "permute", "t", "numpy_T", "movedim", "flip", "roll", "repeat", "repeat_interleave"),
-    *("slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind", "getitem"),
+    *("slice", "select", "narrow", "split", "split_with_sizes", "tensor_split", "chunk", "unbind", "getitem"),
     *("cat", "concat", "stack", "copy", "slice_scatter", "select_scatter"),
 }
 """Those that only move numbers."""

@@ -1,23 +1,17 @@
 """Refuses the models whose config shows that they cannot be compiled."""
 
-import copy
-import re
 from typing import Any
 
-import torch
 import transformers
 
-from infopt.capture.sources.causal import causal_model
 from infopt.errors import UnsupportedModelError
 
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-_EXPERT_WEIGHT = re.compile("expert|moe|router")
 _OTHER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 
 
 def refuse_by_trait(config: Any) -> None:
     text = config.get_text_config()
-    if trait := _trait(config) or _trait(text) or _experts(text):
+    if trait := _trait(config) or _trait(text):
         raise UnsupportedModelError(f"Cannot compile this {config.model_type} model: it is {trait}.")
 
 
@@ -50,20 +44,6 @@ def _trait(config: Any) -> str | None:
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder:
         return "an encoder, not a causal language model"
     return None
-
-
-def _experts(config: Any) -> str | None:
-    """A config may count experts that no layer has, so the model's weights decide."""
-    key = next((key for key in _EXPERT_COUNTS if getattr(config, key, None)), None)
-    if key is None:
-        return None
-    try:
-        with torch.device("meta"):
-            model = causal_model(copy.deepcopy(config))
-        has_experts = any(_EXPERT_WEIGHT.search(name) for name, _ in model.named_parameters())
-    except Exception:  # As for a model with code of its own. The config is all there is to go by.
-        has_experts = True
-    return f"a mixture of experts ({key})" if has_experts else None
 
 
 def _saved_as(config: Any) -> str:

@@ -15,13 +15,12 @@ from torch import Tensor, fx
 from infopt.capture.export import TOKENS
 from infopt.capture.terms import NoCanonicalForm
 from infopt.ir import FloatWeight, Program, WeightName, ops
+from infopt.ir.ops.columns import rearrangement
 from infopt.ir.ops.spec import INDEX, SPECS, Op
 from infopt.ir.ports import graph_input
 from infopt.ir.program import attributes, operands
 
 View = Tensor
-
-_MOST_PIECES = 64
 
 
 def split(view: View) -> tuple[Tensor, Tensor]:
@@ -31,6 +30,12 @@ def split(view: View) -> tuple[Tensor, Tensor]:
         if not (first % TOKENS).any() and torch.equal(view, first + tokens):
             return first // TOKENS, tokens
     raise NoCanonicalForm("mixes tokens")
+
+
+def unmerged(view: View) -> View:
+    """With an axis for the tokens, where a model has merged them with its heads into the first."""
+    is_merged = view.ndim > 1 and TOKENS not in view.shape and len(view) % TOKENS == 0
+    return view.unflatten(0, (TOKENS, -1)) if is_merged else view
 
 
 def join(columns: Tensor, tokens: Tensor) -> View:
@@ -122,7 +127,9 @@ class Views:
             nodes.append(node)
         if len(nodes) == 1 and torch.equal(places, torch.arange(self._widths[nodes[0]])):
             return nodes[0]
-        return self.emit(ops.rearrange, *nodes, **_rearrangement(which, places))
+        if (given := rearrangement(which, places)) is None:
+            raise NoCanonicalForm("shuffles columns in no regular way")
+        return self.emit(ops.rearrange, *nodes, **given)
 
     def _outputs(self, linear: fx.Node, outputs: Tensor) -> fx.Node:
         if torch.equal(outputs, torch.arange(self._widths[linear])):
@@ -157,29 +164,3 @@ def _first_appearances(numbers: Tensor) -> tuple[Tensor, Tensor]:
     firsts = torch.empty_like(distinct).scatter_reduce(0, which, torch.arange(len(which)), "amin", include_self=False)
     order = firsts.argsort()
     return distinct[order], order.argsort()[which]
-
-
-def _rearrangement(which: Tensor, places: Tensor) -> dict[str, Any]:
-    """The attributes of `rearrange` with the fewest pieces, given each column's operand and its place there."""
-    found: list[tuple[int, tuple[ops.Piece, ...]]] = []
-    for runs in (runs for runs in range(1, len(places) + 1) if len(places) % runs == 0):
-        by_run, sources = places.view(runs, -1), which.view(runs, -1)
-        strides = by_run[min(1, runs - 1)] - by_run[0]
-        repeats = (by_run.diff(dim=0) == strides).all() and (sources == sources[0]).all()
-        if repeats and (pieces := _pieces(sources[0], by_run[0], strides)):
-            found.append((runs, pieces))
-    if not found:
-        raise NoCanonicalForm("shuffles columns in no regular way")
-    runs, pieces = min(found, key=lambda each: len(each[1]))
-    return {"runs": runs, "pieces": pieces}
-
-
-def _pieces(which: Tensor, places: Tensor, strides: Tensor) -> tuple[ops.Piece, ...] | None:
-    pieces, at = list[ops.Piece](), 0
-    while at < len(places) and len(pieces) < _MOST_PIECES:
-        step = int(places[at + 1] - places[at]) if at + 1 < len(places) else 1
-        goes_on = (places[at:].diff() == step) & (which[at + 1 :] == which[at]) & (strides[at + 1 :] == strides[at])
-        length = 1 + int(goes_on.cumprod(0).sum())
-        pieces.append(ops.Piece(int(which[at]), int(places[at]), length, step if length > 1 else 1, int(strides[at])))
-        at += length
-    return tuple(pieces) if at == len(places) else None

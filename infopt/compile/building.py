@@ -20,6 +20,7 @@ from infopt.support.progress import Progress
 def write_build(
     artifact: Artifact, backend: Backend, fused: Program, folder: Path, sample: Sample, progress: Progress
 ) -> None:
+    backend.require_kernels(fused)
     backend.build(fused, folder, sample, progress)
     files = {path.name: Checksum.of(path) for path in sorted(folder.iterdir())}
     stamp = Stamp(fingerprint=fingerprint(artifact, backend), files=files)

@@ -163,6 +163,7 @@ class Compilation:
                 config = find_source(self.source, self.revision, self.trust_remote_code).config
                 program = weightless_program(config, self.max_context, self.trust_remote_code)
                 start = Contents(program, Source(name=str(self.source), model_type=config.model_type))
+        self._backend.require_kernels(start.program)
         compile_program = None if self.arch else self._context(start).compile
         with self.progress.working("Fitting the cost model"):
             return forecast(
@@ -175,6 +176,7 @@ class Compilation:
         float32 = torch.autocast("cpu", enabled=False)
         with torch_threads(self._threads), torch.inference_mode(False), float32, torch.no_grad():
             start = self._starting_point(folder)
+            self._backend.require_kernels(start.program)
             dump("capture", start.program)
             run, report = self._rewrite(start, deadline, dump)
             contents = replace(start, program=run.program, passes=run.reports, seed=self.seed)
@@ -273,6 +275,8 @@ class Compilation:
 
         with without_notices():
             preview = first_layers(checkpoint, self.max_context)
+        if preview:
+            self._backend.require_kernels(preview[0])
         needed = needs(*preview, self._recipes([]), self._extra_steps) if preview else Needs()
         require_resources(needed, folder, checkpoint.download())
         return needed != Needs()

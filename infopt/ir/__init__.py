@@ -6,8 +6,9 @@ from infopt.support.lazy import lazy_names
 
 if TYPE_CHECKING:
     from infopt.ir import ops
-    from infopt.ir.analysis import Sublayer, head, linear_groups, sublayers
+    from infopt.ir.analysis import head, linear_groups
     from infopt.ir.program import Program
+    from infopt.ir.residual import Sublayer, sublayers
     from infopt.ir.signature import MAIN
     from infopt.ir.verifier import verify, widths
     from infopt.ir.weights import FloatWeight, QuantizedWeight, Weight, WeightName
@@ -31,7 +32,8 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__,
     {
-        **dict.fromkeys(["Sublayer", "head", "linear_groups", "sublayers"], "analysis"),
+        **dict.fromkeys(["head", "linear_groups"], "analysis"),
+        **dict.fromkeys(["Sublayer", "sublayers"], "residual"),
         **dict.fromkeys(["FloatWeight", "QuantizedWeight", "Weight", "WeightName"], "weights"),
         **dict.fromkeys(["verify", "widths"], "verifier"),
         "MAIN": "signature",

@@ -1,48 +1,15 @@
-"""Finds a transformer's structure from dataflow alone: its head, its residual sublayers and its groups of linears."""
+"""Finds a model's structure from dataflow alone: its head, its routers, its groups of linears and what a token reads."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
 
 from torch import fx
 
 from infopt.ir import ops
 from infopt.ir.ports import graph_input, graph_outputs
 from infopt.ir.program import Program, attributes, operands, weight_names
-from infopt.ir.signature import GraphSignature, Signature, Window
-from infopt.ir.verifier import widths
-
-
-@dataclass(frozen=True)
-class Sublayer:
-    """One branch that reads the residual stream and is added back to it."""
-
-    layer: int
-    kind: Literal["attn", "mlp"]
-    source: fx.Node
-    """The value of the residual stream that the branch reads."""
-    nodes: tuple[fx.Node, ...]
-    """The branch in order, its norms included. Parallel attention and MLP branches may share the first norm."""
-    join: fx.Node
-    """The sum that takes the branch's last node. Replacing it by its other operand removes the sublayer."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.layer}.{self.kind}"
-
-    @property
-    def linears(self) -> tuple[fx.Node, ...]:
-        """The projections that read the stream, then the one that writes it."""
-        return tuple(node for node in self.nodes if node.target is ops.linear)
-
-    @property
-    def own_nodes(self) -> list[fx.Node]:
-        """Those that nothing needs once the sublayer is gone."""
-        own = {self.nodes[-1]}
-        for node in reversed(self.nodes):
-            if own.issuperset(node.users):
-                own.add(node)
-        return sorted(own)
+from infopt.ir.signature import GraphSignature, Routing, Signature, Window
+from infopt.ir.state import NO_STATE
+from infopt.ir.verifier import recurrent_states, widths
 
 
 def ancestors(nodes: Iterable[fx.Node], stop: Iterable[fx.Node] = ()) -> set[fx.Node]:
@@ -79,7 +46,17 @@ def signature(program: Program) -> Signature:
         graphs[name] = GraphSignature(hidden, logits, takes_states, has_state, is_sparse)
     lookups = map(program.resolve, graph_input(program.main, "ids").users)
     vocabulary = min(given["table"].shape[0] for given in lookups if given.get("default_row") is None)
-    return Signature(graphs, vocabulary, program.max_context, program.token_budget, program.rope_switch)
+    limits = (program.max_context, program.token_budget, program.rope_switch)
+    return Signature(graphs, vocabulary, *limits, sum(recurrent_states(program).values(), NO_STATE), routing(program))
+
+
+def routing(program: Program) -> Routing | None:
+    stacks = {attributes(node)["weight"] for node in calls(program.main) if node.target is ops.expert_linear}
+    if not stacks:
+        return None
+    read = bytes_read(program, program.main)
+    chosen = sum(read[name] for name in stacks)
+    return Routing(sum(read.values()) - chosen, sum(program.weights[name].nbytes for name in stacks), chosen)
 
 
 def windows(program: Program) -> list[Window]:
@@ -87,65 +64,39 @@ def windows(program: Program) -> list[Window]:
     return sorted({Window.of(**attributes(node)) for node in program.nodes(ops.attention)})
 
 
-def bytes_per_step(program: Program, graph: fx.Graph) -> int:
-    """Of the weights that one token reads whole, were it dense."""
-    names = {name for node in calls(graph) if ops.spec_of(node).reads_weights_whole for name in weight_names(node)}
-    return sum(program.weights[name].nbytes for name in names)
-
-
-def linear_groups(graph: fx.Graph) -> list[list[fx.Node]]:
-    """The linears, grouped by the value they read. A group shares one format, so that it can be fused."""
-    groups: dict[fx.Node, list[fx.Node]] = {}
-    for node in graph.nodes:
-        if node.target is ops.linear:
-            groups.setdefault(operands(node)[0], []).append(node)
-    return list(groups.values())
-
-
-def sublayers(graph: fx.Graph) -> list[Sublayer]:
-    """The attention and MLP branches of a graph that has not been fused, in order.
-
-    A branch ends in a linear, perhaps followed by a norm or a scale, that feeds a sum. Walking back from there, the
-    stream is the latest value that also reaches that sum without passing through any linear.
-    """
-    order = {node: index for index, node in enumerate(graph.nodes)}
-    found: list[Sublayer] = []
-    layer = 0
-    for node in graph.find_nodes(op="call_function", target=ops.linear):
-        end = node
-        while len(end.users) == 1 and (user := next(iter(end.users))).target in (ops.norm, ops.scale):
-            end = user
-        join = next(iter(end.users))
-        if join.target is not ops.add:
-            continue
-        stream = _stream_before(join, end)
-        branch = sorted((n for n in ancestors([end], stream) if n.op != "placeholder"), key=order.__getitem__)
-        sources = {operand for n in branch for operand in n.all_input_nodes if operand in stream}
-        if len(sources) != 1 or not _is_sublayer(branch, *sources):
-            continue
-        kind: Literal["attn", "mlp"] = "attn" if any(ops.spec_of(n).mixes_tokens for n in branch) else "mlp"
-        if found and (kind == "attn" or found[-1].kind == "mlp"):
-            layer += 1
-        found.append(Sublayer(layer, kind, sources.pop(), tuple(branch), join))
+def shares_read(program: Program, graph: fx.Graph) -> dict[str, float]:
+    """How much of each weight one token reads, were it dense."""
+    width, found = widths(program, graph), dict[str, float]()
+    for node in calls(graph):
+        declare = ops.spec_of(node).share_read
+        share = declare(*map(width.get, operands(node)), **node.kwargs) if declare else 1
+        found |= {name: max(share, found.get(name, 0)) for name in weight_names(node)}
     return found
 
 
-def _is_sublayer(branch: list[fx.Node], source: fx.Node) -> bool:
-    """Not if it is a low-rank shortcut, which has no activation, or if it reads an earlier layer's keys."""
-    plain = (ops.linear, ops.norm, ops.scale, ops.gain, ops.hadamard, ops.sparsify)
-    is_shortcut = all(node.target in plain for node in branch)
-    return not is_shortcut and all(node > source for node in branch if node.target is ops.linear)
+def bytes_read(program: Program, graph: fx.Graph) -> dict[str, int]:
+    return {name: round(share * program.weights[name].nbytes) for name, share in shares_read(program, graph).items()}
 
 
-def _stream_before(join: fx.Node, end: fx.Node) -> set[fx.Node]:
-    """The values that reach `join`, or the sum that alone reads it, by a path without `end` and without linears."""
-    if len(join.users) == 1 and (user := next(iter(join.users))).target is ops.add:
-        join = user  # Parallel branches are summed with each other before the stream joins them.
-    stream, pending = set(), [join]
-    while pending:
-        node = pending.pop()
-        if node is not end and node not in stream:
-            stream.add(node)
-            if node.target in (ops.add, ops.norm, ops.scale):
-                pending += node.all_input_nodes
-    return stream
+def bytes_per_step(program: Program, graph: fx.Graph) -> int:
+    return sum(bytes_read(program, graph).values())
+
+
+def routers(graph: fx.Graph) -> set[fx.Node]:
+    """The linears whose results choose experts."""
+    linears = set(graph.find_nodes(op="call_function", target=ops.linear))
+    choices = [operands(node)[1] for node in graph.find_nodes(op="call_function", target=ops.expert_linear)]
+    return {x for node in ancestors(choices, linears) for x in node.all_input_nodes if x in linears}
+
+
+def linear_groups(graph: fx.Graph) -> list[list[fx.Node]]:
+    """The linears, grouped by the value they read. A group shares one format, so that it can be fused.
+
+    Routers stay exact, so they have groups of their own.
+    """
+    groups: dict[tuple[fx.Node, bool], list[fx.Node]] = {}
+    apart = routers(graph)
+    for node in graph.nodes:
+        if node.target is ops.linear:
+            groups.setdefault((operands(node)[0], node in apart), []).append(node)
+    return list(groups.values())

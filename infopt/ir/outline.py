@@ -4,18 +4,20 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Literal, Self
+from statistics import fmean
+from typing import Literal, Self, get_args
 
 from infopt.ir import ops
-from infopt.ir.analysis import head, sublayers
+from infopt.ir.analysis import head, shares_read
 from infopt.ir.ports import graph_input
 from infopt.ir.program import Program, attributes
+from infopt.ir.residual import Kind, sublayers
 from infopt.ir.state import CACHE_BITS
-from infopt.ir.verifier import states
+from infopt.ir.verifier import kv_caches, recurrent_states
 from infopt.ir.weights import Encoding
 
-Role = Literal["attn", "mlp", "head", "lookup", "other"]
-"""What a matrix is for. A table that is tied to the head is the head."""
+Role = Literal["attn", "recurrent", "mlp", "experts", "head", "lookup", "other"]
+"""What a matrix is for. A table that is tied to the head is the head, and a shared expert is an MLP."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Change:
     added_bytes: int = 0
     calibrates: bool = False
     """Whether the pass learns from data, which takes memory while it runs."""
+    routed: float = 1
+    """The factor by which the share of the experts that a token chooses changes."""
 
 
 @dataclass(frozen=True)
@@ -47,15 +51,20 @@ class Outline:
     cache_values: float
     """For each token."""
     cache_bits: int
+    routed: float = 1
+    """The share of the experts that a token chooses."""
+    state_values: float = 0
+    """Of recurrent state, which every step reads and writes."""
 
     @classmethod
     def of(cls, program: Program) -> Self:
         """Taken as dense, since how much `sparsify` skips is not in the program."""
-        counts, rest = Counter[tuple[Role, Encoding]](), dict(program.weights)
-        for name, role in roles(program).items():
+        counts, rest, found = Counter[tuple[Role, Encoding]](), dict(program.weights), roles(program)
+        for name, role in found.items():
             weight = rest.pop(name)
             counts[role, weight.encoding] += prod(weight.shape)
-        caches = states(program).values()
+        caches, shares = kv_caches(program).values(), shares_read(program, program.main)
+        stacks = {name: prod(program.weights[name].shape) for name, role in found.items() if role == "experts"}
         return cls(
             weights=counts,
             read={"lookup": 0},
@@ -63,6 +72,8 @@ class Outline:
             sublayers=len(sublayers(program.main)),
             cache_values=sum(cache.values_per_token for cache in caches),
             cache_bits=max((CACHE_BITS[cache.dtype] for cache in caches), default=16),
+            routed=fmean(map(shares.__getitem__, stacks), list(stacks.values())) if stacks else 1,
+            state_values=sum(state.size for state in recurrent_states(program).values()),
         )
 
     def after(self, change: Change) -> "Outline":
@@ -79,14 +90,19 @@ class Outline:
             sublayers=self.sublayers * change.sublayers_kept,
             cache_values=self.cache_values * change.cache_kept,
             cache_bits=min(change.cache_bits or 32, self.cache_bits),
+            routed=self.routed * change.routed,
+            state_values=self.state_values * change.kept.get("recurrent", 1),
         )
 
     def deepened(self, factor: float) -> "Outline":
         """With so many times the layers."""
-        weights = {kind: count * (factor if kind[0] in ("attn", "mlp") else 1) for kind, count in self.weights.items()}
-        return replace(
-            self, weights=weights, sublayers=self.sublayers * factor, cache_values=self.cache_values * factor
-        )
+        weights = {kind: count * (factor if kind[0] in get_args(Kind) else 1) for kind, count in self.weights.items()}
+        by_layer = {name: getattr(self, name) * factor for name in ("sublayers", "cache_values", "state_values")}
+        return replace(self, weights=weights, **by_layer)
+
+    def share_read(self, role: Role) -> float:
+        """By a generated token."""
+        return self.read.get(role, 1) * (self.routed if role == "experts" else 1)
 
     @property
     def size(self) -> int:
@@ -99,5 +115,7 @@ def roles(program: Program) -> dict[str, Role]:
     graph = program.main
     found: dict[str, Role] = {attributes(node)["table"]: "lookup" for node in graph_input(graph, "ids").users}
     found |= {attributes(node)["weight"]: "other" for node in graph.find_nodes(op="call_function", target=ops.linear)}
-    found |= {attributes(node)["weight"]: each.kind for each in sublayers(graph) for node in each.linears}
+    for each in sublayers(graph):
+        found |= {attributes(x)["weight"]: "mlp" if each.kind == "experts" else each.kind for x in each.matrices}
+    found |= {attributes(node)["weight"]: "experts" for node in graph.nodes if node.target is ops.expert_linear}
     return found | {attributes(head(graph))["weight"]: "head"}

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from infopt.ir.state import NO_STATE, RecurrentState
+
 MAIN = "main"
 """The name of the graph that computes the model's own output."""
 
@@ -50,6 +52,22 @@ class TokenBudget:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """The bytes of weights that a step of a mixture of experts reads."""
+
+    dense: int
+    """Those that every step reads."""
+    experts: int
+    """Those of all experts."""
+    chosen: int
+    """Those of the experts that one token chooses."""
+
+    def woken(self, tokens: int) -> float:
+        """Those of the experts that so many tokens would choose, if each chose independently and evenly."""
+        return self.experts * (1 - (1 - self.chosen / self.experts) ** tokens)
+
+
+@dataclass(frozen=True)
 class Signature:
     graphs: dict[str, GraphSignature]
     vocabulary: int
@@ -57,6 +75,9 @@ class Signature:
     token_budget: TokenBudget | None = None
     rope_switch: int | None = None
     """With LongRoPE, a sequence that grows longer than this must be read again from its start."""
+    recurrent: RecurrentState = NO_STATE
+    """That of all layers together."""
+    routing: Routing | None = None
 
     def is_long(self, length: int) -> bool:
         return self.rope_switch is not None and length > self.rope_switch

@@ -22,3 +22,23 @@ class KVCache:
     @property
     def values_per_token(self) -> int:
         return 2 * self.kv_heads * self.head_size
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """It has a fixed size and belongs to one node. Each token overwrites it, so it cannot be truncated.
+
+    A token that may be taken back leaves it as it is, and logs its inputs instead. They are replayed if the token stays.
+    """
+
+    size: int
+    """In floats, which start as zeros. A backend lays them out as it likes."""
+    inputs: int
+    """The floats that a token logs."""
+
+    def __add__(self, other: "RecurrentState") -> "RecurrentState":
+        """Both, one after the other. A running sum gives the offsets of the next."""
+        return RecurrentState(self.size + other.size, self.inputs + other.inputs)
+
+
+NO_STATE = RecurrentState(0, 0)

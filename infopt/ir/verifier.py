@@ -11,7 +11,7 @@ from infopt.ir.ops.spec import INDEX, SPECS, Op, require, spec_of
 from infopt.ir.ports import INPUTS, OUTPUTS, graph_outputs
 from infopt.ir.program import Program, operands, weight_names
 from infopt.ir.signature import MAIN
-from infopt.ir.state import KVCache
+from infopt.ir.state import KVCache, RecurrentState
 
 
 def verify(program: Program) -> None:
@@ -22,23 +22,38 @@ def verify(program: Program) -> None:
         require(INPUTS.keys() >= {x.target for x in inputs}, f"graph '{name}' may have only the inputs {[*INPUTS]}")
         is_whole = last.op == "output" and len(operands(last)) == len(OUTPUTS)
         require(is_whole, f"graph '{name}' must end by returning hidden states and logits")
-    states(program)
+    kv_caches(program)
+    if any(name != MAIN and _states(program, graph) for name, graph in program.graphs.items()):
+        require(not recurrent_states(program), f"with recurrent layers, only the graph '{MAIN}' may keep a state")
 
 
-def states(program: Program) -> dict[int, KVCache]:
+def kv_caches(program: Program) -> dict[int, KVCache]:
     """What the ops of every graph declare, by name and in order."""
     found: dict[int, KVCache] = {}
     for name, graph in program.graphs.items():
-        width, written = widths(program, graph), dict[int, list[fx.Node]]()
-        for node in graph.nodes:
-            if callable(node.target) and (declare := spec_of(node).state):
-                state, new = declare(*map(width.get, operands(node)), **node.kwargs), operands(node)[1:]
-                first = found.setdefault(state.layer, state)
+        written: dict[int, list[fx.Node]] = {}
+        for node, state in _states(program, graph).items():
+            if isinstance(state, KVCache):
+                first, new = found.setdefault(state.layer, state), operands(node)[1:]
                 fault = f"declares the cache of layer {state.layer} otherwise than before: {state}, not {first}"
                 require(first == state, f"node '{node.name}' of graph '{name}' {fault}")
                 is_same = written.setdefault(state.layer, new) == new
                 require(is_same, f"graph '{name}' writes one layer's cache twice, with different keys or values")
     return found
+
+
+def recurrent_states(program: Program) -> dict[fx.Node, RecurrentState]:
+    declared = (item for graph in program.graphs.values() for item in _states(program, graph).items())
+    return {node: state for node, state in declared if isinstance(state, RecurrentState)}
+
+
+def _states(program: Program, graph: fx.Graph) -> dict[fx.Node, KVCache | RecurrentState]:
+    width = widths(program, graph)
+    return {
+        node: declare(*map(width.get, operands(node)), **program.resolve(node))
+        for node in graph.nodes
+        if callable(node.target) and (declare := spec_of(node).state)
+    }
 
 
 def widths(program: Program, graph: fx.Graph) -> dict[fx.Node, Any]:

@@ -120,7 +120,7 @@ def _stepper(model: Model, prompt: list[int]) -> Callable[[list[int]], float]:
 
     def step(tokens: list[int]) -> float:
         start = time.perf_counter()
-        executor.step([Span(0, tokens, range(len(tokens)))], top_k=1)
+        executor.step([Span(0, tokens, range(len(tokens)), drafts=len(tokens))], top_k=1)
         seconds = time.perf_counter() - start
         executor.truncate(0, len(prompt))
         return seconds

@@ -76,7 +76,7 @@ def step_seconds(model: Model, sizes: tuple[int, ...] = STEP_SIZES) -> dict[int,
         executor.step([Span(slot, _some_tokens(model, context))])
         for _ in range(_STEPS_PER_ROUND):
             for size, samples in times.items():
-                span, start = Span(slot, _some_tokens(model, size), range(size)), time.perf_counter()
+                span, start = Span(slot, _some_tokens(model, size), range(size), drafts=size), time.perf_counter()
                 executor.step([span], top_k=1)
                 samples.append(time.perf_counter() - start)
                 executor.keep(slot, range(context))

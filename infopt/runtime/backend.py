@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from numpy.typing import NDArray
 
-from infopt.errors import UsageError, unknown
+from infopt.errors import UnsupportedModelError, UsageError, unknown
 from infopt.ir.signature import Signature
 from infopt.runtime.executor import Executor
 from infopt.support import cuda, plugins
@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from infopt.ir import Program
 
 DEFAULT_BACKEND = "tvm"
+
+CPU_ONLY_OPS = {
+    **dict.fromkeys(["expert_linear", "expert_rows", "mix", "take", "top_k"], "routed experts"),
+    **dict.fromkeys(["causal_conv", "linear_attention"], "recurrent layers"),
+}
 
 Sample = Callable[[], list[list[int]]]
 """Gives sequences of token ids like those that the model will see."""
@@ -30,6 +35,8 @@ class Backend(ABC):
     device: ClassVar[str] = "cpu"
     native_ops: ClassVar[frozenset[str]] = frozenset()
     """The composite ops that it has kernels for, by name. It is given the decompositions of all others."""
+    missing_ops: ClassVar[Mapping[str, str]] = {}
+    """The primitives that it has no kernels for, by name, each with the kind of layer that needs it."""
     others: Sequence["Backend"] = ()
     """Its counterparts for other CPUs, whose builds a compilation also writes."""
 
@@ -78,6 +85,14 @@ class Backend(ABC):
     def mapped_files(self, folder: Path, weights: Path) -> list[Path]:
         """The files that an executor may still read after `open`, and that must not change under it."""
         return [weights, *folder.iterdir()]
+
+    def require_kernels(self, program: "Program") -> None:
+        used = (getattr(node.target, "__name__", "") for graph in program.graphs.values() for node in graph.nodes)
+        if layers := sorted({self.missing_ops[name] for name in used if name in self.missing_ops}):
+            raise UnsupportedModelError(
+                f"The backend '{self.name}' has no {self.device.upper()} kernels for this model's "
+                f"{' and '.join(layers)}. Use the device 'cpu'."
+            )
 
     def require_build_tools(self) -> None:  # noqa: B027
         """Raise `DeviceError` unless `build` can work on this machine. A compilation asks before its passes."""

@@ -134,9 +134,9 @@ class Engine:
         return has_left
 
     def _statistics(self) -> EngineStats:
-        scheduler, entry_bytes = self._scheduler, self.executor.entry_bytes
+        scheduler = self._scheduler
         scheduler.read_inbox()
-        used, limit = self.executor.held_entries() * entry_bytes, scheduler.slots.capacity * entry_bytes
+        used, limit = self.executor.held_bytes(), scheduler.slots.capacity
         return EngineStats(len(scheduler.slots.running), len(scheduler.waiting), used, limit)
 
     def _logits(self, ids: list[int], last: int) -> Floats:

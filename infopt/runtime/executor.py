@@ -2,12 +2,14 @@
 
 Each sequence lives in a numbered slot, whose cache is a list of entries. A step appends one entry for each token it
 is given. A token sees every entry from before the step, its ancestors within the step, and itself.
+
+A recurrent state cannot be cut like that list. A slot that has one goes back only over its drafts, or to a snapshot.
 """
 
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
@@ -17,6 +19,7 @@ from numpy.typing import NDArray
 from infopt.errors import NumericalError, UsageError, unknown
 from infopt.ir.signature import MAIN, Signature, Window
 from infopt.runtime.mapped_file import MappedFile
+from infopt.runtime.state.recurrent import Recurrence, RecurrentStates
 
 MAX_STEP_TOKENS = 256
 MAX_TOP_K = 64
@@ -41,6 +44,8 @@ class Span:
     """A row of hidden states for each token, for a graph that takes them."""
     prompt: int = 0
     """How many of the first tokens belong to a prompt. A sparse graph computes those densely."""
+    drafts: int | None = None
+    """How many of the sequence's last tokens may yet be taken back. The default is all of a tree, and none of a chain."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,8 @@ class Result:
     """Over the whole vocabulary, or the `top_k` greatest in falling order."""
     token_ids: Integers | None = None
     """With `top_k`, the tokens that `logits` belong to."""
+    expert_bytes: int | None = None
+    """Of the experts that the step read, if the backend counts them."""
 
     def split(self, counts: Sequence[int]) -> list["Result"]:
         """Into results with so many rows each."""
@@ -78,6 +85,7 @@ class Placement:
     prompt: int
     is_long: bool = False
     """Whether its sequence is past the signature's `rope_switch`."""
+    recurrence: Recurrence | None = None
 
     def out_of_window(self, window: Window | int) -> Integers:
         """For each token, how many of the entries on its path, cached ones first, are too old for `window`."""
@@ -104,6 +112,7 @@ class Executor(ABC):
         self.signature, self.entry_bytes = signature, entry_bytes
         self._positions: dict[int, Integers] = {}
         self._long_slots: set[int] = set()
+        self.recurrent = RecurrentStates(signature.recurrent) if signature.recurrent.size else None
         self.mapped_files: Sequence[MappedFile] = ()
         """Those that its steps read from disk."""
 
@@ -117,6 +126,19 @@ class Executor(ABC):
     def held_entries(self) -> int:
         """How many take up memory, in all slots together."""
         return sum(map(len, self._positions.values()))
+
+    def held_bytes(self) -> int:
+        return self.held_entries() * self.entry_bytes + (self.recurrent.held_bytes() if self.recurrent else 0)
+
+    @property
+    def state_bytes(self) -> int:
+        """What a sequence takes besides its entries."""
+        return 4 * self.signature.recurrent.size
+
+    def reachable(self, slot: int, length: int) -> int:
+        """The most entries, up to `length`, that the slot can go back to."""
+        length = min(length, self.length(slot))
+        return self.recurrent.reachable(slot, length) if self.recurrent else length
 
     def expect(self, slot: int, length: int) -> int:
         """Say how long the slot's sequence is, before reading it. Returns how far its positions may then go.
@@ -145,10 +167,12 @@ class Executor(ABC):
             raise UsageError(f"A step's top_k is 0 to {MAX_TOP_K}, not {top_k}.")
         placements = [self._place(span, graph) for span in spans]
         caching = placements if self.signature.graphs[graph].uses_cache else []
-        run = partial(self._run, graph, placements, min(top_k, self.signature.graphs[graph].logits))
-        for file in self.mapped_files:
-            run = partial(file.guard, run)
         try:
+            if self.recurrent and caching:
+                placements = list(map(self._with_recurrence, spans, placements))
+            run = partial(self._run, graph, placements, min(top_k, self.signature.graphs[graph].logits))
+            for file in self.mapped_files:
+                run = partial(file.guard, run)
             result = run()
             # Rounding to int8 may turn a NaN into a number, so the hidden states are checked as well.
             if not (np.isfinite(result.hidden).all() and np.isfinite(result.logits).all()):
@@ -156,6 +180,8 @@ class Executor(ABC):
         except Exception:  # An interrupt may have cut off the bookkeeping itself, which only `clear` mends.
             for placement in caching:
                 self._truncate(placement.slot, placement.cached)
+                if self.recurrent:  # Its state may be half written.
+                    self.truncate(placement.slot, self.recurrent.discard(placement.slot))
             raise
         self._positions.update({placement.slot: placement.entry_positions for placement in caching})
         return result
@@ -171,6 +197,8 @@ class Executor(ABC):
         if len(kept) == length:
             return
         moved = np.flatnonzero(kept != np.arange(len(kept)))
+        if self.recurrent:
+            self.recurrent.keep(slot, int(moved[0]) if len(moved) else len(kept), kept[moved].tolist())
         positions = self._positions.pop(slot)[kept]
         if len(moved):
             self._move(slot, kept[moved], moved)
@@ -179,10 +207,12 @@ class Executor(ABC):
             self._positions[slot] = positions
 
     def truncate(self, slot: int, length: int) -> None:
-        """Keep at most the first `length` entries."""
-        if length <= 0:
+        """Keep the first `length` entries, or as many of them as are `reachable`."""
+        if (length := self.reachable(slot, length)) <= 0:
             self.keep(slot, ())
         elif length < self.length(slot):
+            if self.recurrent:
+                self.recurrent.keep(slot, length)
             self._positions[slot] = self._positions[slot][:length]
             self._truncate(slot, length)
 
@@ -190,14 +220,17 @@ class Executor(ABC):
         """Free every slot, even if an interrupt cut off an earlier call at any line."""
         self._clear()
         self._positions = {}
+        self.recurrent = self.recurrent and RecurrentStates(self.signature.recurrent)
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
         """Make `target` hold the first `length` entries of `source`, and nothing else."""
-        if source == target or target < 0 or not 0 <= length <= self.length(source):
+        if source == target or target < 0 or length < 0 or length != self.reachable(source, length):
             raise UsageError(f"Cannot copy {length} of slot {source}'s {self.length(source)} entries to slot {target}.")
         self.keep(target, ())
         if length:
             self._copy(source, target, length)
+            if self.recurrent:
+                self.recurrent.copy(source, target, length)
             self._long_slots = (
                 self._long_slots | {target} if source in self._long_slots else self._long_slots - {target}
             )
@@ -223,6 +256,8 @@ class Executor(ABC):
         if len(before) + count > limits.max_context + MAX_STEP_TOKENS:
             raise UsageError(f"Slot {span.slot} is full: it holds {len(before)} entries.")
         paths = None if span.parents is None else _paths(span.parents, count, len(before))
+        if span.drafts is not None and not _is_trunk(count - span.drafts, span):
+            raise UsageError("The tokens before a span's drafts must be a chain that all its drafts follow.")
         positions = _positions(span, int(before[-1]) if len(before) else -1, paths)
         if max(positions) >= limits.max_context:
             raise UsageError(f"Position {max(positions)} is past the context of {limits.max_context} tokens.")
@@ -238,6 +273,13 @@ class Executor(ABC):
         return Placement(
             span.slot, len(before), span.tokens, positions, wanted, entry_positions, paths, span.states, prompt, is_long
         )
+
+    def _with_recurrence(self, span: Span, placement: Placement) -> Placement:
+        assert self.recurrent
+        count = len(span.tokens)
+        drafts = (0 if span.parents is None else count) if span.drafts is None else span.drafts
+        parents = range(-1, count - 1) if span.parents is None else span.parents
+        return replace(placement, recurrence=self.recurrent.advance(span.slot, parents, min(drafts, MAX_STEP_TOKENS)))
 
     def _clear(self) -> None:
         """A backend that keeps books of its own should start them anew instead."""
@@ -280,6 +322,12 @@ def _paths(parents: Sequence[int], count: int, cached: int) -> list[list[int]]:
     for index, parent in enumerate(parents):
         paths.append([*(paths[parent] if parent >= 0 else ()), cached + index])
     return paths
+
+
+def _is_trunk(length: int, span: Span) -> bool:
+    """Whether every path of the span goes through its first `length` tokens."""
+    parents = enumerate(span.parents or ())
+    return length <= len(span.tokens) and all(parent >= min(index, length) - 1 for index, parent in parents)
 
 
 def _positions(span: Span, last: int, paths: list[list[int]] | None) -> list[int]:

@@ -40,8 +40,9 @@ def load(
         rebuild: Ignore the artifact's build and make a new one. A TVM build is native code, so use this for an
             artifact from someone you do not trust.
         draft: A smaller model's artifact, with the same vocabulary, to draft tokens. It runs on the same backend.
-        cache_memory: The most that the key-value cache holds for all requests and kept prefixes, in bytes or like
-            "4GiB". The default is 1 GiB, or one whole context if that is more. Less than that shortens the context.
+        cache_memory: The most that the key-value cache and any recurrent state hold for all requests and kept
+            prefixes, in bytes or like "4GiB". The default is 1 GiB, or one whole context if that is more. Less than
+            that shortens the context.
     """
     memory = None if cache_memory is None else parse_memory(cache_memory)
     artifact, smaller = Artifact.open(path), None if draft is None else Artifact.open(draft)
@@ -61,7 +62,8 @@ def open_model(
     cache_memory: int | None = None,
 ) -> Model:
     executor, build = _open_executor(artifact, backend, threads, rebuild)
-    if cache_memory is not None and cache_memory < (least := _FEWEST_ENTRIES * executor.entry_bytes):
+    least = _FEWEST_ENTRIES * executor.entry_bytes + executor.state_bytes
+    if cache_memory is not None and cache_memory < least:
         raise UsageError(f"cache_memory must be at least {least:,} bytes, for {_FEWEST_ENTRIES} tokens of this model.")
     draft_executor = _open_executor(draft, backend, threads, rebuild)[0] if draft else None
     drafters = create_drafters(Target(artifact, executor, draft_executor))

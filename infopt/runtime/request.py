@@ -117,6 +117,11 @@ class Request:
     def wants_drafts(self) -> bool:
         return self._options.speculate and self._choices > 0
 
+    def message_ends(self) -> list[int]:
+        """The lengths of the prompt's prefixes that end in an EOS, as a chat's messages do."""
+        ending = set(self._options.eos_token_id)
+        return [length for length, token in enumerate(self.tokens[: self.prompt_length], 1) if token in ending]
+
     def start(self, cached: int) -> None:
         if not self._started:  # One that had to give up its slot starts again.
             self.cached, self._started = cached, time.perf_counter()

@@ -65,6 +65,8 @@ class Scheduler:
             if self.slots.running:
                 requests = {slot: each for slot, each in self.slots.running.items() if only in (None, each)}
                 self._try(requests or dict(self.slots.running))  # `only` may be waiting for their memory.
+                for slot in self.slots.running:
+                    self.slots.snapshots.take(slot)
             for request in [each for each in self.slots.running.values() if each.is_done]:
                 request.has_left = True
                 self._release(request)
@@ -187,7 +189,7 @@ class Scheduler:
                 executor.truncate(slot, executor.length(slot) - lost)
             end, position = executor.expect(slot, len(request.tokens)), executor.position(slot)
             rooms[slot], pending[slot] = (
-                min(self.evictor.make_room(slot), end - position),
+                min(self.evictor.make_room(slot), self.slots.snapshots.room(slot), end - position),
                 len(request.tokens) - position,
             )
         decoding = sum(pending[slot] == 1 and len(each.tokens) > each.prompt_length for slot, each in requests.items())

@@ -12,7 +12,7 @@ import infopt
 from infopt.capture import capture
 from infopt.errors import UnsupportedModelError, UsageError
 from infopt.ir import ops
-from infopt.ir.verifier import states
+from infopt.ir.verifier import kv_caches
 from tests.tiny import ROPE_SWITCH, TRAITS, assert_close, random_ids, source_logits, tiny_model
 
 
@@ -122,11 +122,11 @@ def captured(trait):
 def test_layers_that_share_keys_and_values_share_a_cache():
     program = captured("shared caches")
     assert [node.kwargs["layer"] for node in program.nodes(ops.attention)] == [0, 1, 0, 1]
-    assert [(each.kv_heads, each.head_size) for each in states(program).values()] == [(2, 16), (2, 32)]
+    assert [(each.kv_heads, each.head_size) for each in kv_caches(program).values()] == [(2, 16), (2, 32)]
 
 
 def test_latent_attention_caches_the_latent_and_the_shared_key():
-    assert [(each.kv_heads, each.head_size) for each in states(captured("latent attention")).values()] == [(1, 40)] * 2
+    assert [(each.kv_heads, each.head_size) for each in kv_caches(captured("latent attention")).values()] == [(1, 40)] * 2
 
 
 @pytest.mark.parametrize("trait", ["interleaved rotary", "partial interleaved rotary", "spelled-out attention"])

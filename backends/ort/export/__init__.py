@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from infopt.compile.exporting import Format, write_json
+from infopt.errors import UnsupportedModelError
 from infopt.ir import Program, QuantizedWeight, ops
 from infopt.ir.program import weight_names
+from infopt.ir.verifier import recurrent_states
 from infopt.runtime.speculation.head import HEAD
 
 from .. import formats
 from ..fused_ops import FusedOps
+from ..plan import Layer
 from ..standard_ops import StandardOps
 from ..writer import DataFile, Writer
 from .graphs import Decoder, DraftHead, FusedDecoder, StandardDecoder, WebDecoder
@@ -74,7 +77,7 @@ class GenAi(Standard):
             notes.append("GenAI needs an end-of-text token, and the model has none. It is given token 0.")
         first_eos = (eos[0] if isinstance(eos, list) else eos) if eos else 0
         inputs = {name: name for name in ("input_ids", "attention_mask", "position_ids")}
-        graph = {
+        graph: dict[str, Any] = {
             "filename": "model.onnx",
             "session_options": {"provider_options": []},
             "head_size": config["head_dim"],
@@ -82,6 +85,9 @@ class GenAi(Standard):
             "inputs": inputs | {f"past_{x}_names": f"past_key_values.%d.{x}" for x in ("key", "value")},
             "outputs": {"logits": "logits"} | {f"present_{x}_names": f"present.%d.{x}" for x in ("key", "value")},
         }
+        if any(decoder.recurrent_layers.states.values()):
+            graph["inputs"] |= {f"past_{x}_names": f"past_key_values.%d.{x}_state" for x in ("conv", "recurrent")}
+            graph["outputs"] |= {f"present_{x}_names": f"present.%d.{x}_state" for x in ("conv", "recurrent")}
         model = {
             "type": "decoder",
             "context_length": decoder.program.max_context,
@@ -99,6 +105,14 @@ class GenAi(Standard):
 class Web(Standard):
     dialect, decoder = FusedOps, WebDecoder
     _SUFFIXES: ClassVar = {"q4": "_q4", "q8": "_quantized", "fp32": ""}
+
+    def write(self, program: Program, settings: dict[str, Any], folder: Path) -> list[str]:
+        if recurrent_states(program):
+            raise UnsupportedModelError(
+                "This model has recurrent layers, and transformers.js feeds their state only to the families that it "
+                "has code for. Use the format 'standard' or 'genai'."
+            )
+        return super().write(program, settings, folder)
 
     def paths(self, program: Program) -> tuple[Path, str]:
         name = f"model{self._SUFFIXES[_web_type(program)]}.onnx"
@@ -128,13 +142,14 @@ def _web_type(program: Program) -> str:
 
 def _config(decoder: Decoder, settings: dict[str, Any]) -> dict[str, Any]:
     """Heads are those of the largest layer. The graph's inputs have each layer's own."""
+    layers = decoder.layers or [(1, Layer(1, 1))]
     return {
         "vocab_size": decoder.logits_size,
         "hidden_size": decoder.hidden_size,
         "max_position_embeddings": decoder.program.max_context,
         "num_hidden_layers": len(decoder.layers),
-        "num_attention_heads": max(heads for heads, _ in decoder.layers),
-        "num_key_value_heads": max(layer.kv_heads for _, layer in decoder.layers),
-        "head_dim": max(layer.head_size for _, layer in decoder.layers),
+        "num_attention_heads": max(heads for heads, _ in layers),
+        "num_key_value_heads": max(layer.kv_heads for _, layer in layers),
+        "head_dim": max(layer.head_size for _, layer in layers),
         **{name: value for name, value in settings.items() if name.endswith("_token_id")},
     }

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from functools import cached_property
+from typing import ClassVar
 
 from onnx_ir import Value
 from torch import fx
@@ -17,6 +18,7 @@ from ..lowering import Lowering
 from ..plan import PARTS, Layer
 from ..standard_ops import StandardOps
 from ..writer import FLOAT, INT32, INT64, Writer
+from .recurrent import FusedRecurrence, StandardRecurrence
 
 TOKENS = ("batch_size", "sequence_length")
 _PAST, _TOTAL = "past_sequence_length", "total_sequence_length"
@@ -47,6 +49,8 @@ class DraftHead(_Exported):
 
 
 class Decoder(_Exported):
+    recurrence: ClassVar[type[StandardRecurrence]] = StandardRecurrence
+
     def __init__(self, program: Program, writer: Writer, dialect: StandardOps) -> None:
         super().__init__(program, program.main, writer, dialect)
         self.layers: list[tuple[int, Layer]] = []
@@ -54,6 +58,7 @@ class Decoder(_Exported):
         self._numbers: dict[int, int] = {}
         self._present: list[tuple[str, Value, Layer]] = []
         self._biases: dict[Window, Value] = {}
+        self.recurrent_layers = self.recurrence(self)
         self.ids = writer.input("input_ids", INT64, *TOKENS)
         self.mask = writer.input("attention_mask", INT64, TOKENS[0], _TOTAL)
         self.positions = writer.input("position_ids", INT64, *TOKENS)
@@ -63,6 +68,7 @@ class Decoder(_Exported):
         writer.output("logits", logits, FLOAT, *TOKENS, self.logits_size)
         for output, value, layer in self._present:
             writer.output(output, value, FLOAT, TOKENS[0], layer.kv_heads, _TOTAL, layer.head_size)
+        self.recurrent_layers.finish()
         if HEAD in self.program.graphs:
             writer.output("hidden_states", hidden, FLOAT, *TOKENS, self.hidden_size)
         writer.save(name)
@@ -97,6 +103,9 @@ class Decoder(_Exported):
             self.layers.append((attributes(node)["heads"], layer))
         return result
 
+    def recurrent(self, node: fx.Node) -> Value:
+        return self.recurrent_layers.write(node)
+
     def bias(self, window: Window) -> Value:
         if window not in self._biases:
             self._biases[window] = self.writer.op("Where", self.hidden(window), *map(self.dialect.scalar, (-1e30, 0)))
@@ -120,6 +129,7 @@ class Decoder(_Exported):
 
 
 class FusedDecoder(Decoder):
+    recurrence = FusedRecurrence
     fuses_rotary = True
 
     @cached_property

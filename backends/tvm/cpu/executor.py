@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from infopt.ir.signature import Signature
 from infopt.runtime.executor import Placement, Result
 from infopt.runtime.memory import lazy_zeros
+from infopt.runtime.state.recurrent import Recurrence
 
 from .. import ffi
 from ..cache import PagedCache, PagedExecutor
+from . import schedule
 from .plan import MAX_THREADS, Place, Plan, Stored
 from .thread_pool import ThreadPool
 
@@ -37,8 +39,8 @@ class TvmExecutor(PagedExecutor):
 
     def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:
         io, arrays, sizes = self._plan.io, self._arrays, self.signature.graphs[graph]
-        tokens = rows = pages = 0
-        for placement in placements:
+        tokens = rows = pages = updates = arrays[io.expert_bytes][0] = 0
+        for number, placement in enumerate(placements):
             span = slice(tokens, tokens + len(placement.tokens))
             arrays[io.ids][span, 0] = placement.tokens
             arrays[io.positions][span, 0] = placement.positions
@@ -50,20 +52,29 @@ class TvmExecutor(PagedExecutor):
                 arrays[io.generated][tokens : tokens + placement.prompt] = 0
             if self.signature.rope_switch:
                 arrays[io.is_long][span] = placement.is_long
+            if placement.recurrence:
+                updates = self._describe_recurrence(placement.recurrence, number, tokens, updates)
             if sizes.uses_cache:
                 pages += self._describe_cache(placement, span, pages)
             tokens, rows = span.stop, rows + len(placement.wanted)
 
         self._thread_pool.prepare()
-        self._functions[graph](self._tensors, self._cache_tensors(), self._threads, tokens, rows, top_k)
+        self._functions[graph](self._tensors, self._cache_tensors(), self._threads, tokens, rows, len(placements), top_k)
 
         outputs = self._plan.outputs[graph]
         hidden = arrays[outputs.hidden][:rows, : sizes.hidden].copy()
+        expert_bytes = int(arrays[io.expert_bytes][0]) or None
         if not top_k:
-            return Result(hidden, arrays[outputs.logits][:rows, : sizes.logits].copy())
-        return Result(
-            hidden, arrays[io.top_logits][:rows, :top_k].copy(), arrays[io.top_ids][:rows, :top_k].astype(int)
-        )
+            return Result(hidden, arrays[outputs.logits][:rows, : sizes.logits].copy(), None, expert_bytes)
+        top_logits, top_ids = (arrays[index][:rows, :top_k] for index in (io.top_logits, io.top_ids))
+        return Result(hidden, top_logits.copy(), top_ids.astype(int), expert_bytes)
+
+    def _describe_recurrence(self, recurrence: Recurrence, span: int, first_token: int, first: int) -> int:
+        """List a span's updates from `first` on, and return where they stop."""
+        io, stop = self._plan.io, first + len(recurrence.parents)
+        self._arrays[io.spans][span] = recurrence.state.ctypes.data, first, stop
+        self._arrays[io.updates][first:stop] = list(schedule.updates(recurrence, first_token))
+        return stop
 
     def _describe_cache(self, placement: Placement, span: slice, first_page: int) -> int:
         """Tell the attention kernel what each token of a span writes and sees. Returns the pages listed."""

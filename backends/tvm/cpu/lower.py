@@ -29,7 +29,8 @@ def lower(program: Program, isa: Isa) -> tuple[tvm.IRModule, Plan]:
         memory.assign(calls, keep=(selection.hidden, selection.logits))
         emitter.function(name, calls, memory)
         outputs[name] = Outputs(memory.slot(selection.hidden), memory.slot(selection.logits))
-    named = {name: getattr(interface, name) for name in ("pages", "places", "paths", "top_logits", "top_ids")}
+    names = ("pages", "places", "paths", "spans", "updates", "expert_bytes", "top_logits", "top_ids")
+    named = {name: getattr(interface, name) for name in names}
     io = Io(
         too_old=[(window, memory.slot(tensor)) for window, tensor in interface.too_old.items()],
         **{name: memory.slot(tensor) for name, tensor in (interface.inputs | named).items()},

@@ -59,6 +59,11 @@ class Io:
     paths: int
     too_old: list[tuple[Window, int]]
     """For each window, how many of the entries that a token sees lie outside it."""
+    spans: int
+    updates: int
+    """For recurrent layers. `schedule.py` has their columns."""
+    expert_bytes: int
+    """A counter of those that were read."""
     top_logits: int
     top_ids: int
 
@@ -70,7 +75,7 @@ class Outputs:
 
 
 class Plan(BaseModel, frozen=True):
-    """Each graph is a VM function of `(tensors, caches, threads, tokens, rows, k)`.
+    """Each graph is a VM function of `(tensors, caches, threads, tokens, rows, spans, k)`.
 
     `caches` has each pool's `page_arrays`, with a leading axis of pages.
     """

@@ -1,5 +1,6 @@
 """Chooses kernels for a graph's nodes, giving a list of calls on tensors that have no memory yet."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,27 +11,30 @@ from torch import fx
 from infopt.ir import MAIN, Program, ops, widths
 from infopt.ir.analysis import windows
 from infopt.ir.ports import INPUTS, graph_outputs
-from infopt.ir.program import attributes
+from infopt.ir.program import attributes, operands, weight_names
 from infopt.ir.signature import Window
-from infopt.ir.verifier import states
+from infopt.ir.state import NO_STATE, RecurrentState
+from infopt.ir.verifier import kv_caches, recurrent_states
 from infopt.ir.weights import InputMajor
 from infopt.ir.weights.packing import BLOCK, STRIP, round_up
 from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
 
 from ..pages import PAGE, Pool
-from .kernels import rowwise
+from .kernels import recurrent, routing, rowwise
 from .kernels.attention import Attention, Columns
 from .kernels.dsl import Array
-from .kernels.formats import FloatSheet, Packed, PackedSheet, rounded_width
+from .kernels.experts import ExpertMatmul
+from .kernels.formats import Floats, FloatSheet, Packed, PackedSheet, rounded_width
 from .kernels.functions import POINTWISE
 from .kernels.isa import Isa
 from .kernels.matmul import FloatMatmul, PackedMatmul, output_starts
 from .kernels.sparse import PARTIAL_ROWS, SparseMatmul
 from .kernels.top_k import TopK
 from .plan import Place
+from .schedule import MAX_UPDATES, Spans, Updates
 from .weights import format_of
 
-Count = Literal["threads", "tokens", "rows", "k"]
+Count = Literal["threads", "tokens", "rows", "spans", "k"]
 """The integers that a step passes in."""
 
 
@@ -106,12 +110,17 @@ class Interface:
     pages: Tensor
     places: Tensor = field(default_factory=lambda: _per_token(len(Place)))
     paths: Tensor = field(default_factory=lambda: _per_token(MAX_STEP_TOKENS))
+    spans: Tensor = field(default_factory=lambda: _per_token(len(Spans), dtype="int64"))
+    updates: Tensor = field(default_factory=lambda: Tensor((MAX_UPDATES, len(Updates)), "int64", pinned=True))
+    expert_bytes: Tensor = field(default_factory=lambda: Tensor((1,), "int64", pinned=True))
     top_logits: Tensor = field(default_factory=lambda: _per_token(MAX_TOP_K, dtype="float32"))
     top_ids: Tensor = field(default_factory=lambda: _per_token(MAX_TOP_K))
     too_old: dict[Window, Tensor] = field(default_factory=dict)
     pools: list[Pool] = field(default_factory=list)
     layers: dict[int, tuple[int, int]] = field(default_factory=dict)
     """For each layer, its pool and its first head there."""
+    offsets: dict[fx.Node, RecurrentState] = field(default_factory=dict)
+    """Where each recurrent node's part of the state and of the log starts."""
 
     @classmethod
     def of(cls, program: Program) -> "Interface":
@@ -122,12 +131,14 @@ class Interface:
         most_pages = round_up(program.max_context + MAX_STEP_TOKENS, PAGE) // PAGE
         interface = cls(inputs, Tensor((MAX_STEP_TOKENS * most_pages,), "int32", pinned=True))
         heads: dict[tuple[int, str], int] = {}
-        for layer, cache in states(program).items():
+        for layer, cache in kv_caches(program).items():
             first = heads.setdefault(kind := (cache.head_size, cache.dtype), 0)
             interface.layers[layer] = (list(heads).index(kind), first)
             heads[kind] += cache.kv_heads
         interface.too_old = {window: _per_token() for window in windows(program)}
         interface.pools = [Pool(count, *kind) for kind, count in heads.items()]
+        states = recurrent_states(program)
+        interface.offsets = dict(zip(states, itertools.accumulate(states.values(), initial=NO_STATE), strict=False))
         return interface
 
 
@@ -176,6 +187,24 @@ class _Selector:
                 return self.rotary(x, inputs[1], width, **given)
             case ops.attention:
                 return self.attention(inputs[:3], width, given)
+            case ops.causal_conv:
+                return self.recurrent(node, recurrent.Convolution(self.format(given["weight"])), inputs[1:])
+            case ops.linear_attention:
+                (_, key, _, decay, *_), heads = map(self.widths.__getitem__, operands(node)[1:]), given["heads"]
+                sizes = (key // given["key_heads"], width // heads, heads // given["key_heads"], decay // heads)
+                return self.recurrent(node, recurrent.LinearAttention(*sizes), inputs[1:])
+            case ops.expert_linear:
+                return self.expert_linear(node, x, inputs[1])
+            case ops.top_k:
+                return self.row(routing.Choose(width // given["k"], given["size"], given["k"]), width, x)
+            case ops.take:
+                runs = self.widths[operands(node)[0]] // given["size"]
+                return self.row(routing.Take(runs, given["size"], width // runs), width, *inputs)
+            case ops.expert_rows:
+                table = self.format(given["table"])
+                return self.row(routing.ExpertRows(table, width // table.shape[1]), width, x, *self.stored(given["table"]))
+            case ops.mix:
+                return self.row(routing.Mix(width, self.widths[operands(node)[1]]), width, *inputs)
             case ops.activation:
                 return self.row(rowwise.Pointwise(width, given["kind"]), width, x)
             case op if (name := getattr(op, "__name__", "")) in POINTWISE:
@@ -217,15 +246,38 @@ class _Selector:
 
     def linears(self, x: Value, names: list[str], biases: list[str | None]) -> tuple[Value, ...]:
         form = self.format(names[0])
-        if isinstance(form, Packed):
-            x = self.row(rowwise.Round(form.shape[1], self.isa.zero_point(form.bits)), rounded_width(form.shape[1]), x)
-        else:
-            x = self.from_start(x, form.shape[1])
+        x = self.matmul_input(x, form.shape[1], form)
         results = (self.sparse_matmul if isinstance(form, FloatSheet | PackedSheet) else self.matmul)(x, names)
         return tuple(
             self.with_vector(result, bias, operator.add) if bias else result
             for result, bias in zip(results, biases, strict=True)
         )
+
+    def matmul_input(self, x: Value, width: int, form: Floats | Packed) -> Value:
+        if isinstance(form, Packed):
+            return self.row(rowwise.Round(width, self.isa.zero_point(form.bits)), rounded_width(width), x)
+        return self.from_start(x, width)
+
+    def expert_linear(self, node: fx.Node, x: Value, choices: Value) -> Value:
+        name, experts = (attributes(node)[key] for key in ("weight", "experts"))
+        form, (width, k) = self.format(name), map(self.widths.__getitem__, operands(node))
+        run = 0 if width == form.shape[1] else rounded_width(form.shape[1]) if isinstance(form, Packed) else form.shape[1]
+        tensors = [self.matmul_input(x, width, form).tensor, self.from_start(choices, k).tensor]
+        tensors.append(Tensor((MAX_STEP_TOKENS, round_up(self.widths[node], BLOCK))))
+        strides: Any = tuple(tensor.shape[1] for tensor in tensors)
+        kernel = ExpertMatmul(form, experts, self.program.weights[name].nbytes // experts, k, run, strides)
+        self.calls.append(Call(kernel, ("threads", x.count, *tensors, self.interface.expert_bytes, *self.stored(name))))
+        return Value(tensors[-1], x.count)
+
+    def recurrent(self, node: fx.Node, cell: recurrent.Cell, inputs: tuple[Value, ...]) -> Value:
+        shared, width = self.interface, self.widths[node]
+        result, offsets = Tensor((MAX_STEP_TOKENS, round_up(width, BLOCK))), shared.offsets[node]
+        own = tuple((x.columns, self.widths[each]) for x, each in zip(inputs, operands(node)[1:], strict=True))
+        weights = [part for name in weight_names(node) for part in self.stored(name)]
+        tensors = (shared.spans, shared.updates, result, *(x.tensor for x in inputs), *weights)
+        kernel = recurrent.Recurrent(cell, width, result.shape[1], own)
+        self.calls.append(Call(kernel, ("threads", "tokens", "spans", offsets.size, offsets.inputs, *tensors)))
+        return Value(result, "tokens")
 
     def matmul(self, x: Value, names: list[str]) -> list[Value]:
         forms = tuple(self.format(name) for name in names)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from infopt.artifact.tensors import map_tensors, write_tensors
 from infopt.errors import DeviceError
 from infopt.ir.signature import Signature
-from infopt.runtime.backend import Backend, Sample
+from infopt.runtime.backend import CPU_ONLY_OPS, Backend, Sample
 from infopt.runtime.executor import Executor
 from infopt.support.progress import Progress
 
@@ -35,6 +35,7 @@ _WEIGHTS = "weights.safetensors"
 
 class TvmCudaBackend(Backend):
     name, device = "tvm", "cuda"
+    missing_ops = CPU_ONLY_OPS
 
     def __init__(self, arch: str) -> None:
         if int(arch.removeprefix("sm_")) < 80:  # Its tensor-core matmul needs more shared memory than those have.

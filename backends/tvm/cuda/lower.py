@@ -14,7 +14,7 @@ from infopt.ir.analysis import signature, windows
 from infopt.ir.ports import graph_outputs
 from infopt.ir.program import attributes
 from infopt.ir.signature import MAIN, Window
-from infopt.ir.verifier import states
+from infopt.ir.verifier import kv_caches
 from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
 
 from ..pages import PAGE, Pool
@@ -33,7 +33,7 @@ def lower(program: Program, weights: DeviceWeights, wide: Set[fx.Node]) -> tuple
     """The `wide` linears keep their inputs in float32 even where float16 would be faster."""
     layers = {
         layer: Pool(each.kv_heads, each.head_size, "float32" if each.dtype == "float32" else "float16")
-        for layer, each in states(program).items()
+        for layer, each in kv_caches(program).items()
     }
     plan = Plan(
         weights=list(weights.tensors),

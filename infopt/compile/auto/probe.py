@@ -42,11 +42,13 @@ class Shape:
     def of(cls, program: Program) -> Self:
         """A large model's is cut down, since wider matrices are read no faster."""
         width, everything = widths(program, program.main), sublayers(program.main)
-        attention = next(program.nodes(ops.attention))
-        heads, kv_heads = (attributes(attention)[name] for name in ("heads", "kv_heads"))
-        inner = max((width[operands(each.linears[-1])[0]] for each in everything), default=BLOCK)
-        size, hidden = width[attention] // heads, width[graph_outputs(program.main)["hidden"]]
-        kept = max(min(kv_heads, kv_heads * _WIDEST // width[attention]), 1)
+        inner = max((width[operands(each.matrices[-1])[0]] for each in everything), default=BLOCK)
+        hidden = width[graph_outputs(program.main)["hidden"]]
+        heads, kv_heads, size = 1, 1, BLOCK
+        if attention := next(program.nodes(ops.attention), None):
+            heads, kv_heads = (attributes(attention)[name] for name in ("heads", "kv_heads"))
+            size = width[attention] // heads
+        kept = max(min(kv_heads, kv_heads * _WIDEST // (heads * size)), 1)
         layers = max(len(everything) // 2, 1)
         return cls(layers, min(hidden, _WIDEST), min(inner, _WIDEST_INNER), heads // kv_heads * kept, kept, size)
 

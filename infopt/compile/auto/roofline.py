@@ -47,13 +47,16 @@ class Roofline:
         rates, seconds = dict(self.per_weight), self.step + self.sublayer * outline.sublayers
         for (role, form), count in outline.weights.items():
             if read := outline.read.get(role, 1):
+                count *= outline.routed if role == "experts" else 1
                 plain = _plain(form)
                 share = form.bytes_per_weight / plain.bytes_per_weight
                 if read < 1:  # On the line through the dense time and the one that was measured.
                     saving = 1 - rates[WeightFormat(plain, True)] / rates[WeightFormat(plain)]
                     share *= max(1 - saving * (1 - read) / (1 - DENSITY), read)
                 seconds += count * rates[WeightFormat(plain)] * share
-        return 1 / seconds
+        # Recurrent state is read and written, at the pace of the format that is closest to being bound by memory.
+        per_byte = min(each / kind.encoding.bytes_per_weight for kind, each in self.per_weight if not kind.is_sparse)
+        return 1 / (seconds + 8 * outline.state_values * per_byte)
 
 
 def kinds_for(outlines: Iterable[Outline], sparse: bool) -> set[WeightFormat]:

@@ -69,9 +69,9 @@ class Linears(BaseModel, frozen=True):
 
 class SublayerState(BaseModel, frozen=True):
     layer: int
-    kind: Literal["attn", "mlp"]
+    kind: Literal["attn", "recurrent", "mlp", "experts"]
     kept: float
-    """The share of its heads or neurons. It is 0 if the sublayer was skipped."""
+    """The share of its heads, neurons or experts. It is 0 if the sublayer was skipped."""
     first: Linears | None = None
     last: Linears | None = None
 

@@ -1,6 +1,6 @@
 """Takes the measurements that a report lacks, and puts it together."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import fx
 
@@ -18,14 +18,18 @@ from infopt.compile.report.contents import (
     SublayerState,
     Timing,
 )
-from infopt.ir import FloatWeight, Program, sublayers
+from infopt.ir import FloatWeight, Program, ops, sublayers
+from infopt.ir.analysis import routing
 from infopt.ir.outline import Outline, Role
+from infopt.ir.program import attributes
 from infopt.ir.weights import InputMajor
 from infopt.measure.evaluator import Evaluator, Measurement
 from infopt.measure.speed import BandwidthProbe, bytes_read
 from infopt.runtime.executor import MAX_STEP_TOKENS
 from infopt.runtime.model import Model
 
+_ENDS = (ops.linear, ops.mix)
+"""The last of these in a sublayer keeps its name through every pass."""
 _SLOWER = 0.98
 _SAMPLE_TOKENS = 64
 _QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a string."]
@@ -91,10 +95,16 @@ def _layers(before: Program, after: Program) -> Iterator[SublayerState]:
         kinds = {"is_float": isinstance(weight, FloatWeight), "is_sparse": isinstance(weight.layout, InputMajor)}
         return Linears(bits=weight.encoding.bits, **kinds)
 
-    left = {each.linears[-1].name: each.linears for each in sublayers(after.main)}
+    def size(program: Program, nodes: Sequence[fx.Node]) -> int:
+        """How many experts there are, or else how many columns the last linear reads."""
+        stacks = [node for node in nodes if node.target is ops.expert_linear]
+        return attributes(stacks[-1])["among"] if stacks else program.resolve(nodes[-1])["weight"].shape[1]
+
+    left = {node.name: each for each in sublayers(after.main) for node in each.nodes if node.target in _ENDS}
     for each in sublayers(before.main):
-        if now := left.get(each.linears[-1].name):
-            kept = after.resolve(now[-1])["weight"].shape[1] / before.resolve(each.linears[-1])["weight"].shape[1]
+        if found := left.get(max(node for node in each.nodes if node.target in _ENDS).name):
+            now = [node for node in found.matrices if node.target is ops.expert_linear] or list(found.matrices)
+            kept = size(after, found.matrices) / size(before, each.matrices)
             yield SublayerState(
                 layer=each.layer, kind=each.kind, kept=kept, first=linears(now[0]), last=linears(now[-1])
             )
@@ -125,11 +135,16 @@ def _prompting(program: Program, model: Model, token_intensity: float) -> Roofli
         model.reset()
         times.append(model.generate(prompt, 1).stats.prefill_seconds)
     rate = _weights(program, but=("lookup", "head")) * len(prompt) / min(times)
-    return RooflinePoint(name="Prompt", operations_per_byte=token_intensity * len(prompt), operations_per_second=rate)
+    intensity = token_intensity * len(prompt)
+    if read := routing(program):
+        intensity *= (read.dense + read.chosen) / (read.dense + read.woken(len(prompt)))
+    return RooflinePoint(name="Prompt", operations_per_byte=intensity, operations_per_second=rate)
 
 
 def _weights(program: Program, but: tuple[Role, ...]) -> float:
-    return sum(count for (role, _), count in Outline.of(program).weights.items() if role not in but)
+    """That one token is multiplied by."""
+    outline = Outline.of(program)
+    return sum(count * outline.share_read(role) for (role, _), count in outline.weights.items() if role not in but)
 
 
 def _samples(before: Model, after: Model) -> list[SampleOutput]:

@@ -6,6 +6,7 @@ arguments are values, and its keyword arguments are attributes.
 
 from infopt.ir.ops import composites
 from infopt.ir.ops.columns import Piece, hadamard, pick, rearrange, rows, sum_runs
+from infopt.ir.ops.experts import expert_linear, expert_rows, mix, take, top_k
 from infopt.ir.ops.matrices import block_linear, embedding, linear, linears
 from infopt.ir.ops.norms import add_norm, norm
 from infopt.ir.ops.pointwise import (
@@ -27,6 +28,7 @@ from infopt.ir.ops.pointwise import (
     sqrt,
     sub,
 )
+from infopt.ir.ops.recurrent import causal_conv, linear_attention
 from infopt.ir.ops.self_attention import attention, rotary
 from infopt.ir.ops.spec import SPECS, spec_of
 
@@ -47,16 +49,21 @@ __all__ = [
     "attention",
     "bias",
     "block_linear",
+    "causal_conv",
     "clamp",
     "composites",
     "div",
     "embedding",
     "exp",
+    "expert_linear",
+    "expert_rows",
     "gain",
     "hadamard",
     "linear",
+    "linear_attention",
     "linears",
     "log",
+    "mix",
     "mul",
     "norm",
     "pick",
@@ -72,4 +79,6 @@ __all__ = [
     "sqrt",
     "sub",
     "sum_runs",
+    "take",
+    "top_k",
 ]

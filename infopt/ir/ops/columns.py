@@ -3,12 +3,14 @@
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from infopt.ir.ops.spec import SPECS, OpSpec, op, require, require_index, whole_runs
+
+_MOST_PIECES = 64
 
 
 class Piece(NamedTuple):
@@ -41,6 +43,32 @@ def _rearranged_width(*widths: int, runs: int, pieces: Sequence[Sequence[int]]) 
 def rearrange(*values: Tensor, runs: int, pieces: Sequence[Sequence[int]]) -> Tensor:
     """Any slice, concatenation, permutation or broadcast of columns: `runs` runs, each made of the same `Piece`s."""
     return torch.cat(values, 1)[:, source_columns([x.shape[1] for x in values], runs, pieces)]
+
+
+def rearrangement(which: Tensor, places: Tensor) -> dict[str, Any] | None:
+    """The attributes of `rearrange` with the fewest pieces, given each column's operand and its place there."""
+    found: list[tuple[int, tuple[Piece, ...]]] = []
+    for runs in (runs for runs in range(1, len(places) + 1) if len(places) % runs == 0):
+        by_run, sources = places.view(runs, -1), which.view(runs, -1)
+        strides = by_run[min(1, runs - 1)] - by_run[0]
+        repeats = (by_run.diff(dim=0) == strides).all() and (sources == sources[0]).all()
+        if repeats and (pieces := _pieces(sources[0], by_run[0], strides)):
+            found.append((runs, pieces))
+    if not found:
+        return None
+    runs, pieces = min(found, key=lambda each: len(each[1]))
+    return {"runs": runs, "pieces": pieces}
+
+
+def _pieces(which: Tensor, places: Tensor, strides: Tensor) -> tuple[Piece, ...] | None:
+    pieces, at = list[Piece](), 0
+    while at < len(places) and len(pieces) < _MOST_PIECES:
+        step = int(places[at + 1] - places[at]) if at + 1 < len(places) else 1
+        goes_on = (places[at:].diff() == step) & (which[at + 1 :] == which[at]) & (strides[at + 1 :] == strides[at])
+        length = 1 + int(goes_on.cumprod(0).sum())
+        pieces.append(Piece(int(which[at]), int(places[at]), length, step if length > 1 else 1, int(strides[at])))
+        at += length
+    return tuple(pieces) if at == len(places) else None
 
 
 @op(lambda x, size: whole_runs(x, size))

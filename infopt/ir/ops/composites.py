@@ -4,7 +4,8 @@ from functools import partial
 
 from torch import Tensor
 
-from infopt.ir.ops.columns import Piece, rearrange
+from infopt.ir.ops.columns import Piece, rearrange, sum_runs
+from infopt.ir.ops.experts import take, top_k
 from infopt.ir.ops.pointwise import activation, add, clamp, div, exp, log, mul, scale, select, shift, sqrt, sub
 from infopt.ir.ops.self_attention import rotary
 from infopt.ir.ops.spec import composite, width_of
@@ -54,6 +55,11 @@ def softplus(x: Tensor) -> Tensor:
     return add(clamp(x, low=0.0), log(shift(exp(negate(absolute(x))), amount=1.0)))
 
 
+@_pointwise(aten="log_sigmoid")
+def log_sigmoid(x: Tensor) -> Tensor:
+    return negate(softplus(negate(x)))
+
+
 @_pointwise(aten="mish")
 def mish(x: Tensor) -> Tensor:
     return mul(x, activation(softplus(x), kind="tanh"))
@@ -72,6 +78,17 @@ def hardtanh(x: Tensor, *, low: float = -1.0, high: float = 1.0) -> Tensor:
 @_pointwise(aten="hardswish")
 def hardswish(x: Tensor) -> Tensor:
     return mul(x, clamp(shift(scale(x, factor=1 / 6), amount=0.5), low=0.0, high=1.0))
+
+
+@composite()
+def softmax(x: Tensor, *, size: int) -> Tensor:
+    """Over each run of `size` columns."""
+
+    def spread(each_run: Tensor) -> Tensor:
+        return rearrange(each_run, runs=width_of(x) // size, pieces=(Piece(0, 0, size, step=0, stride=1),))
+
+    powers = exp(sub(x, spread(take(x, top_k(x, k=1, size=size), size=size))))
+    return div(powers, spread(sum_runs(powers, size=size)))
 
 
 @composite()

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from infopt.errors import InvalidProgramError
-from infopt.ir.state import KVCache
+from infopt.ir.state import KVCache, RecurrentState
 from infopt.ir.weights import FloatWeight, Weight
 
 Op = Callable[..., Any]
@@ -19,16 +19,16 @@ INDEX = 0
 
 @dataclass(frozen=True)
 class OpSpec:
-    """`width` and `state` are called like the op, with each value's width in its place."""
+    """`width`, `state` and `share_read` are called like the op, with each value's width in its place."""
 
     width: Callable[..., Any]
     """Gives the result's, or a tuple for several results. It raises if the operands and attributes do not fit."""
-    state: Callable[..., KVCache] | None = None
+    state: Callable[..., KVCache | RecurrentState] | None = None
     """What it keeps from one step to the next."""
     is_by_column: bool = False
     """Whether each neuron and each head stays in its own columns, so that pruning can cut them."""
-    reads_weights_whole: bool = True
-    """A step's cost is the bytes that it reads, and a lookup reads next to none."""
+    share_read: Callable[..., float] | None = None
+    """How much of its weights one token reads, if not all. A step's cost is the bytes that it reads."""
     is_fused: bool = False
     """Made on the way to a backend, and never stored."""
     decomposition: Op | None = None

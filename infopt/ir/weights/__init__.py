@@ -6,7 +6,7 @@ Passes change both. Backends choose kernels by them, and storage and the outline
 from infopt.ir.weights.encodings import Encoding, FloatEncoding, IntegerEncoding
 from infopt.ir.weights.layouts import InputMajor, Layout, RowMajor, Tiled
 from infopt.ir.weights.sheets import input_major
-from infopt.ir.weights.weight import FloatWeight, QuantizedWeight, Weight, WeightName, raw_bytes
+from infopt.ir.weights.weight import FloatWeight, QuantizedWeight, Weight, WeightName, raw_bytes, unstack
 
 __all__ = [
     "Encoding",
@@ -22,4 +22,5 @@ __all__ = [
     "WeightName",
     "input_major",
     "raw_bytes",
+    "unstack",
 ]

@@ -130,6 +130,14 @@ class QuantizedWeight:
 Weight = FloatWeight | QuantizedWeight
 
 
+def unstack(stack: Weight, count: int) -> list[Weight]:
+    """Views of the equal matrices that are stacked along its outputs. Quantized ones must have whole tiles."""
+    if isinstance(stack, FloatWeight):
+        return [FloatWeight(part) for part in stack.tensor.chunk(count)]
+    parts = zip(stack.codes.chunk(count), stack.scales.chunk(count), strict=True)
+    return [QuantizedWeight((stack.shape[0] // count, stack.shape[1]), *part) for part in parts]
+
+
 def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data
 

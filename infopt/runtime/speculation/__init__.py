@@ -44,7 +44,7 @@ class Speculator:
         `rooms` has the most entries that each slot may gain.
         """
         if len(requests) not in self._controllers:
-            self._controllers[len(requests)] = Controller(len(requests))
+            self._controllers[len(requests)] = Controller(len(requests), self._executor.signature.routing)
         controller, began = self._controllers[len(requests)], time.perf_counter()
         cached = {slot: self._executor.length(slot) for slot in requests}
         try:
@@ -66,7 +66,7 @@ class Speculator:
                 self._executor.truncate(slot, length)
             raise
         size, choosing = 1 + sum(len(nodes) - 1 for nodes in trees), time.perf_counter() - start - seconds
-        controller.record(size, sum(map(len, paths)), start - began, seconds)
+        controller.record(size, sum(map(len, paths)), start - began, seconds, result.expert_bytes)
         for request, nodes, taken in zip(requests.values(), trees, paths, strict=True):
             request.drafting.count(
                 proposed=[name for node in nodes for name in node.drafters],
@@ -112,4 +112,4 @@ class Speculator:
 def _span(slot: int, nodes: list[Node]) -> Span:
     parents = [node.parent for node in nodes]
     is_chain = parents == list(range(-1, len(nodes) - 1))
-    return Span(slot, [node.token for node in nodes], range(len(nodes)), None if is_chain else parents)
+    return Span(slot, [node.token for node in nodes], range(len(nodes)), None if is_chain else parents, drafts=len(nodes) - 1)

@@ -12,6 +12,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from infopt.ir.signature import Routing
 from infopt.runtime.speculation.costs import SIZES, StepCosts
 
 _MAX_ERROR = 0.08
@@ -26,12 +27,12 @@ _BATCH = 12
 
 
 class Controller:
-    def __init__(self, sequences: int = 1) -> None:
-        self.costs, self._sequences = StepCosts(sequences), sequences
+    def __init__(self, sequences: int = 1, routing: Routing | None = None) -> None:
+        self.costs, self._sequences = StepCosts(sequences, routing), sequences
         self._tokens, self._cost = 1 + 0.2 / sequences**2, 1.0
         """Running means for a step. Its cost is relative to a plain step's."""
         self._size = self._run = 0
-        self._timings: list[tuple[int, float]] = []
+        self._timings: list[tuple[int, float, int | None]] = []
         self._set_prices()
 
     @property
@@ -54,9 +55,9 @@ class Controller:
         markup = max(1, *(gains[size - 1] / prices[size] for size in sizes))
         return max(sizes, key=lambda size: gains[size - 1] - markup * prices[size])
 
-    def record(self, size: int, tokens: int, drafting_seconds: float, seconds: float) -> None:
+    def record(self, size: int, tokens: int, drafting_seconds: float, seconds: float, expert_bytes: int | None = None) -> None:
         self._size, self._run = size, 1 + self._run * (size == self._size)
-        self._timings.append((size, seconds))
+        self._timings.append((size, seconds, expert_bytes))
         if len(self._timings) == _BATCH or self.costs.errors[size] > _MAX_ERROR or not self.costs.measured:
             for timing in self._timings:
                 self.costs.measure(*timing)

@@ -47,18 +47,20 @@ class DraftModel(Drafter):
 
     def _shared(self, tokens: list[int]) -> int:
         """The last of `tokens` is always left to run, since logits are not kept."""
-        return shared_length(self._cached, tokens, min(self._executor.length(_SLOT), len(tokens) - 1))
+        return self._executor.reachable(_SLOT, shared_length(self._cached, tokens, len(tokens) - 1))
 
     def propose(self, path: Path) -> list[Proposal]:
         tokens, limits = [*self._tokens, *path], self._executor.signature
         if len(tokens) > self._executor.expect(_SLOT, len(self._tokens)):
             return []
-        self._executor.truncate(_SLOT, shared := self._shared(tokens))
-        self._cached = tokens
+        self._executor.truncate(_SLOT, self._shared(tokens))
+        self._cached, shared = tokens, self._executor.length(_SLOT)
         new = [token if token < limits.vocabulary else 0 for token in tokens[shared:]]
         for start in range(0, len(new), MAX_STEP_TOKENS):
+            # The root counts as a draft, since asking about it again reads it again.
+            span = Span(_SLOT, new[start : start + MAX_STEP_TOKENS], drafts=len(path) + 1)
             try:
-                result = self._executor.step([Span(_SLOT, new[start : start + MAX_STEP_TOKENS])], DRAFT_TOP_K)
+                result = self._executor.step([span], DRAFT_TOP_K)
             except NumericalError as error:
                 raise NumericalError("The draft model computed NaN or infinite logits. Run without it.") from error
         (prediction,) = top_predictions(result)

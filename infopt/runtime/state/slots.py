@@ -3,14 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from infopt.ir.signature import MAIN
 from infopt.runtime.executor import Executor, shared_length
 from infopt.runtime.request import Request
 from infopt.runtime.state.eviction import Evictor
+from infopt.runtime.state.snapshots import Snapshots
 
 DEFAULT_MEMORY = 2**30
 """Bytes, unless one whole context takes more."""
+_DEFAULT_SNAPSHOTS = 4
+"""Of recurrent state, which the default has room for beside a whole context."""
 _MOST_IDLE = {True: 64, False: 4}
 """By whether the executor shares prefixes. One that does not also has a row for each slot in its steps."""
 _ROOM_TO_START, _ROOM_TO_GO_ON = 128, 48
@@ -19,16 +23,27 @@ _WORTH_WAITING_FOR = 8
 """Tokens."""
 
 
+class _Prefix(NamedTuple):
+    slot: int
+    """-1 if there is none."""
+    length: int
+    """How many of a request's tokens the slot can give it."""
+    parted: int
+    """The most of them that any slot has read, whether or not it can go back to there."""
+
+
 class Slots:
     """A request starts from the longest prefix that any slot holds. Idle slots are dropped, least lately used first."""
 
     def __init__(self, executor: Executor, evictor: Evictor, memory: int | None) -> None:
         self._executor, self._evictor = executor, evictor
-        signature, entry_bytes = executor.signature, max(executor.entry_bytes, 1)
+        self.snapshots, signature = Snapshots(executor), executor.signature
         self._longest = signature.token_budget.tokens if signature.token_budget else signature.max_context
-        self.capacity = max(DEFAULT_MEMORY // entry_bytes, self._longest) if memory is None else memory // entry_bytes
-        """In entries."""
-        self.max_context = signature.max_context if self._longest <= self.capacity else self.capacity
+        whole = self._longest * executor.entry_bytes + executor.state_bytes
+        self.capacity = max(DEFAULT_MEMORY, whole + _DEFAULT_SNAPSHOTS * executor.state_bytes) if memory is None else memory
+        """In bytes."""
+        fits = whole <= self.capacity
+        self.max_context = signature.max_context if fits else (self.capacity - executor.state_bytes) // executor.entry_bytes
         self._shares = executor.shares_prefixes and not signature.token_budget  # Eviction rewrites what was shared.
         self._is_sparse = signature.graphs[MAIN].is_sparse
         self.running: dict[int, Request] = {}
@@ -55,21 +70,25 @@ class Slots:
 
     def would_gain_by_waiting(self, request: Request) -> bool:
         """Whether a running request is about to read a part of this one's prompt."""
-        most = 0
+        gains = {}
         for slot, other in self.running.items():
             if self._executor.position(slot) < other.prompt_length and self._executor.suits(slot, len(request.tokens)):
                 common = self._common(other.tokens, request, other.prompt_length)
                 # Under a token budget, the middle of a long prompt is gone again too soon to be waited for.
-                most = max(most, common if common >= other.prompt_length - 1 else min(common, self._longest))
-        return most >= _WORTH_WAITING_FOR and most >= self._longest_prefix(request)[1] + _WORTH_WAITING_FOR
+                gains[slot] = common if common >= other.prompt_length - 1 else min(common, self._longest)
+        if max(gains.values(), default=0) < _WORTH_WAITING_FOR:
+            return False
+        least = self._longest_prefix(request).length + _WORTH_WAITING_FOR
+        return any(gain >= least and self.snapshots.promise(slot, gain) for slot, gain in gains.items())
 
     def take(self, request: Request) -> bool:
         """Start a request, unless it must wait for memory."""
-        source, shared = self._longest_prefix(request)
+        source, shared, parted = self._longest_prefix(request)
         entries = shared and shared - self._evictor.evicted(source)
         if is_idle := source in self._idle:
             self._idle[source] = self._idle.pop(source)
         needed = self._goal(request, _ROOM_TO_START) - (entries if self._shares else 0)
+        needed = needed * self._executor.entry_bytes + self._executor.state_bytes
         goes_on = is_idle and self._executor.position(source) <= shared + 1
         if not goes_on and self._drop_until_fits(needed, _ROOM_TO_START, keeping=is_idle):
             slot = self.unused()
@@ -84,6 +103,7 @@ class Slots:
         else:
             slot = self.unused()
         self.running[slot] = request
+        self.snapshots.plan(slot, request, parted)
         request.start(shared)
         return True
 
@@ -97,8 +117,11 @@ class Slots:
     def make_room(self) -> list[Request]:
         """For a step. Returns the requests that lost their slots to it, in that order."""
         stopped = []
-        while not self._drop_until_fits(0, _ROOM_TO_GO_ON) and len(self.running) > 1:
-            stopped.append(self.release(self.first_to_stop()))
+        while not self._drop_until_fits(0, _ROOM_TO_GO_ON):
+            if not any(map(self.snapshots.drop, self.running)):
+                if len(self.running) <= 1:
+                    break
+                stopped.append(self.release(self.first_to_stop()))
         return stopped
 
     def forget(self, keeping: int = 0) -> None:
@@ -108,27 +131,30 @@ class Slots:
             self._executor.keep(slot, ())
 
     def _drop_until_fits(self, more: int, spare: int, keeping: int = 0) -> bool:
-        length = self._executor.length
-        more += sum(max(self._goal(request, spare) - length(slot), 0) for slot, request in self.running.items())
-        while self._held() + more > self.capacity:
+        """Until so many `more` bytes fit, beside `spare` entries for each running request."""
+        while self._needed(spare) + more > self.capacity:
             if len(self._idle) <= keeping:
                 return False
             self.forget(len(self._idle) - 1)
         return True
 
-    def _held(self) -> int:
-        if self._shares:
-            return self._executor.held_entries()
-        return sum(map(self._executor.length, (*self.running, *self._idle)))
+    def _needed(self, spare: int) -> int:
+        executor, states = self._executor, self._executor.recurrent
+        entries = executor.held_entries() if self._shares else sum(map(executor.length, (*self.running, *self._idle)))
+        entries += sum(max(self._goal(each, spare) - executor.length(slot), 0) for slot, each in self.running.items())
+        recurrent = states.held_bytes() + executor.state_bytes * sum(map(states.needs_array, self.running)) if states else 0
+        return entries * executor.entry_bytes + recurrent
 
     def _goal(self, request: Request, spare: int) -> int:
         return min(len(request.tokens) + min(request.room, spare), self._longest)
 
-    def _longest_prefix(self, request: Request) -> tuple[int, int]:
-        """A slot, or -1, and how many of the request's tokens it has read. Of equals, an idle one that ends there."""
-        best, rank = (-1, 0), (0, math.inf)
+    def _longest_prefix(self, request: Request) -> _Prefix:
+        """Of equals, that of an idle slot that ends there."""
+        best, rank, parted = (-1, 0), (0, math.inf), 0
         for slot, known in (self._idle | {slot: self._reusable(each) for slot, each in self.running.items()}).items():
             shared = self._common(known, request, position := self._executor.position(slot))
+            parted = max(parted, shared)
+            shared = self._executor.reachable(slot, shared) if self._executor.recurrent else shared
             own = (shared, -position if slot in self._idle else -math.inf)
             if (
                 own > rank
@@ -136,7 +162,7 @@ class Slots:
                 and self._evictor.can_rewind(slot, shared)
             ):
                 best, rank = (slot, shared), own
-        return best
+        return _Prefix(*best, parted)
 
     def _common(self, known: list[int], request: Request, most: int) -> int:
         """The request's last token is always left to run, since logits are not kept."""

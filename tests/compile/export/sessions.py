@@ -24,7 +24,8 @@ def run(path, ids, steps, mask=None):
     session, ids = onnxruntime.InferenceSession(path), np.array(ids)
     mask = np.ones_like(ids) if mask is None else np.array(mask)
     caches = [each for each in session.get_inputs() if each.name.startswith("past")]
-    past = {each.name: np.zeros((len(ids), each.shape[1], 0, each.shape[3]), np.float32) for each in caches}
+    shapes = {each.name: [n if isinstance(n, int) else 0 for n in each.shape[1:]] for each in caches}
+    past = {name: np.zeros((len(ids), *shape), np.float32) for name, shape in shapes.items()}
     names, results, start = [each.name for each in session.get_outputs()], [], 0
     for end in np.cumsum(steps):
         positions = (mask.cumsum(1) - 1).clip(0)[:, start:end]

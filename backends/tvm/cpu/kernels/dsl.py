@@ -182,6 +182,21 @@ class Register:
         assign(self._buffer, 0, value=value)
 
 
+@dataclass(frozen=True)
+class Row:
+    """One token's part of a value."""
+
+    buffer: Buffer
+    token: Expr
+    start: Expr | int = 0
+
+    def read(self, column: Expr | int, count: int = 1) -> Expr:
+        return load(self.buffer, self.token, self.start + column, count=count)
+
+    def write(self, column: Expr | int, value: Expr) -> None:
+        store(self.buffer, self.token, self.start + column, value=value)
+
+
 # Control
 
 

@@ -6,7 +6,7 @@ tokens share that read and the unpacking, which is what makes a small tree cost 
 
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +17,7 @@ from infopt.ir.weights.packing import BLOCK, LINE, PLANES, QUADS, TILE, round_up
 
 from . import dsl
 from .dots import Block, Key
-from .dsl import Array, Buffer, Expr, Register, cast, fma, let, load, loop, splat, store
+from .dsl import Array, Buffer, Expr, Register, Row, cast, fma, let, load, loop, splat, store
 from .formats import Floats, Packed
 from .isa import Isa
 from .sharing import shared_loop
@@ -62,18 +62,9 @@ class PackedMatmul:
         def body(threads: Expr, tokens: Expr, x: Buffer, y: Buffer, *stored: Buffer) -> None:
             with _tiles(starts[-1], tokens, threads) as (column, first, stop):
                 codes, scales = (self._tile(stored[part::2], form.arrays[part], column, starts) for part in (0, 1))
-                tile = _Tile(form, isa, codes, scales, x)
-                if len(PLANES[form.bits]) > 1:
-                    # Joining two bit planes costs as much as multiplying two tokens, so many tokens do it once.
-                    whole = let(tirx.truncdiv(stop - first, isa.rows))
-                    groups = let(tirx.Select(whole > 1, whole, dsl.index(0)))
-                    with dsl.when(groups > 0):
-                        unpacked = tile.unpack()
-                        with loop(groups) as group:
-                            unpacked.multiply(let(first + group * isa.rows), isa.rows, y, column)
-                    first = let(first + groups * isa.rows)
-                for token, count in dsl.row_groups(first, stop, isa.rows):
-                    tile.multiply(token, count, y, column)
+                for tile, token, count in Tile(form, isa, codes, scales).groups(first, stop):
+                    rows = [token + row for row in range(count)]
+                    tile.multiply([Row(x, row) for row in rows], [Row(y, row, column) for row in rows])
 
         weights = [array for weight in self.weights for array in weight.arrays]
         return dsl.prim_func([None, None, Array((None, self.stride)), Array((None, starts[-1])), *weights], body)
@@ -87,14 +78,13 @@ class PackedMatmul:
 
 
 @dataclass(frozen=True)
-class _Tile:
-    """The weights for 16 outputs, and the activations that they meet."""
+class Tile:
+    """The weights for 16 outputs."""
 
     form: Packed
     isa: Isa
     codes: Buffer
     scales: Buffer
-    x: Buffer
     unpacked: Buffer | None = None
     """The codes again, a byte each."""
 
@@ -107,7 +97,21 @@ class _Tile:
     def _blocks(self) -> int:
         return round_up(self.form.shape[1], BLOCK) // BLOCK
 
-    def unpack(self) -> "_Tile":
+    def groups(self, first: Expr, stop: Expr) -> Iterator[tuple["Tile", Expr, int]]:
+        """Cover tokens as `dsl.row_groups` does, each group with the form of this tile that it should multiply."""
+        if len(PLANES[self.form.bits]) > 1:
+            # Joining two bit planes costs as much as multiplying two tokens, so many tokens do it once.
+            whole = let(tirx.truncdiv(stop - first, self.isa.rows))
+            groups = let(tirx.Select(whole > 1, whole, dsl.index(0)))
+            with dsl.when(groups > 0):
+                unpacked = self._unpack()
+                with loop(groups) as group:
+                    yield unpacked, let(first + group * self.isa.rows), self.isa.rows
+            first = let(first + groups * self.isa.rows)
+        for token, count in dsl.row_groups(first, stop, self.isa.rows):
+            yield self, token, count
+
+    def _unpack(self) -> "Tile":
         unpacked = dsl.scratch(self._blocks, QUADS, LINE, element="uint8")
         with loop(self._blocks) as block:
             for output, quad in itertools.product(self._outputs, range(QUADS)):
@@ -121,26 +125,25 @@ class _Tile:
             return self.form.codes(self.codes, (block,), pair, half, output, self.isa.lanes)
         return load(self.unpacked, block, 2 * pair + half, 4 * output, count=4 * self.isa.lanes)
 
-    def multiply(self, token: Expr, count: int, y: Buffer, column: Expr) -> None:
+    def multiply(self, inputs: Sequence[Row], sums: Sequence[Row]) -> None:
         form, lanes = self.form, self.isa.lanes
-        # The sums stay in `y`. The registers are full, and LLVM's own spills would straddle cache lines.
-        for row in range(count):
-            store(y, token + row, column, value=splat(0, TILE))
+        # The sums stay in memory. The registers are full, and LLVM's own spills would straddle cache lines.
+        for total in sums:
+            total.write(0, splat(0, TILE))
         with loop(self._blocks) as block:
             group = let(tirx.truncdiv(block, form.group_size // BLOCK))
             ahead = _PREFETCH_BYTES if self.unpacked is None else self._blocks * form.bits * LINE  # The next tile.
             for line in range(form.bits):
                 dsl.prefetch(dsl.address(self.codes, block, line, 0) + ahead)
             dsl.prefetch(dsl.address(self.scales, group, 0) + _PREFETCH_BYTES // 4)
-            inputs = Block(self.isa, form.bits, self.x, block)
-            dots = inputs.dots(partial(self._quad, block), token, count)
+            activations = Block(self.isa, form.bits, block)
+            dots = activations.dots(partial(self._quad, block), inputs)
             steps = {o: let(cast(load(self.scales, group, o, count=lanes), "float32")) for o in self._outputs}
             for (row, output), dot in dots.items():
-                at = (y, token + row, column + output)
-                store(*at, value=inputs.add(load(*at, count=lanes), dot, token + row, steps[output]))
+                sums[row].write(output, activations.add(sums[row].read(output, lanes), dot, inputs[row], steps[output]))
 
 
-_FLOAT_OUTPUTS, _FLOAT_TOKENS = 2, 4
+FLOAT_OUTPUTS, FLOAT_TOKENS = 2, 4
 """Eight sums are enough to keep two multipliers busy."""
 
 
@@ -156,10 +159,11 @@ class FloatMatmul:
 
         def body(threads: Expr, tokens: Expr, x: Buffer, y: Buffer, *stored: Buffer) -> None:
             with _tiles(starts[-1], tokens, threads) as (tile, first, stop):
-                for offset, outputs in dsl.sweep(TILE, _FLOAT_OUTPUTS):
+                for offset, outputs in dsl.sweep(TILE, FLOAT_OUTPUTS):
                     rows = [self._row(stored, tile + offset + output, starts) for output in range(outputs)]
-                    for token, count in dsl.row_groups(first, stop, _FLOAT_TOKENS):
-                        for (row, output), total in self._multiply(isa.lanes, rows, x, token, count).items():
+                    for token, count in dsl.row_groups(first, stop, FLOAT_TOKENS):
+                        inputs = [Row(x, token + row) for row in range(count)]
+                        for (row, output), total in float_sums(self.weights[0], isa.lanes, rows, inputs).items():
                             store(y, token + row, tile + offset + output, value=total)
 
         weights = [weight.arrays[0] for weight in self.weights]
@@ -173,20 +177,20 @@ class FloatMatmul:
         ]
         return _choose(column, starts, addresses, self.weights[0].arrays[0])
 
-    def _multiply(self, lanes: int, rows: list[Buffer], x: Buffer, token: Expr, count: int) -> dict[Key, Expr]:
-        form = self.weights[0]
-        whole, keys = form.shape[1] // lanes, list(itertools.product(range(count), range(len(rows))))
-        sums = {key: Register(splat(0, lanes)) for key in keys}
-        with loop(whole) as step:
-            inputs = [let(load(x, token + row, step * lanes, count=lanes)) for row in range(count)]
-            for output, weights in enumerate(rows):
-                if count < _FLOAT_TOKENS:
-                    dsl.prefetch(dsl.address(weights, step * lanes + 2 * len(rows) * form.shape[1]))
-                weight = let(form.read(weights, step * lanes, count=lanes))
-                for row in range(count):
-                    sums[row, output].value = fma(weight, inputs[row], sums[row, output].value)
-        totals = {key: dsl.fold(operator.add, total.value) for key, total in sums.items()}
-        for column, (row, output) in itertools.product(range(whole * lanes, form.shape[1]), keys):
-            weight = form.read(rows[output], column)
-            totals[row, output] = fma(weight, load(x, token + row, column), totals[row, output])
-        return totals
+
+def float_sums(form: Floats, lanes: int, rows: Sequence[Buffer], inputs: Sequence[Row]) -> dict[Key, Expr]:
+    """The product of each of the `inputs` with each of the `rows` of weights."""
+    whole, keys = form.shape[1] // lanes, list(itertools.product(range(len(inputs)), range(len(rows))))
+    sums = {key: Register(splat(0, lanes)) for key in keys}
+    with loop(whole) as step:
+        values = [let(x.read(step * lanes, lanes)) for x in inputs]
+        for output, weights in enumerate(rows):
+            if len(inputs) < FLOAT_TOKENS:
+                dsl.prefetch(dsl.address(weights, step * lanes + 2 * len(rows) * form.shape[1]))
+            weight = let(form.read(weights, step * lanes, count=lanes))
+            for row, value in enumerate(values):
+                sums[row, output].value = fma(weight, value, sums[row, output].value)
+    totals = {key: dsl.fold(operator.add, total.value) for key, total in sums.items()}
+    for column, (row, output) in itertools.product(range(whole * lanes, form.shape[1]), keys):
+        totals[row, output] = fma(form.read(rows[output], column), inputs[row].read(column), totals[row, output])
+    return totals

@@ -16,7 +16,7 @@ from infopt.ir.ops import Piece
 from infopt.ir.weights.packing import BLOCK, QUADS, TILE, round_up
 
 from . import dsl, functions
-from .dsl import Array, Buffer, Expr, Register, bitcast, cast, fma, let, like, load, loop, splat, store, sweep
+from .dsl import Array, Buffer, Expr, Register, Row, bitcast, cast, fma, let, like, load, loop, splat, store, sweep
 from .formats import BLOCK_WORDS, OFFSET, SCALE, Floats, Packed
 from .isa import Isa
 from .sharing import small_or_shared
@@ -24,21 +24,6 @@ from .sharing import small_or_shared
 _LANES = 16
 _SERIAL_TOKENS = 4
 """Up to this many tokens take less time than waking the threads."""
-
-
-@dataclass(frozen=True)
-class Row:
-    """One token's part of a value."""
-
-    buffer: Buffer
-    token: Expr
-    start: int
-
-    def read(self, column: Expr | int, count: int = 1) -> Expr:
-        return load(self.buffer, self.token, self.start + column, count=count)
-
-    def write(self, column: Expr | int, value: Expr) -> None:
-        store(self.buffer, self.token, self.start + column, value=value)
 
 
 class RowOp(Protocol):

@@ -14,7 +14,7 @@ from infopt.ir.weights.packing import BLOCK, LINE, QUADS, STRIP, TILE
 
 from . import dsl
 from .dots import Block
-from .dsl import Buffer, Expr, Register, bitcast, cast, fma, index, let, load, loop, splat, store
+from .dsl import Buffer, Expr, Register, Row, bitcast, cast, fma, index, let, load, loop, splat, store
 from .formats import FloatSheet, PackedSheet
 from .isa import Isa
 
@@ -169,9 +169,9 @@ class PackedStrips:
         with loop(*patch.blocks) as number:
             first, stop = (let(load(ends, number - patch.blocks[0] + end)) for end in (0, 1))
             with loop(first, stop - 1) as bundle:
-                add_bundle(Block(isa, bits, self.x, number), bundle, is_last=False)
+                add_bundle(Block(isa, bits, number), bundle, is_last=False)
             with dsl.when(first < stop):
-                add_bundle(Block(isa, bits, self.x, number), stop - 1, is_last=True)
+                add_bundle(Block(isa, bits, number), stop - 1, is_last=True)
 
     def add_all(self, patch: Patch) -> None:
         isa, unpacked = self.isa, dsl.scratch(QUADS, 4 * STRIP, element="uint8")
@@ -180,7 +180,7 @@ class PackedStrips:
             return load(unpacked, 2 * pair + half, 4 * (tile * TILE + output), count=4 * isa.lanes)
 
         with loop(*patch.blocks) as number, loop(*patch.strips) as strip:
-            block = Block(isa, self.form.bits, self.x, number)
+            block = Block(isa, self.form.bits, number)
             self._prefetch_scales(number, strip)
             with loop(QUADS) as quad:
                 rows = [number * BLOCK + 4 * quad + row for row in range(4)]
@@ -189,8 +189,9 @@ class PackedStrips:
                 for register, quads in enumerate(self.form.quad(self.codes, rows, strip, isa.lanes)):
                     store(unpacked, quad, 4 * isa.lanes * register, value=quads)
             for token, count in dsl.row_groups(*patch.tokens, isa.rows):
+                inputs = [Row(self.x, token + row) for row in range(count)]
                 with loop(STRIP // TILE) as tile:
-                    for (row, output), dot in block.dots(partial(codes, tile), token, count).items():
+                    for (row, output), dot in block.dots(partial(codes, tile), inputs).items():
                         self._add(patch, block, strip, token + row, tile * TILE + output, dot)
 
     def _active(self, patch: Patch, token: Expr) -> tuple[_Active, Buffer]:
@@ -199,7 +200,7 @@ class PackedStrips:
         store(ends, 0, value=index(0))
         with loop(*patch.blocks) as number:
             with loop(QUADS) as quad:
-                levels = let(bitcast(Block(self.isa, self.form.bits, self.x, number).word(token, quad), "int8"))
+                levels = let(bitcast(Block(self.isa, self.form.bits, number).word(Row(self.x, token), quad), "int8"))
                 for row in range(4):
                     active.offer(number * BLOCK + 4 * quad + row, dsl.part(levels, row, 1))
             store(ends, number - patch.blocks[0] + 1, value=active.pad())
@@ -216,4 +217,4 @@ class PackedStrips:
     def _add(self, patch: Patch, block: Block, strip: Expr, token: Expr, output: Expr | int, dot: Expr) -> None:
         place, lanes = patch.at(strip, token, output), self.isa.lanes
         steps = cast(load(self.scales, self._group(block.number), strip * STRIP + output, count=lanes), "float32")
-        store(*place, value=block.add(load(*place, count=lanes), dot, token, steps))
+        store(*place, value=block.add(load(*place, count=lanes), dot, Row(self.x, token), steps))
