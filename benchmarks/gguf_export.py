@@ -1,4 +1,4 @@
-"""Writes a Llama-architecture checkpoint as a float16 GGUF file for llama.cpp."""
+"""Writes a Llama or Granite MoE checkpoint as a float16 GGUF file for llama.cpp."""
 
 import json
 from pathlib import Path
@@ -7,13 +7,26 @@ import gguf
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+_MIXTURE = {
+    "router.weight": ["ffn_gate_inp"],
+    "experts.gate_up_proj": ["ffn_gate_exps", "ffn_up_exps"],
+    "experts.down_proj": ["ffn_down_exps"],
+}
+
 
 def write_gguf(model_id: str, path: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(model_id, dtype="auto").requires_grad_(False)
     config = model.config
-    if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
-        raise ValueError(f"{model_id} is not a plain Llama model")
-    writer = gguf.GGUFWriter(path, "llama")
+    if config.model_type not in ("llama", "granitemoe") or config.rope_parameters["rope_type"] != "default":
+        raise ValueError(f"{model_id} is neither a plain Llama nor a Granite MoE")
+    writer, head_size = gguf.GGUFWriter(path, config.model_type), config.hidden_size // config.num_attention_heads
+    if config.model_type == "granitemoe":
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
     _add_tokenizer(writer, model_id)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
@@ -22,18 +35,23 @@ def write_gguf(model_id: str, path: Path) -> None:
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_dimension_count(head_size)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
 
     # llama.cpp turns neighbouring columns together, where transformers turns the two halves of a head.
-    interleaved = torch.arange(config.head_dim).view(2, -1).T.flatten()
+    interleaved = torch.arange(head_size).view(2, -1).T.flatten()
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            weight = weight.unflatten(0, (-1, config.head_dim))[:, interleaved].flatten(0, 1)
-        array = (weight.half() if weight.ndim == 2 else weight.float()).numpy()
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), array)
+            weight = weight.unflatten(0, (-1, head_size))[:, interleaved].flatten(0, 1)
+        if parts := _MIXTURE.get(name.partition("block_sparse_moe.")[2]):
+            for own, part in zip(parts, weight.chunk(len(parts), 1), strict=True):
+                array = (part.half() if part.ndim == 3 else part.float()).contiguous().numpy()
+                writer.add_tensor(f"blk.{name.split('.')[2]}.{own}.weight", array)
+        else:
+            array = (weight.half() if weight.ndim == 2 else weight.float()).numpy()
+            writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), array)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -41,7 +59,7 @@ def write_gguf(model_id: str, path: Path) -> None:
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, model_id: str) -> None:
-    """llama-imatrix reads text, so it needs this. The splitting rule is SmolLM's."""
+    """llama-imatrix reads text, so it needs this. The splitting rule is SmolLM's, which Granite 3 shares."""
     tokenizer = AutoTokenizer.from_pretrained(model_id)
     description, kinds = json.loads(tokenizer.backend_tokenizer.to_str())["model"], gguf.TokenType
     ids = range(len(tokenizer))

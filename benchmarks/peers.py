@@ -81,7 +81,7 @@ def time_all(engines: Engines, ids: list[int], rounds: int, long: bool, threads:
         bandwidth = probe.gigabytes_per_second() * 1e9
         time_decoding(engines, "decode", samples)
         for name, engine in engines.items():
-            samples[name]["bandwidth"].append(100 * samples[name]["decode"][-1] * engine.size / bandwidth)
+            samples[name]["bandwidth"].append(100 * samples[name]["decode"][-1] * engine.step_bytes / bandwidth)
     if long:
         for engine in engines.values():
             engine.start(ids[:LONG])
@@ -115,7 +115,7 @@ def print_ratio(samples: Samples, others: Samples, label: str) -> None:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="a Hub id. llama.cpp takes the SmolLM2 family only")
+    parser.add_argument("model", help="a Hub id. llama.cpp takes SmolLM2 and Granite 3 MoE only")
     parser.add_argument("--text", type=Path, required=True, help="text to score and to use as prompts")
     parser.add_argument("--work", type=Path, required=True, help="a folder in which converted models are kept")
     parser.add_argument("--engines", nargs="+", default=ENGINES, help=make_engine.__doc__)

@@ -48,6 +48,8 @@ def step_times(models: list[infopt.Model], ids: list[int], turns: int, size: int
         model.reset()
         model.engine.executor.keep(0, ())
         model.engine.executor.step([Span(0, ids[:SHORT], prompt=SHORT)])
+        if states := model.engine.executor.recurrent:
+            states.snapshot(0)
     for turn in range(turns):
         first = SHORT + turn * TURN % ANSWER
         for model, own in zip(models, times, strict=True):

@@ -10,6 +10,7 @@ from .drafting.draft_heads import DraftHeads
 from .drafting.draft_layers import DraftLayers
 from .quantize import Quantize
 from .structure.distill import Distill
+from .structure.prune_experts import PruneExperts
 from .structure.prune_heads import PruneHeads
 from .structure.prune_mlp import PruneMlp
 from .structure.skip_layers import SkipLayers
@@ -26,6 +27,7 @@ __all__ = [
     "DraftLayers",
     "Limits",
     "Pass",
+    "PruneExperts",
     "PruneHeads",
     "PruneMlp",
     "Quantize",

@@ -3,15 +3,19 @@
 import copy
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, fx
 
+from infopt.calibration import chunks
 from infopt.calibration.products import FrugalProduct, product
 from infopt.ir import FloatWeight, Program, Sublayer, Weight, ops
+from infopt.ir.ops.experts import by_expert
 from infopt.ir.ports import graph_input, graph_outputs
-from infopt.ir.program import operands
+from infopt.ir.program import attributes, operands
+from infopt.ir.weights import unstack
 
 Sequences = list[list[int]]
 
@@ -106,7 +110,14 @@ class Stream:
     def _function(self, node: fx.Node) -> Callable[..., Tensor]:
         if node.target is ops.linear:
             return self._linear(node)
-        op, given = node.target, device_attributes(self._program, node)
+        if node.target is ops.expert_linear:
+            stack = unstack(self._program.resolve(node)["weight"], attributes(node)["experts"])
+            if torch.is_grad_enabled():
+                return partial(by_expert, stack=stack, multiply=FrugalProduct.apply)
+            widened: list[Weight] = [FloatWeight(_widened(each)) for each in stack]
+            return partial(by_expert, stack=widened, multiply=lambda x, own: product(x, own.dense()))
+        op = chunks.linear_attention if node.target is ops.linear_attention else node.target
+        given = device_attributes(self._program, node)
         assert callable(op)
         return lambda *inputs: op(*inputs, **given).requires_grad_(torch.is_grad_enabled())
 

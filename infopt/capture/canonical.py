@@ -21,6 +21,7 @@ from infopt.capture.views import View, Views, join, split, tokens_along, unmerge
 from infopt.errors import UnsupportedModelError
 from infopt.ir import MAIN, Program, WeightName, ops
 from infopt.ir.analysis import calls
+from infopt.ir.mixtures import mixtures
 from infopt.ir.ops.spec import SPECS, Op
 from infopt.ir.ports import new_graph
 from infopt.ir.program import operands
@@ -50,6 +51,8 @@ def canonicalize(exported: ExportedProgram, max_context: int) -> Canonical:
         raise _refusal(output.first[-1], "makes the logits, which must come from a linear head")
     program.main.output((operands(projection)[0], logits))
     program.prune()
+    for mixture in mixtures(program.main):
+        mixture.hoist_router()
     if not any(ops.spec_of(node).mixes_tokens for node in calls(program.main)):
         raise UnsupportedModelError("Cannot compile this model: it has no attention layer and no recurrent one.")
     return Canonical(program, rewriter.attention.nodes, rewriter.follows_positions)

@@ -194,8 +194,10 @@ class Compilation:
     def _rewrite(self, start: Contents, deadline: Deadline | None, dump: Dump) -> tuple[Run, CompileReport]:
         context, name = self._context(start), start.source.name or f"A {start.source.model_type} model"
         before = Run(start.program, start.passes, {} if self.report else None)
+        check_passes(self._passes, start.program)
+        for caveat in filter(None, (each.caveat(start.program) for each in self._passes)):
+            _log.warning(caveat)
         if self._auto and deadline:
-            check_passes(self._passes, start.program)
             evaluator = self._evaluator(start, context)
             found = Search(self._auto, self._passes, before, context, evaluator, deadline).run()
             dump(Auto.name, found.run.program)

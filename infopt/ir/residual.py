@@ -74,6 +74,13 @@ def sublayers(graph: fx.Graph) -> list[Sublayer]:
     return numbered
 
 
+def left_alone(graph: fx.Graph, name: str, kind: Literal["recurrent", "experts"]) -> str | None:
+    """A caveat for the pass `name`, if the graph has sublayers of a `kind` that the pass does not work on."""
+    count = sum(each.kind == kind for each in sublayers(graph))
+    what = "recurrent layers" if kind == "recurrent" else "layers of experts"
+    return f"The pass '{name}' does not apply to the model's {count} {what}, and leaves them as they are." if count else None
+
+
 def _starts_layer(before: Sublayer, each: Sublayer) -> bool:
     if each.mixes_tokens and before.mixes_tokens:  # Attention and a recurrent branch may lie side by side.
         return each.source is not before.source or each.kind == before.kind

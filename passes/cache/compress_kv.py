@@ -16,6 +16,7 @@ from infopt.errors import UsageError
 from infopt.ir import Program, ops
 from infopt.ir.outline import Change
 from infopt.ir.signature import TokenBudget
+from infopt.ir.verifier import recurrent_states
 from infopt.runtime.decoding.bans import NO_BANS
 from infopt.runtime.model import Model
 
@@ -47,6 +48,8 @@ class CompressKv(Pass):
             raise UsageError("compress-kv found no attention, so there is no cache to compress.")
         if self.bits == 8 and any(node.kwargs.get("slopes") for node in program.nodes(ops.attention)):
             raise UsageError("With ALiBi the cache holds positions, which 8 bits cannot. Use compress-kv:bits=16.")
+        if self.tokens and recurrent_states(program):
+            raise UsageError("compress-kv's tokens= does not apply to recurrent layers, which cannot forget a token.")
         if not (budget := self._budget()):
             if self.recent is not None or self.first != type(self)().first:
                 raise UsageError("compress-kv's first and recent are parts of a budget, so they need tokens=.")

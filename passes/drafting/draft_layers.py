@@ -15,9 +15,11 @@ from infopt.calibration.context import Context, Record
 from infopt.calibration.study import Study
 from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
 from infopt.errors import UsageError
-from infopt.ir import FloatWeight, Program, Sublayer, WeightName, ops, sublayers
-from infopt.ir.analysis import bytes_per_step
+from infopt.ir import FloatWeight, Program, Sublayer, WeightName, ops, sublayers, widths
+from infopt.ir.analysis import bytes_per_step, bytes_read
 from infopt.ir.outline import Change
+from infopt.ir.program import attributes
+from infopt.ir.verifier import recurrent_states
 from infopt.runtime.speculation.layers import LAYERS
 
 from ..structure.pruning import forecast
@@ -36,15 +38,21 @@ class DraftLayers(Pass):
     """The share of the sublayers that a draft skips."""
 
     def check(self, program: Program) -> None:
+        if recurrent_states(program):
+            raise UsageError(
+                f"The pass '{self.name}' does not apply to recurrent layers, whose state a draft that skips some could "
+                "not share. Use draft-heads."
+            )
         check_ratio(self.ratio, program, self.name)
 
     def foresee(self, program: Program) -> Change:
-        width = program.resolve(sublayers(program.main)[0].linears[-1])["weight"].shape[0]
+        width = widths(program, program.main)[sublayers(program.main)[0].join]
         return Change(added_bytes=4 * width * (1 + count_for(self.ratio, program)), calibrates=True)
 
     @classmethod
     def choices(cls, program: Program, context: Context, limits: Limits) -> list[Choice]:
         """A draft must cost well under a step, and still be right most of the time."""
+        cls().check(program)
         if not limits.kl:
             raise UsageError("It is weighed only along with the lossy passes, whose estimates it shares.")
         sensitivities = sorted(each.whole for each in forecast.sensitivities(context.original, context).values())
@@ -54,12 +62,12 @@ class DraftLayers(Pass):
 
     def run(self, program: Program, context: Context) -> Record:
         def size(sublayer: Sublayer) -> int:
-            return sum(program.resolve(node)["weight"].nbytes for node in sublayer.linears)
+            return sum(read[attributes(node)["weight"]] for node in sublayer.matrices)
 
         def choose() -> dict[str, list[float]]:
             return {each.name: mean.tolist() for each, mean in search(program, count, size, True, study).items()}
 
-        count, study = count_for(self.ratio, program), Study(program, context)
+        count, study, read = count_for(self.ratio, program), Study(program, context), bytes_read(program, program.main)
         means = study.remember_json((self.name, count), choose)
         graph = program.graphs[LAYERS] = copy.deepcopy(program.main)
         skipped = [each for each in sublayers(graph) if each.name in means]

@@ -2,35 +2,43 @@
 
 Each row of a matrix is cut into groups of inputs. A group keeps one float16 scale and an integer for each weight.
 `rounding` needs no data. `calibrated` changes each input's basis (`transform`, `folding`) and rounds with error
-feedback (`gptq`), at widths that `budget` may choose.
+feedback (`gptq`), at widths that `budget` may choose. `experts` does the same for routed experts.
 """
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from math import prod
+from math import ceil, prod
 from typing import Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
 from infopt.calibration.context import Context, Record
+from infopt.calibration.study import Study
+from infopt.calibration.usage import expert_importances
 from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
 from infopt.errors import NumericalError, UsageError, unknown
 from infopt.ir import FloatWeight, Program, QuantizedWeight, head, linear_groups, ops
+from infopt.ir.analysis import routers
+from infopt.ir.mixtures import Mixture, mixtures
+from infopt.ir.ops.experts import fills_tiles
 from infopt.ir.outline import Change, roles
 from infopt.ir.ports import graph_input
 from infopt.ir.program import attributes
-from infopt.ir.weights import InputMajor, input_major
+from infopt.ir.weights import InputMajor, IntegerEncoding, input_major
 from infopt.ir.weights.packing import PLANES
 from infopt.support.options import Many
 
 from .budget import Sensitivities, measure_sensitivities, spend
-from .calibrated import quantize_calibrated, weights_of
+from .calibrated import matrix_groups, quantize_calibrated, weights_of
 from .choices import Shares, options
+from .experts import split_busy
 from .rounding import round_to_nearest
 
 _SHORTEST_SIDE = 16
-"""A matrix with a shorter side, such as a router, stays float: it is tiny, and every output depends on it."""
+"""A matrix with a shorter side, such as a gate, stays float: it is tiny, and every output depends on it."""
+_BUSY_SHARE = 0.25
 
 
 class Quantize(Pass):
@@ -51,6 +59,8 @@ class Quantize(Pass):
     """Where bits is a mean, the widths to mix, such as 4+8 for ONNX Runtime. The default is all."""
     exclude: Many[str] = ()
     """Weights to keep in float: parts of names such as down_proj or layers.0, patterns with *, embedding, head."""
+    busy_bits: int | None = None
+    """Bits for the quarter of each layer's routed experts that add most. The default is the same as for the rest."""
 
     # A saved recipe names what ran, so that it means the same whatever `auto` comes to mean.
 
@@ -77,15 +87,29 @@ class Quantize(Pass):
             )
         return tuple(sorted({*widths}))
 
+    @field_validator("busy_bits")
+    @classmethod
+    def _is_wider(cls, busy_bits: int | None, others: ValidationInfo) -> int | None:
+        if busy_bits is not None and (busy_bits not in PLANES or busy_bits <= others.data.get("bits", 8)):
+            raise ValueError("it must be 4, 5, 6 or 8, and more than bits")
+        return busy_bits
+
     def check(self, program: Program) -> None:
-        self._chosen(program)
+        chosen = self._chosen(program)[0]
+        if self.busy_bits and not _splittable(program, chosen):
+            raise UsageError("quantize's busy_bits is for routed experts, and there are none to quantize.")
 
     def foresee(self, program: Program) -> Change:
         def evenly(names: list[str]) -> Sensitivities:
             return {(name,): prod(program.weights[name].shape) for name in names}
 
         widths = self._widths(program, self._chosen(program)[0], evenly)
-        return Shares(program, roles(program)).change(widths, self.group_size, self.method == "gptq")
+        change = Shares(program, roles(program)).change(widths, self.group_size, self.method == "gptq")
+        if not self.busy_bits:
+            return change
+        experts = Counter({form: share * (1 - _BUSY_SHARE) for form, share in change.formats["experts"].items()})
+        experts.update({IntegerEncoding(self.busy_bits, self.group_size): _BUSY_SHARE})
+        return replace(change, formats={**change.formats, "experts": experts}, calibrates=True)
 
     @classmethod
     def choices(cls, program: Program, context: Context, limits: Limits) -> list[Choice]:
@@ -105,6 +129,11 @@ class Quantize(Pass):
         chosen, excluded = self._chosen(program)
         before = program.size
         bits = self._widths(program, chosen, lambda names: measure_sensitivities(program, names, context))
+        if self.busy_bits:
+            busy = self._split_experts(program, chosen, context)
+            chosen = self._chosen(program)[0]
+            bits = {name: bits.get(name) or bits[name.rpartition(".")[0]] for name in chosen}
+            bits |= {name: max(bits[name], self.busy_bits) for name in busy}
         sheets = [weights_of(group) for group in linear_groups(program.main)]
         sheets = [x for x in sheets if x[0] in chosen and isinstance(program.weights[x[0]].layout, InputMajor)]
         if self.method == "gptq":
@@ -129,6 +158,15 @@ class Quantize(Pass):
             "bytes_after": program.size,
         }
 
+    def _split_experts(self, program: Program, chosen: list[str], context: Context) -> list[str]:
+        importances = dict(zip(mixtures(program.main), expert_importances(program, Study(program, context)), strict=True))
+        names = []
+        for mixture in _splittable(program, chosen):
+            busy = importances[mixture].topk(ceil(_BUSY_SHARE * mixture.experts)).indices.sort().values
+            names += split_busy(program, mixture, busy.tolist())
+        program.prune()
+        return names
+
     def _widths(
         self, program: Program, chosen: list[str], sensitivities: Callable[[list[str]], Sensitivities]
     ) -> dict[str, int]:
@@ -143,7 +181,7 @@ class Quantize(Pass):
     def _chosen(self, program: Program) -> tuple[list[str], list[str]]:
         """The weights to quantize, and those that stay float. Linears that read one value stay float together."""
         tables = _embeddings(program)
-        linears = [weights_of(group) for graph in program.graphs.values() for group in linear_groups(graph)]
+        linears = [weights_of(group) for graph in program.graphs.values() for group in matrix_groups(graph)]
         groups = [*([table] for table in tables), *linears]
         used = dict.fromkeys(name for group in groups for name in group)
         names = [name for name in used if isinstance(program.weights[name], FloatWeight)]
@@ -158,6 +196,9 @@ class Quantize(Pass):
             named.update(matches)
         excluded = {name for group in groups if named.intersection(group) for name in group}
         excluded |= {name for group in linears if _is_narrow(program, group) for name in group}
+        excluded |= {*weights_of(list(routers(program.main)))}  # A rounded one would send tokens to other experts.
+        stacks = ((attributes(node)["weight"], attributes(node)["experts"]) for node in program.nodes(ops.expert_linear))
+        excluded |= {name for name, experts in stacks if not fills_tiles(program.weights[name], experts)}
         if excluded.issuperset(names):
             raise UsageError("The pass 'quantize' has nothing to do: every weight is excluded or already quantized.")
         return [name for name in names if name not in excluded], [name for name in names if name in excluded]
@@ -165,6 +206,10 @@ class Quantize(Pass):
 
 def _is_narrow(program: Program, group: list[str]) -> bool:
     return all(min(program.weights[name].shape) < _SHORTEST_SIDE for name in group)
+
+
+def _splittable(program: Program, chosen: list[str]) -> list[Mixture]:
+    return [x for x in mixtures(program.main) if x.experts > 1 and {*weights_of([*x.stacks])}.issubset(chosen)]
 
 
 def _embeddings(program: Program) -> list[str]:

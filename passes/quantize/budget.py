@@ -64,7 +64,10 @@ def _estimate(program: Program, chosen: Collection[str], context: Context) -> Se
         parts = (part for name in weights_of(group) for part in matrix_parts(program, name))
         variances = torch.cat([gptq.error_variances(transform.of_weights(part)) for part in parts])
         names = tuple(weights_of(group))
-        found[names], gains[names] = float(variances @ torch.cat([fisher[linear] for linear in group])), transform.gain
+        information = torch.cat([fisher[linear] for linear in group])
+        if experts := attributes(group[0]).get("experts"):  # A token meets a typical expert in each of its choices.
+            variances = variances.view(experts, -1).mean(0).repeat(len(information) * experts // len(variances))
+        found[names], gains[names] = float(variances @ information), transform.gain
     for node, energy in energies.items():
         # A table that is tied to the head is rounded in the head's basis, so its errors come back times that gain.
         names = (str(attributes(node)["table"]),)

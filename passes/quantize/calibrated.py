@@ -11,18 +11,20 @@ import torch
 from torch import Tensor, fx
 
 from infopt.calibration.context import Context
-from infopt.calibration.moments import add_outer_products, mirrored
 from infopt.calibration.stream import Stream, statistics_device
 from infopt.calibration.study import Study
 from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, linear_groups, ops
 from infopt.ir.program import attributes, operands
 from infopt.ir.weights.packing import TILE
 
+from .experts import insert_own_transforms, quantize_stack
 from .folding import fold_gains
 from .gptq import Gptq
+from .moments import second_moments
 from .transform import Transform
 
 Group = list[fx.Node]
+"""Linears that read one value, or a stack of experts by itself."""
 
 _PART_ELEMENTS = 2**23
 """A large matrix is widened and rounded this much at a time."""
@@ -39,8 +41,11 @@ def quantize_calibrated(program: Program, bits: Mapping[str, int], group_size: i
         work = partial(_quantize_group, program, group, stream, width, group_size, context.seed)
         stored = safetensors.torch.load(study.remember(topic, work))
         transform = Transform(stored["gain"], _is_sparse(group))
-        transform.insert_before(group, gain := WeightName(f"{names[0]}.gain"))
-        program.weights[gain] = FloatWeight(transform.gain)
+        if transform.gain.ndim == 2:
+            insert_own_transforms(program, group[0], transform.gain)
+        else:
+            transform.insert_before(group, gain := WeightName(f"{names[0]}.gain"))
+            program.weights[gain] = FloatWeight(transform.gain)
         for name in names:
             outputs, inputs = program.weights[name].shape
             codes, scales = stored[f"{name}.codes"], stored[f"{name}.scales"]
@@ -55,15 +60,23 @@ def weights_of(group: Group) -> list[str]:
     return [str(attributes(linear)["weight"]) for linear in group]
 
 
+def matrix_groups(graph: fx.Graph) -> list[Group]:
+    """In the order of their first nodes."""
+    stacks = [[node] for node in graph.find_nodes(op="call_function", target=ops.expert_linear)]
+    return sorted([*linear_groups(graph), *stacks], key=lambda group: group[0])
+
+
 def own_groups(program: Program, chosen: Collection[str]) -> list[Group]:
     """The groups whose weights are all chosen and are read by no other linear, which would need another transform."""
-    readers = weights_of(list(program.nodes(ops.linear)))
-    groups = linear_groups(program.main)
+    readers = weights_of(list(program.nodes(ops.linear, ops.expert_linear)))
+    groups = matrix_groups(program.main)
     return [group for group in groups if all(x in chosen and readers.count(x) == 1 for x in weights_of(group))]
 
 
 def prepare(program: Program, group: Group, stream: Stream, group_size: int, seed: int) -> tuple[Transform, Gptq]:
-    hessian = _second_moments(stream.values(operands(group[0])[0]))
+    """Experts that each have an input of their own are taken as one, with one choice of each token."""
+    inputs = program.resolve(group[0])["weight"].shape[1]
+    hessian = second_moments([x[:, :inputs] for x in stream.values(operands(group[0])[0])])
     parts = (part for name in weights_of(group) for part in matrix_parts(program, name))
     energy = torch.stack([part.square().sum(0) for part in parts]).sum(0)
     transform = Transform.fit(hessian, energy, _is_sparse(group), seed)
@@ -82,26 +95,12 @@ def _is_sparse(group: Group) -> bool:
 
 
 def _quantize_group(program: Program, group: Group, stream: Stream, bits: int, group_size: int, seed: int) -> bytes:
+    if group[0].target is ops.expert_linear:
+        gain, stack = quantize_stack(program, group[0], stream, bits, group_size, seed)
+        return safetensors.torch.save({"gain": gain.cpu(), **stack.tensors(*weights_of(group))})
     transform, gptq = prepare(program, group, stream, group_size, seed)
     tensors = {"gain": transform.gain.cpu()}
     for name in weights_of(group):
         parts = [gptq.quantize(transform.of_weights(part), bits) for part in matrix_parts(program, name)]
         tensors |= QuantizedWeight.stack(parts).tensors(name)
     return safetensors.torch.save(tensors)
-
-
-def _second_moments(batches: list[Tensor]) -> Tensor:
-    """A weighted mean of `x.T @ x` over tokens.
-
-    A few tokens have far larger activations than the rest, and would be fitted at their expense. So each is weighted by
-    the inverse of its norm, taken with the channels partly evened out, as they will be.
-    """
-    spread = torch.stack([x.square().sum(0) for x in batches]).sum(0).sqrt()
-    norms = [(x.square() @ (1 / (spread + 1e-20))).sqrt() for x in batches]
-    floor = 0.1 * torch.cat(norms).median() + 1e-10
-    total, weight = spread.new_zeros(len(spread), len(spread)), spread.new_zeros(())
-    for x, norm in zip(batches, norms, strict=True):
-        shares = 1 / norm.clamp(min=floor)
-        add_outer_products(total, x * shares.sqrt()[:, None])
-        weight += shares.sum()
-    return mirrored(total).div_(weight)

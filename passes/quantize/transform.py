@@ -51,7 +51,7 @@ class Transform:
 
     def insert_before(self, linears: list[fx.Node], gain: WeightName) -> None:
         """Make a group read its transformed input."""
-        (source,), graph = operands(linears[0]), linears[0].graph
+        source, graph = operands(linears[0])[0], linears[0].graph
         with graph.inserting_before(linears[0]):
             moved = graph.call_function(ops.gain, (source,), {"weight": gain})
             if self.size > 1:

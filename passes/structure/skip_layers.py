@@ -25,13 +25,13 @@ _DEFAULT_RATIO = 0.1
 
 
 def _spelled(layer: object) -> str:
-    if not (match := re.fullmatch(r"(\d+)(\.attn|\.mlp)?", str(layer).strip())):
-        raise ValueError(f"'{layer}' is not a layer such as 3, or a sublayer such as 7.attn or 7.mlp")
+    if not (match := re.fullmatch(r"(\d+)(\.attn|\.recurrent|\.mlp|\.experts)?", str(layer).strip())):
+        raise ValueError(f"'{layer}' is not a layer such as 3, or a sublayer such as 7.attn, 7.recurrent, 7.mlp or 7.experts")
     return f"{int(match[1])}{match[2] or ''}"
 
 
 class SkipLayers(Pass):
-    """Remove the attention and MLP sublayers that matter least, or those that you name."""
+    """Remove the sublayers that matter least, or those that you name."""
 
     name = "skip-layers"
     stage = Stage.STRUCTURE
@@ -40,7 +40,7 @@ class SkipLayers(Pass):
     ratio: float | None = Field(default=None, gt=0, lt=1)
     """The share of the sublayers to remove. It is 0.1 unless layers are named."""
     layers: Many[Annotated[str, BeforeValidator(_spelled)]] = ()
-    """Layers such as 3, or sublayers such as 7.attn and 7.mlp, counted from zero."""
+    """Layers such as 3, or sublayers such as 7.attn, 7.recurrent, 7.mlp and 7.experts, counted from zero."""
     repair: bool = True
     """Fit the last linear of each remaining sublayer to make up for what is gone."""
 
@@ -64,7 +64,7 @@ class SkipLayers(Pass):
         """Attention is mostly missed less, so it is taken to go first."""
         if self.layers:
             return forecast.without(program, self._named(program))
-        likely = sorted(sublayers(program.main)[1:], key=lambda each: each.kind)
+        likely = sorted(sublayers(program.main)[1:], key=lambda each: not each.mixes_tokens)
         return forecast.without(program, likely[: count_for(self.ratio or _DEFAULT_RATIO, program)])
 
     @classmethod
@@ -76,7 +76,7 @@ class SkipLayers(Pass):
         ranked = sorted(
             sensitivities, key=lambda each: sensitivities[each].whole / forecast.weight_count(program, each)
         )
-        ranked.remove(next(each for each in reversed(ranked) if each.kind == "attn"))
+        ranked.remove(next(each for each in reversed(ranked) if each.mixes_tokens))
         return [
             Choice(
                 cls(layers=tuple(each.name for each in some)),
@@ -112,11 +112,12 @@ class SkipLayers(Pass):
         everything = sublayers(program.main)
         known = {name for each in everything for name in (each.name, str(each.layer))}
         if missing := [name for name in self.layers if name not in known]:
-            last = everything[-1].layer
-            raise UsageError(f"The pass '{self.name}' cannot skip {missing[0]}: the model's layers are 0 to {last}.")
+            own = [each.name for each in everything if each.layer == int(missing[0].partition(".")[0])]
+            has = f"that layer has {' and '.join(own)}" if own else f"the model's layers are 0 to {everything[-1].layer}"
+            raise UsageError(f"The pass '{self.name}' cannot skip {missing[0]}: {has}.")
         named = [each for each in everything if {each.name, str(each.layer)}.intersection(self.layers)]
-        if all(each in named for each in everything if each.kind == "attn"):
+        if all(each in named for each in everything if each.mixes_tokens):
             raise UsageError(
-                f"The pass '{self.name}' must leave one attention sublayer, or no token would see another."
+                f"The pass '{self.name}' must leave one attention or recurrent sublayer, or no token would see another."
             )
         return named

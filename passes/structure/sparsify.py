@@ -22,7 +22,9 @@ from infopt.calibration.study import Study
 from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
 from infopt.errors import UsageError
 from infopt.ir import FloatWeight, Program, WeightName, head, linear_groups, ops
-from infopt.ir.outline import Change
+from infopt.ir.analysis import routers
+from infopt.ir.outline import Change, Role
+from infopt.ir.residual import left_alone
 from infopt.ir.ports import graph_input
 from infopt.ir.program import attributes, operands, weight_names
 from infopt.ir.weights import input_major
@@ -31,6 +33,7 @@ _SHARES = torch.tensor([0, *range(10, 96)]) / 100
 """What a group may drop. Less than a tenth would not repay the slower layout."""
 _MOST = 0.95
 _OFFERED = (0.2, 0.3, 0.4, 0.5, 0.6)
+_ROLES: tuple[Role, ...] = ("attn", "recurrent", "mlp")
 _RELU_READ = 0.6
 """A guess at the share of a ReLU MLP that is read: its first matrix, and a fifth of its second."""
 _TOKENS = 4096
@@ -76,9 +79,12 @@ class Sparsify(Pass):
         if not self.ratio and not any(_gives_zeros(operands(group[0])[0]) for group in _candidates(program)):
             raise UsageError(f"The pass '{self.name}' has nothing to do: the model has no ReLU, so give it a ratio.")
 
+    def caveat(self, program: Program) -> str | None:
+        return left_alone(program.main, self.name, "experts")
+
     def foresee(self, program: Program) -> Change | None:
         """How many zeros a ReLU gives depends on the weights."""
-        return Change(read=dict.fromkeys(("attn", "mlp"), 1 - self.ratio), calibrates=True) if self.ratio else None
+        return Change(read=dict.fromkeys(_ROLES, 1 - self.ratio), calibrates=True) if self.ratio else None
 
     @classmethod
     def choices(cls, program: Program, context: Context, limits: Limits) -> list[Choice]:
@@ -95,7 +101,7 @@ class Sparsify(Pass):
                 columns = torch.bucketize(torch.tensor(shares), _SHARES)[:, None]
                 kl = float(sensitivities.gather(1, columns).sum()) / (2 * tokens)
                 read = 1 - statistics.fmean(shares, [group.weights for group in groups])
-                found.append(Choice(cls(ratio=ratio), kl, Change(read={"attn": read, "mlp": read}, calibrates=True)))
+                found.append(Choice(cls(ratio=ratio), kl, Change(read=dict.fromkeys(_ROLES, read), calibrates=True)))
         return found
 
     def run(self, program: Program, context: Context) -> Record:
@@ -150,9 +156,10 @@ def allocate(sensitivities: Tensor, groups: Sequence[_Group], ratio: float) -> l
 
 
 def _candidates(program: Program) -> list[list[fx.Node]]:
-    """The head stays dense, since its errors reach the predictions whole. So does a weight with other readers."""
-    output, readers = head(program.main), Counter(name for node in program.main.nodes for name in weight_names(node))
-    groups = [group for group in linear_groups(program.main) if output not in group]
+    """The head stays dense, since its errors reach the predictions whole. So do routers, and shared weights."""
+    exact = {head(program.main), *routers(program.main)}
+    readers = Counter(name for node in program.main.nodes for name in weight_names(node))
+    groups = [group for group in linear_groups(program.main) if exact.isdisjoint(group)]
     return [group for group in groups if all(readers[attributes(node)["weight"]] == 1 for node in group)]
 
 

@@ -62,6 +62,10 @@ class Pass(Options, ABC):
     def check(self, program: "Program") -> None:
         """Raise `UsageError` if the options cannot be met. Every pass is checked before the first is run."""
 
+    def caveat(self, program: "Program") -> str | None:
+        """A sentence on the kinds of layer that it will leave as they are, which is shown before any pass runs."""
+        return None
+
     def preview(self, program: "Program") -> None:
         """Make what changes of shape are known without data, on a copy that later passes are checked against."""
 

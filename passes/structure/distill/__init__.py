@@ -22,6 +22,7 @@ from infopt.compile.pipeline.base import Pass, Stage
 from infopt.errors import UsageError
 from infopt.ir import Program
 from infopt.ir.outline import Change
+from infopt.ir.residual import left_alone
 
 from .lessons import Teacher
 from .updates import Updates
@@ -44,13 +45,16 @@ class Distill(Pass):
     minutes: float = Field(default=15, gt=0, le=24 * 60)
     """The time to spend on writing text and training."""
 
+    def caveat(self, program: Program) -> str | None:
+        return left_alone(program.main, self.name, "experts")
+
     def foresee(self, program: Program) -> Change:
         return Change(calibrates=True)
 
     def run(self, program: Program, context: Context) -> Record:
         if program.weights == context.original.weights:
             raise UsageError(
-                f"The pass '{self.name}' has nothing to recover. Give it with skip-layers, prune-heads or prune-mlp, "
+                f"The pass '{self.name}' has nothing to recover. Give it with skip-layers or a prune pass, "
                 "in one compile of the source model."
             )
         study, seconds = Study(program, context), 60 * self.minutes

@@ -7,7 +7,7 @@ from torch import Tensor, fx, nn
 
 from infopt.calibration.stream import Stream, first_tokens
 from infopt.calibration.study import Study
-from infopt.ir import Program, sublayers
+from infopt.ir import Program, ops, sublayers
 
 from ..pruning.surgery import store, stored
 
@@ -38,7 +38,8 @@ class Updates(nn.ModuleDict):
     def __init__(self, program: Program, study: Study) -> None:
         super().__init__()
         self._program, generator = program, torch.Generator().manual_seed(study.context.seed)
-        self._linears = {node: f"at_{node.name}" for sublayer in sublayers(program.main) for node in sublayer.linears}
+        matrices = (node for sublayer in sublayers(program.main) for node in sublayer.matrices)
+        self._linears = {node: f"at_{node.name}" for node in matrices if node.target is ops.linear}
 
         def sample(node: fx.Node, operands: list[Tensor], result: Tensor) -> Tensor:
             if node in self._linears:  # A first token is an attention sink, and far larger than the rest.

@@ -14,6 +14,7 @@ from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
 from infopt.errors import NumericalError, UsageError
 from infopt.ir import Program, Sublayer, ops, sublayers
 from infopt.ir.outline import Change, Role
+from infopt.ir.residual import left_alone
 
 from . import forecast
 from .importance import estimate
@@ -68,6 +69,9 @@ class Narrowing(Pass):
                 f"The pass '{self.name}' cannot meet ratio={self.ratio:g}, which is {wanted:,} of the model's "
                 f"{total:,} {self.parts}. {remedy}"
             )
+
+    def caveat(self, program: Program) -> str | None:
+        return left_alone(program.main, self.name, "recurrent" if self.kind == "attn" else "experts")
 
     def foresee(self, program: Program) -> Change:
         """The cache is taken to stay, since that shrinks only where a whole group of heads goes."""
@@ -132,7 +136,9 @@ class Narrowing(Pass):
 
     def _targets(self, program: Program) -> list[Sublayer]:
         if not (found := [each for each in sublayers(program.main) if each.kind == self.kind]):
-            raise UsageError(f"The pass '{self.name}' has nothing to do: the model has no {self.parts} left.")
+            others = "It does not apply to recurrent layers." if self.kind == "attn" else "For experts, use prune-experts."
+            cause = f"no {self.parts} of its kind. {others}" if self.caveat(program) else f"no {self.parts} left."
+            raise UsageError(f"The pass '{self.name}' has nothing to do: the model has {cause}")
         return found
 
     def _removals(self, program: Program) -> tuple[int, list[int]]:

@@ -27,7 +27,8 @@ def counterparts(program: Program, copy: Program) -> dict[fx.Node, fx.Node]:
 def repair(program: Program, before: Program, goals: Mapping[fx.Node, fx.Node], study: Study, cut: object) -> None:
     """`goals` has for each node the node of `before` whose value it should have. `cut` says what was removed."""
     fitter = _Fitter(program, Stream(program, study.text), Stream(before, study.text), goals)
-    for sublayer in study.context.progress.track(sublayers(program.main), "Repairing"):
+    dense = [each for each in sublayers(program.main) if each.kind != "experts"]  # The next one makes up for those.
+    for sublayer in study.context.progress.track(dense, "Repairing"):
         for node in sublayer.nodes:
             if node >= sublayer.linears[-1] and node.target in (ops.linear, ops.norm):
                 fitted = study.remember(("repair", cut, node.name), partial(fitter.fit, node))

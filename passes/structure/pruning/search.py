@@ -14,7 +14,7 @@ from infopt.calibration.divergence import Reference
 from infopt.calibration.stream import Stream, first_tokens
 from infopt.calibration.study import Study
 from infopt.errors import UsageError
-from infopt.ir import Program, Sublayer, sublayers
+from infopt.ir import Program, Sublayer, sublayers, widths
 
 from .importance import estimate
 
@@ -24,7 +24,7 @@ _TOKENS, _SEQUENCE_TOKENS = 1536, 192
 
 
 def check_ratio(ratio: float, program: Program, name: str) -> None:
-    """One attention sublayer must stay, or no token would see another."""
+    """One attention or recurrent sublayer must stay, or no token would see another."""
     total = len(sublayers(program.main))
     if not 0 < (count := round(ratio * total)) < total:
         raise UsageError(
@@ -44,7 +44,7 @@ def search(
 ) -> dict[Sublayer, Tensor]:
     """Those that do least harm for their `saving`, each with what stands in for it: its mean result, or zeros."""
     left, text = sublayers(program.main), first_tokens(study.text, _TOKENS, _SEQUENCE_TOKENS)
-    width = program.resolve(left[0].linears[-1])["weight"].shape[0]
+    width = widths(program, program.main)[left[0].join]
     estimates = estimate(program, {each.nodes[-1]: width for each in left}, keep_means, study)
     guessed = {each: float(estimates[each.nodes[-1]].sensitivities) + 1e-12 for each in left}
     stand_ins = {each: estimates[each.nodes[-1]].remainder for each in left}
@@ -66,8 +66,8 @@ def search(
         share = (count - len(chosen)) // rounds
         correction = max(statistics.median([measured[each] / guessed[each] for each in measured] or [1]), 0.1)
         ranked = sorted(left, key=lambda each: measured.get(each, correction * guessed[each]) / saving(each))
-        last_attention = next(each for each in reversed(ranked) if each.kind == "attn")
-        fresh = measure([each for each in ranked if each is not last_attention][: share + _RUNNERS_UP])
+        last_mixer = next(each for each in reversed(ranked) if each.mixes_tokens)
+        fresh = measure([each for each in ranked if each is not last_mixer][: share + _RUNNERS_UP])
         measured |= fresh
         for each in sorted(fresh, key=lambda each: fresh[each] / saving(each))[:share]:
             chosen[each] = stand_ins[each]
