@@ -77,6 +77,44 @@ TRAITS = {
 }
 """A family and settings for each thing that sets a dense model apart from Llama."""
 
+_EXPERTS = _TWO | {"num_experts_per_tok": 3, "intermediate_size": 32, "initializer_range": 0.1}
+_GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "moe_intermediate_size": 32}
+MIXTURES = {
+    "softmax": ("granitemoe", _EXPERTS | {"num_local_experts": 8, "attention_multiplier": 0.25}),
+    "biases and clamps": ("gpt_oss", _EXPERTS | {"num_local_experts": 8, "head_dim": 16, "sliding_window": 8}),
+    "groups and a shared expert": (
+        "deepseek_v3",
+        _EXPERTS | _GROUPS | _LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 0},
+    ),
+}
+"""The same for routed experts."""
+
+_DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 24, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_MAMBA = {"num_heads": 8, "head_dim": 16, "state_size": 12, "n_groups": 2, "chunk_size": 16}
+HYBRIDS = {
+    "convolution": ("lfm2", _TWO | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "delta rule": (
+        "qwen3_5_text",
+        _TWO | _DELTA | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32},
+    ),
+    "Mamba-2": ("mamba2", _TWO | _MAMBA),
+}
+"""And for recurrent layers."""
+
+
+def tiny_of(kind, **overrides):
+    """A model from `MIXTURES` or `HYBRIDS`."""
+    family, settings = (MIXTURES | HYBRIDS)[kind]
+    model = tiny_model(family, **settings | overrides)
+    for name, tensor in model.state_dict().items():
+        if "experts" in name and name.endswith("_bias"):
+            tensor.normal_(0, 3)  # So that clamps are reached.
+        elif name.endswith("e_score_correction_bias"):
+            tensor.normal_(0, 0.1)
+        elif name.endswith("A_log"):
+            tensor.uniform_(-4, 0)  # So that a state remembers.
+    return model
+
 
 def tiny_model(family="llama", seed=0, **overrides):
     """Large initial weights make attention uneven, so that position faults show. Gains and biases are random too."""
@@ -96,6 +134,7 @@ def tiny_model(family="llama", seed=0, **overrides):
     config = AutoConfig.for_model(family, **settings | FAMILIES.get(family, {}) | overrides)
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    model.config._experts_implementation = "eager"
     for weight in model.parameters():
         if weight.ndim == 1:
             weight += 0.1 * torch.randn_like(weight)

@@ -34,7 +34,7 @@ def split(view: View) -> tuple[Tensor, Tensor]:
 
 def unmerged(view: View) -> View:
     """With an axis for the tokens, where a model has merged them with its heads into the first."""
-    is_merged = view.ndim > 1 and TOKENS not in view.shape and len(view) % TOKENS == 0
+    is_merged = TOKENS not in view.shape and len(view) % TOKENS == 0
     return view.unflatten(0, (TOKENS, -1)) if is_merged else view
 
 

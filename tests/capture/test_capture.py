@@ -19,8 +19,7 @@ from tests.tiny import ROPE_SWITCH, TRAITS, assert_close, random_ids, source_log
 @pytest.mark.parametrize(
     ("family", "overrides", "cause"),
     [
-        ("mixtral", {}, "mixture of experts"),
-        ("mamba", {}, r"op aten\.\w+.* in backbone\.layers\.0\.mixer"),
+        ("rwkv", {}, r"op aten\.\w+.* in rwkv\.blocks\.0\.attention"),
         ("roberta", {"is_decoder": True}, "does not number its tokens 0, 1, 2"),
         ("llama", {"is_causal": False}, "bidirectional"),
         ("bert", {}, "an encoder"),
@@ -46,7 +45,7 @@ def test_an_encoder_decoder_is_refused_from_its_config_alone(tmp_path):
         ("distilbert", {}, "an encoder"),
         ("vit", {}, "not a causal language model"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "no head that predicts tokens"),
-        ("mamba", {}, r"op aten\.\w+.* in backbone\.layers\.0\.mixer"),
+        ("rwkv", {}, r"op aten\.\w+.* in rwkv\.blocks\.0\.attention"),
     ],
 )
 def test_full_sized_models_are_refused_without_their_weights(family, settings, cause, tmp_path):

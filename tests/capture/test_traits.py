@@ -10,21 +10,6 @@ from tests.tiny import assert_close, random_ids, source_logits
 
 
 @pytest.mark.parametrize(
-    ("family", "dense", "sparse"),
-    [
-        ("doge", {"is_moe": False}, {"is_moe": True}),
-        ("jamba", {"num_experts": 1}, {"num_experts": 2}),
-        ("qwen2_moe", {"mlp_only_layers": [0, 1]}, {"mlp_only_layers": [0]}),
-        ("deepseek_v3", {"first_k_dense_replace": 2}, {"first_k_dense_replace": 1}),
-    ],
-)
-def test_experts_are_refused_only_if_a_layer_has_them(family, dense, sparse):
-    refuse_by_trait(AutoConfig.for_model(family, num_hidden_layers=2, **dense))
-    with pytest.raises(UnsupportedModelError, match="mixture of experts"):
-        refuse_by_trait(AutoConfig.for_model(family, num_hidden_layers=2, **sparse))
-
-
-@pytest.mark.parametrize(
     ("family", "settings"),
     [
         ("falcon", {"alibi": True}),

@@ -19,6 +19,7 @@ from tests.tiny import assert_close, source_logits, tiny_tokenizer
 IDS = text_ids(20)
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 8}
 MINISTRAL3 = {"model_type": "ministral3", "rope_parameters": ROPE}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
 
 
 @pytest.fixture(autouse=True)
@@ -60,9 +61,9 @@ def test_the_text_family_is_the_one_that_the_inner_config_names(tmp_path):
     assert_close(source_logits(model, IDS), source_logits(wrapper, IDS))
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gemma3n", "gemma4", "mistral3"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma3n", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe"])
 def test_a_saved_wrapper_compiles(family, tmp_path):
-    wrapper = tiny_wrapper(family, MINISTRAL3 if family == "mistral3" else None)
+    wrapper = tiny_wrapper(family, {"mistral3": MINISTRAL3, "gemma4": GEMMA4_EXPERTS}.get(family))
     model = infopt.optimize(saved(wrapper, tmp_path), "none", backend="ort")
     assert_close(model.logits(IDS), source_logits(wrapper, IDS))
 
@@ -172,7 +173,6 @@ def test_a_wrapper_with_no_head_is_refused():
 @pytest.mark.parametrize(
     ("family", "settings", "cause"),
     [
-        ("llama4", {}, "mixture of experts"),
         ("paligemma", {}, "bidirectional"),
         ("gemma3", {"quantization_config": {"quant_method": "fp8"}}, "already quantized"),
         ("blip-2", {}, "does not run on text alone"),

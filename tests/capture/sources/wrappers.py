@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
-from tests.tiny import SLIDING, VOCABULARY
+from tests.tiny import HYBRIDS, SLIDING, VOCABULARY
 
 _TEXT = {
     "vocab_size": VOCABULARY,
@@ -27,6 +27,10 @@ _SHARING = {"num_hidden_layers": 4, "layer_types": SLIDING, "num_kv_shared_layer
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _VISION = _TOWER | {"image_size": 16, "patch_size": 8}
 _IMAGE = VOCABULARY - 1
+_QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 3, 3]}
+_QWEN = HYBRIDS["delta rule"][1] | {"rope_parameters": _QWEN_ROPE}
+_QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 64, "num_heads": 2}
 
 _WRAPPERS = {
     "gemma3": (_GEMMA, {"vision_config": _VISION, "mm_tokens_per_image": 4, "image_token_index": _IMAGE}),
@@ -46,6 +50,8 @@ _WRAPPERS = {
         {"model_type": "mistral", "head_dim": 16, "sliding_window": 8},
         {"vision_config": _VISION | {"head_dim": 8}, "image_token_index": _IMAGE},
     ),
+    "qwen3_5": (_QWEN, {"vision_config": _QWEN_VISION}),
+    "qwen3_5_moe": (_QWEN | _QWEN_EXPERTS, {"vision_config": _QWEN_VISION}),
     "qwen2_vl": (
         {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
         {"vision_config": {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2, "patch_size": 2}},

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from infopt.ir.signature import Routing
 from infopt.runtime.speculation import drafters as drafters_module
 from infopt.runtime.speculation.controller import Controller
 from infopt.runtime.speculation.costs import SIZES, StepCosts
@@ -109,3 +110,19 @@ def test_a_stall_is_not_taken_for_the_cost_of_a_size(stall):
     for step, size in enumerate([1, 4, 2] * 10):
         costs.measure(size, (1 + 0.12 * (size - 1)) * (stall if step in (0, 16) else 1))
     assert (costs.plain_seconds, costs.relative[4]) == pytest.approx((1, 1.36), rel=0.05)
+
+
+@pytest.mark.parametrize("overlap", [0, 0.7])
+def test_the_cost_of_a_size_follows_the_experts_that_it_wakes(overlap):
+    """On a machine that is bound by memory, where a token chooses 8 of 64 experts and steps vary in how many they wake."""
+    routing, rng = Routing(dense=4000, experts=64_000, chosen=8000), random.Random(0)
+    costs = StepCosts(routing=routing)
+    assert costs.relative[4] > 2
+
+    def extra(size):
+        return (routing.woken(size) - routing.chosen) * (1 - overlap)
+
+    for size in [1, 4, 2] * 60:
+        woken = round(routing.chosen + extra(size) * rng.uniform(0.8, 1.2))
+        costs.measure(size, (routing.dense + woken) / 12_000, woken)
+    assert (costs.plain_seconds, costs.relative[4]) == pytest.approx((1, 1 + extra(4) / 12_000), rel=0.06)
