@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 import infopt
-from infopt.measure.speed import bytes_read
 from infopt.runtime.executor import Floats
 
 CONTEXT = 2560
@@ -79,11 +78,6 @@ class EngineAdapter(ABC):
     size: int
     """Bytes of weights on disk."""
 
-    @property
-    def step_bytes(self) -> float:
-        """What one token reads. Only infopt says how little of its experts that is."""
-        return self.size
-
     @abstractmethod
     def start(self, prompt: list[int]) -> None:
         """Read a prompt into an empty cache and choose the first token."""
@@ -103,10 +97,6 @@ class Infopt(EngineAdapter):
         self.size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         self.model = infopt.load(folder, threads=setup.threads, backend=backend)
         self._tokens: list[int] = []
-
-    @property
-    def step_bytes(self) -> float:
-        return bytes_read(self.model)
 
     def start(self, prompt: list[int]) -> None:
         self.model.reset()

@@ -34,7 +34,9 @@ SIZES = {
     r"(v_|qk_nope_)?head_dim|hidden_size_per_layer_input|laurel_rank": 16,
     r"qk_rope_head_dim|rotary_dim|sliding_window|attention_chunk_size": 8,
     r"(num|num_local|n_routed|moe_num)_experts": 8,
-    r"bos_token_id|topk_group|first_k_dense_replace|num_kv_shared_layers": 1,
+    r"linear_(key|value)_head_dim|mamba_(d_state|d_head|head_dim)|(ssm_)?state_size|(mamba_)?chunk_size": 16,
+    r"mamba_(n|num)_heads": 8,
+    r"(mamba_)?n_groups|bos_token_id|topk_group|first_k_dense_replace|num_kv_shared_layers": 1,
     r"pad_token_id": 0,
     r"initializer_range": 0.1,
     r"is_decoder": True,
@@ -47,6 +49,10 @@ SWITCHES = re.compile("sliding_window|.*_experts|num_kv_shared_layers")
 LAYER_KINDS = {
     "gpt_neo": {"attention_types": [[["global", "local"], LAYERS // 2]], "window_size": 8},
     "lfm2": {"layer_types": ["conv", "full_attention"] * (LAYERS // 2)},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * (LAYERS // 2)},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * (LAYERS // 2)},
+    "mamba2": {"num_heads": 8},
+    "falcon_h1": {"mamba_d_ssm": 128},
 }
 """For families whose default does not fit that many layers, or is unlike their checkpoints."""
 

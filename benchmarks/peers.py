@@ -66,6 +66,12 @@ def time_decoding(engines: Engines, key: str, samples: dict[str, Samples]) -> No
         samples[name][key].append(rate(NEW, engine.decode, NEW))
 
 
+def share_read(engines: Engines) -> float:
+    """Of its weights, by one token. Only infopt says how many are routed experts, so that stands for every engine."""
+    routings = (x.model.engine.executor.signature.routing for x in engines.values() if isinstance(x, Infopt))
+    return next(((x.dense + x.chosen) / (x.dense + x.experts) for x in routings if x), 1)
+
+
 def time_all(engines: Engines, ids: list[int], rounds: int, long: bool, threads: int) -> dict[str, Samples]:
     samples: dict[str, Samples] = {name: defaultdict(list) for name in engines}
     for number in range(rounds):
@@ -74,14 +80,14 @@ def time_all(engines: Engines, ids: list[int], rounds: int, long: bool, threads:
             time.sleep(SETTLE_SECONDS)
             time_prompt_and_steps(engine, ids, samples[name])
     print("Decoding", file=sys.stderr)
-    probe = BandwidthProbe(threads)
+    probe, read = BandwidthProbe(threads), share_read(engines)
     for engine in engines.values():
         engine.start(ids[:SHORT])
     for _ in range(3 * rounds):
         bandwidth = probe.gigabytes_per_second() * 1e9
         time_decoding(engines, "decode", samples)
         for name, engine in engines.items():
-            samples[name]["bandwidth"].append(100 * samples[name]["decode"][-1] * engine.step_bytes / bandwidth)
+            samples[name]["bandwidth"].append(100 * samples[name]["decode"][-1] * engine.size * read / bandwidth)
     if long:
         for engine in engines.values():
             engine.start(ids[:LONG])

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from infopt.capture.experts import experts_modules, run_experts_by
+from infopt.capture.indexers import indexer_budget, without_indexers
 from infopt.capture.long_rope import modules_with, short_frequencies
 from infopt.capture.traits import refuse_by_trait
 from infopt.errors import UsageError
@@ -34,6 +35,12 @@ class FloatModel(nn.Module):
         self.model, self.asked_context = model, asked_context
         config = model.config.get_text_config()
         limit = next(filter(None, (getattr(config, name, None) for name in _CONTEXT_FIELDS)), 0)
+        if (budget := indexer_budget(model)) and budget < (limit or DEFAULT_MAX_CONTEXT):
+            cause, limit = "past that its attention is sparse, which is not supported", budget
+            if asked_context and asked_context > budget:
+                raise UsageError(f"max_context is {asked_context}, but this model's limit is {budget}: {cause}.")
+            if not asked_context:
+                _log.warning("The context is limited to %d tokens: %s.", budget, cause)
         if asked_context and 0 < limit < asked_context:
             raise UsageError(f"max_context is {asked_context}, but this model has only {limit} positions.")
         self.max_context = asked_context or (limit if 0 < limit < DEFAULT_MAX_CONTEXT else DEFAULT_MAX_CONTEXT)
@@ -53,7 +60,7 @@ class FloatModel(nn.Module):
         """Use the attention and mask functions that are registered with transformers under this name."""
         self._attend_by(implementation)
         try:
-            with short_frequencies(self.model):
+            with short_frequencies(self.model), without_indexers(self.model):
                 yield
         finally:
             self._attend_by("eager")

@@ -1,18 +1,14 @@
-"""Recurrent layers. transformers computes them in a few functions, which are swapped for one opaque op while tracing.
+"""Recurrent layers. transformers computes them in a few functions, which a trace sees as one opaque op."""
 
-They have no registry. So each module of our copy that calls one is given the same code over other globals, and nothing
-that the rest of the process sees is changed.
-"""
-
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import FunctionType, MethodType
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from infopt.capture.stand_ins import calling, forwarding, names_called
 
 _L2_EPS = 1e-6
 
@@ -66,18 +62,6 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 }
 
 
-@contextmanager
-def opaque_recurrences(model: torch.nn.Module) -> Iterator[None]:
-    before = {}
-    for module in model.modules():
-        forward = inspect.unwrap(type(module).forward)
-        if isinstance(forward, FunctionType) and _STAND_INS.keys() & forward.__code__.co_names:
-            names = forward.__globals__ | _STAND_INS
-            copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
-            copy.__kwdefaults__ = forward.__kwdefaults__
-            before[module], module.forward = module.forward, MethodType(copy, module)
-    try:
-        yield
-    finally:
-        for module, forward in before.items():
-            module.forward = forward
+def opaque_recurrences(model: torch.nn.Module) -> AbstractContextManager[None]:
+    callers = (module for module in model.modules() if _STAND_INS.keys() & names_called(module))
+    return forwarding({module: calling(module, _STAND_INS) for module in callers})

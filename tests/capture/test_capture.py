@@ -13,7 +13,7 @@ from infopt.capture import capture
 from infopt.errors import UnsupportedModelError, UsageError
 from infopt.ir import ops
 from infopt.ir.verifier import kv_caches
-from tests.tiny import ROPE_SWITCH, TRAITS, assert_close, random_ids, source_logits, tiny_model
+from tests.tiny import HYBRIDS, ROPE_SWITCH, TRAITS, assert_close, random_ids, source_logits, tiny_model
 
 
 @pytest.mark.parametrize(
@@ -170,3 +170,13 @@ def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
     with pytest.raises(UsageError, match="lacks 9 weights"):
         infopt.optimize(tmp_path)
+
+
+def test_an_indexer_limits_the_context_to_what_it_selects_whole(caplog):
+    indexer = {"indexer_budget": 24, "indexer_n_heads": 2, "indexer_head_dim": 32}
+    source, ids = tiny_model("qwen4_text", **HYBRIDS["delta rule"][1], **indexer), random_ids(24)
+    program = capture(source)
+    assert program.max_context == 24 and "limited to 24 tokens" in caplog.text
+    assert_close(program.run(torch.tensor(ids))[1], source_logits(source, ids), 1e-3)
+    with pytest.raises(UsageError, match="its attention is sparse"):
+        capture(source, max_context=25)
