@@ -81,7 +81,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
 
-    titles = ["Decode tok/s", "Prompt tok/s", "Percent of bandwidth", "Step of 4", "Read again", "If the reply is rewritten"]
+    titles = [
+        "Decode tok/s",
+        "Prompt tok/s",
+        "Percent of bandwidth",
+        "Step of 4",
+        "Read again",
+        "If the reply is rewritten",
+    ]
     print(f"| Shape | Weights MiB | State MiB | {' | '.join(titles)} |\n{'|---' * (3 + len(titles))}|")
     probe = BandwidthProbe(arguments.threads)
     for name in SHAPES:
@@ -89,7 +96,9 @@ def main() -> None:
         rounds = [measure(model, probe) for _ in range(arguments.rounds + 1)][1:]
         cells = [f"{bytes_read(model) / 2**20:.0f}", f"{model.engine.executor.state_bytes / 2**20:.1f}"]
         for values, digits in zip(zip(*rounds, strict=True), (0, 0, 0, 2), strict=True):
-            cells.append(f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})")
+            cells.append(
+                f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+            )
         cells += [f"{read_again(model, is_rewritten):.1%}" for is_rewritten in (False, True)]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

@@ -89,7 +89,12 @@ MIXTURES = {
 }
 """The same for routed experts."""
 
-_DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 24, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA = {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 _MAMBA = {"num_heads": 8, "head_dim": 16, "state_size": 12, "n_groups": 2, "chunk_size": 16}
 HYBRIDS = {
     "convolution": ("lfm2", _TWO | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),

@@ -39,9 +39,15 @@ class RecurrentLayers:
         log = writer.input("replayed", FLOAT, "replays", self._total.inputs)
         bounds = itertools.pairwise(itertools.accumulate(widths, initial=self._written.inputs))
         replayed = [op("Slice", log, *(constant([n]) for n in (*bound, 1))) for bound in bounds]
-        rows = [op("Gather", op("Concat", *x, axis=0), self._index("run_items", "items")) for x in zip(own, replayed, strict=True)]
+        rows = [
+            op("Gather", op("Concat", *x, axis=0), self._index("run_items", "items"))
+            for x in zip(own, replayed, strict=True)
+        ]
         past = writer.input(state_name("past", number), FLOAT, "sequences", state.size)
-        starts, past = writer.input("run_starts", INT32, "bounds"), op("Gather", past, self._index("run_owners", "runs"))
+        starts, past = (
+            writer.input("run_starts", INT32, "bounds"),
+            op("Gather", past, self._index("run_owners", "runs")),
+        )
         write = self._convolution if node.target is ops.causal_conv else self._linear_attention
         result, present = write(node, rows, starts, past)
         kept = op("Reshape", op("Gather", present, self._index("settling_runs", "sequences")), constant([0, -1]))

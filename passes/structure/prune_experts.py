@@ -47,7 +47,9 @@ class PruneExperts(Pass):
         for each in found:
             used, left = _used(each), self._left(each)
             if self.top_k and self.top_k >= used:
-                raise UsageError(f"The pass '{self.name}' needs a top_k below the {used} experts that a token uses now.")
+                raise UsageError(
+                    f"The pass '{self.name}' needs a top_k below the {used} experts that a token uses now."
+                )
             if self.ratio and not (self.top_k or used) <= left < each.experts:
                 raise UsageError(
                     f"The pass '{self.name}' cannot meet ratio={self.ratio:g}, which leaves {left} of {each.experts} "

@@ -26,7 +26,9 @@ _DEFAULT_RATIO = 0.1
 
 def _spelled(layer: object) -> str:
     if not (match := re.fullmatch(r"(\d+)(\.attn|\.recurrent|\.mlp|\.experts)?", str(layer).strip())):
-        raise ValueError(f"'{layer}' is not a layer such as 3, or a sublayer such as 7.attn, 7.recurrent, 7.mlp or 7.experts")
+        raise ValueError(
+            f"'{layer}' is not a layer such as 3, or a sublayer such as 7.attn, 7.recurrent, 7.mlp or 7.experts"
+        )
     return f"{int(match[1])}{match[2] or ''}"
 
 
@@ -113,7 +115,9 @@ class SkipLayers(Pass):
         known = {name for each in everything for name in (each.name, str(each.layer))}
         if missing := [name for name in self.layers if name not in known]:
             own = [each.name for each in everything if each.layer == int(missing[0].partition(".")[0])]
-            has = f"that layer has {' and '.join(own)}" if own else f"the model's layers are 0 to {everything[-1].layer}"
+            has = (
+                f"that layer has {' and '.join(own)}" if own else f"the model's layers are 0 to {everything[-1].layer}"
+            )
             raise UsageError(f"The pass '{self.name}' cannot skip {missing[0]}: {has}.")
         named = [each for each in everything if {each.name, str(each.layer)}.intersection(self.layers)]
         if all(each in named for each in everything if each.mixes_tokens):

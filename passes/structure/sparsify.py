@@ -24,9 +24,9 @@ from infopt.errors import UsageError
 from infopt.ir import FloatWeight, Program, WeightName, head, linear_groups, ops
 from infopt.ir.analysis import routers
 from infopt.ir.outline import Change, Role
-from infopt.ir.residual import left_alone
 from infopt.ir.ports import graph_input
 from infopt.ir.program import attributes, operands, weight_names
+from infopt.ir.residual import left_alone
 from infopt.ir.weights import input_major
 
 _SHARES = torch.tensor([0, *range(10, 96)]) / 100

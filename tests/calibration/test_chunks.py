@@ -14,7 +14,9 @@ def test_chunks_give_the_results_and_gradients_of_the_definition(has_beta):
     key = functional.normalize(key.view(-1, 2, 8), dim=2).flatten(1)
     decay = -(3 * decay - 2).exp()  # From none to all.
     inputs = [x.requires_grad_() for x in (query, key, value, decay, beta.sigmoid())[: 4 + has_beta]]
-    found, expected = (f(positions, *inputs, heads=4, key_heads=2) for f in (chunks.linear_attention, ops.linear_attention))
+    found, expected = (
+        f(positions, *inputs, heads=4, key_heads=2) for f in (chunks.linear_attention, ops.linear_attention)
+    )
     torch.testing.assert_close(found, expected, rtol=0, atol=2e-3 * expected.std().item())
     for ours, theirs in zip(*(torch.autograd.grad(y.square().sum(), inputs) for y in (found, expected)), strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-3 * theirs.abs().max().item())

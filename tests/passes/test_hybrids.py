@@ -14,7 +14,12 @@ from tests.conftest import record
 from tests.tiny import DATA, HYBRIDS, assert_close, random_ids, relative_error, source_logits, tiny_model, tiny_of
 
 IDS = random_ids(40)
-EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
 
 
 def both():
@@ -25,7 +30,11 @@ def test_skipping_one_is_as_if_it_wrote_nothing(tmp_path):
     source, passes = both(), "skip-layers:layers=0.recurrent+1.experts:repair=false"
     (model := infopt.optimize(source, passes, backend="ort", calibration=DATA[:3])).save(tmp_path)
     first, second = source.model.layers
-    for weight in (first.linear_attn.out_proj.weight, second.mlp.experts.down_proj, second.mlp.shared_expert.down_proj.weight):
+    for weight in (
+        first.linear_attn.out_proj.weight,
+        second.mlp.experts.down_proj,
+        second.mlp.shared_expert.down_proj.weight,
+    ):
         weight.zero_()
     assert_close(model.logits(IDS), source_logits(source, IDS), 1e-3)
     rows = json.loads((tmp_path / "report.json").read_text())["layers"]

@@ -50,20 +50,26 @@ class StandardRecurrence:
     def _convolution(self, node: fx.Node, x: Value) -> Value:
         op, constant = self._writer.op, self._writer.constant
         taps, width = self._decoder.program.resolve(node)["weight"].shape
-        window = op("Concat", self.past(CONV, width, taps - 1), op("Transpose", self._masked(x), perm=[0, 2, 1]), axis=2)
+        window = op(
+            "Concat", self.past(CONV, width, taps - 1), op("Transpose", self._masked(x), perm=[0, 2, 1]), axis=2
+        )
         numbers = op("CumSum", op("Expand", constant(1), self._decoder.step), constant(0))
         end = op("Unsqueeze", op("ReduceMax", op("Mul", self._mask, numbers), constant([1])), constant([2]))
         latest = op("Add", end, op("Expand", constant(list(range(taps - 1))), constant([width, taps - 1])))
         self.states[CONV].append((op("GatherElements", window, latest, axis=2), (width, taps - 1)))
         return op("Transpose", op("Conv", window, conv_weight(self._decoder, node), group=width), perm=[0, 2, 1])
 
-    def _linear_attention(self, node: fx.Node, query: Value, key: Value, value: Value, decay: Value, *beta: Value) -> Value:
+    def _linear_attention(
+        self, node: fx.Node, query: Value, key: Value, value: Value, decay: Value, *beta: Value
+    ) -> Value:
         op, constant, width = self._writer.op, self._writer.constant, self._decoder.widths
         heads, key_heads = (attributes(node)[name] for name in ("heads", "key_heads"))
         shape = (heads, width[operands(node)[2]] // key_heads, width[node] // heads)
         owners = constant([head * key_heads // heads for head in range(heads)])
         dialect = self._decoder.dialect
-        query, key = (dialect.flat(op("Gather", dialect.runs(x, shape[1]), owners, axis=2)) for x in (query, self._masked(key)))
+        query, key = (
+            dialect.flat(op("Gather", dialect.runs(x, shape[1]), owners, axis=2)) for x in (query, self._masked(key))
+        )
         result, present = self._scan(self.past(RECURRENT, *shape), heads, query, key, value, self._masked(decay), *beta)
         self.states[RECURRENT].append((present, shape))
         return result
@@ -71,7 +77,9 @@ class StandardRecurrence:
     def _scan(self, past: Value, heads: int, *inputs: Value) -> Sequence[Value]:
         """The result and the new state. Within the loop, each input is `[batch, heads, 1, columns]`."""
         op, constant, body = self._writer.op, self._writer.constant, self._writer.subgraph()
-        state, query, key, value, decay, *beta = (body.input(f"scanned.{n}", FLOAT, *[None] * 4) for n in range(1 + len(inputs)))
+        state, query, key, value, decay, *beta = (
+            body.input(f"scanned.{n}", FLOAT, *[None] * 4) for n in range(1 + len(inputs))
+        )
         key_column, factors = (body.op("Transpose", x, perm=[0, 1, 3, 2]) for x in (key, body.op("Exp", decay)))
         state = body.op("Mul", state, factors)
         if beta:
@@ -81,7 +89,9 @@ class StandardRecurrence:
         body.output("scanned.result", body.op("MatMul", query, state), FLOAT, *[None] * 4)
         by_head = [op("Reshape", x, constant([0, 0, heads, 1, -1])) for x in inputs]
         axes = {"scan_input_axes": [1] * len(inputs), "scan_output_axes": [1]}
-        present, result = self._writer.ops(2, "Scan", past, *by_head, body=body.graph, num_scan_inputs=len(inputs), **axes)
+        present, result = self._writer.ops(
+            2, "Scan", past, *by_head, body=body.graph, num_scan_inputs=len(inputs), **axes
+        )
         return self._decoder.dialect.flat(result), present
 
 

@@ -59,7 +59,9 @@ class TvmExecutor(PagedExecutor):
             tokens, rows = span.stop, rows + len(placement.wanted)
 
         self._thread_pool.prepare()
-        self._functions[graph](self._tensors, self._cache_tensors(), self._threads, tokens, rows, len(placements), top_k)
+        self._functions[graph](
+            self._tensors, self._cache_tensors(), self._threads, tokens, rows, len(placements), top_k
+        )
 
         outputs = self._plan.outputs[graph]
         hidden = arrays[outputs.hidden][:rows, : sizes.hidden].copy()

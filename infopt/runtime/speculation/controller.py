@@ -55,7 +55,9 @@ class Controller:
         markup = max(1, *(gains[size - 1] / prices[size] for size in sizes))
         return max(sizes, key=lambda size: gains[size - 1] - markup * prices[size])
 
-    def record(self, size: int, tokens: int, drafting_seconds: float, seconds: float, expert_bytes: int | None = None) -> None:
+    def record(
+        self, size: int, tokens: int, drafting_seconds: float, seconds: float, expert_bytes: int | None = None
+    ) -> None:
         self._size, self._run = size, 1 + self._run * (size == self._size)
         self._timings.append((size, seconds, expert_bytes))
         if len(self._timings) == _BATCH or self.costs.errors[size] > _MAX_ERROR or not self.costs.measured:

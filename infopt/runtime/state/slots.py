@@ -40,10 +40,14 @@ class Slots:
         self.snapshots, signature = Snapshots(executor), executor.signature
         self._longest = signature.token_budget.tokens if signature.token_budget else signature.max_context
         whole = self._longest * executor.entry_bytes + executor.state_bytes
-        self.capacity = max(DEFAULT_MEMORY, whole + _DEFAULT_SNAPSHOTS * executor.state_bytes) if memory is None else memory
+        self.capacity = (
+            max(DEFAULT_MEMORY, whole + _DEFAULT_SNAPSHOTS * executor.state_bytes) if memory is None else memory
+        )
         """In bytes."""
         fits = whole <= self.capacity
-        self.max_context = signature.max_context if fits else (self.capacity - executor.state_bytes) // executor.entry_bytes
+        self.max_context = (
+            signature.max_context if fits else (self.capacity - executor.state_bytes) // executor.entry_bytes
+        )
         self._shares = executor.shares_prefixes and not signature.token_budget  # Eviction rewrites what was shared.
         self._is_sparse = signature.graphs[MAIN].is_sparse
         self.running: dict[int, Request] = {}
@@ -142,7 +146,9 @@ class Slots:
         executor, states = self._executor, self._executor.recurrent
         entries = executor.held_entries() if self._shares else sum(map(executor.length, (*self.running, *self._idle)))
         entries += sum(max(self._goal(each, spare) - executor.length(slot), 0) for slot, each in self.running.items())
-        recurrent = states.held_bytes() + executor.state_bytes * sum(map(states.needs_array, self.running)) if states else 0
+        recurrent = (
+            states.held_bytes() + executor.state_bytes * sum(map(states.needs_array, self.running)) if states else 0
+        )
         return entries * executor.entry_bytes + recurrent
 
     def _goal(self, request: Request, spare: int) -> int:

@@ -136,7 +136,9 @@ class Narrowing(Pass):
 
     def _targets(self, program: Program) -> list[Sublayer]:
         if not (found := [each for each in sublayers(program.main) if each.kind == self.kind]):
-            others = "It does not apply to recurrent layers." if self.kind == "attn" else "For experts, use prune-experts."
+            others = (
+                "It does not apply to recurrent layers." if self.kind == "attn" else "For experts, use prune-experts."
+            )
             cause = f"no {self.parts} of its kind. {others}" if self.caveat(program) else f"no {self.parts} left."
             raise UsageError(f"The pass '{self.name}' has nothing to do: the model has {cause}")
         return found

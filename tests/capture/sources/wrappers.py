@@ -29,7 +29,12 @@ _VISION = _TOWER | {"image_size": 16, "patch_size": 8}
 _IMAGE = VOCABULARY - 1
 _QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 3, 3]}
 _QWEN = HYBRIDS["delta rule"][1] | {"rope_parameters": _QWEN_ROPE}
-_QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+_QWEN_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 64, "num_heads": 2}
 
 _WRAPPERS = {

@@ -45,7 +45,9 @@ def test_calibration_keeps_the_function_and_exact_routers(kind, tmp_path):
 def test_calibration_beats_rounding_and_busy_bits_beat_that(tmp_path):
     source, errors = tiny_of("softmax"), []
     for number, options in enumerate(["method=rtn", "method=gptq", "busy_bits=8"]):
-        program = compiled(source, f"quantize:bits=4:exclude=self_attn+embedding+head:{options}", tmp_path / str(number))
+        program = compiled(
+            source, f"quantize:bits=4:exclude=self_attn+embedding+head:{options}", tmp_path / str(number)
+        )
         errors.append(error(expected := program.run(torch.tensor(IDS))[1], source_logits(source, IDS)))
     assert errors[0] > 1.05 * errors[1] > 1.15 * errors[2]
     assert stack_bits(program) == [(2, 8), (6, 4)] * 4

@@ -112,7 +112,9 @@ class ExpertMatmul:
         rows: Callable[[Expr], tuple[Row, Row]],
     ) -> None:
         codes, scales = (
-            dsl.buffer_at(dsl.address(buffer, tirx.truncdiv(row, TILE), *[0] * (len(x.shape) - 1)), x.shape[1:], x.dtype)
+            dsl.buffer_at(
+                dsl.address(buffer, tirx.truncdiv(row, TILE), *[0] * (len(x.shape) - 1)), x.shape[1:], x.dtype
+            )
             for buffer, x in zip(stored, form.arrays, strict=True)
         )
         for tile, pair, count in Tile(form, isa, codes, scales).groups(*pairs):
