@@ -45,9 +45,8 @@ class Dispatch:
         rows = op("Div", self._order, constant([self._k])) if width == inputs else self._order
         ordered = op("Gather", op("Reshape", x, constant([-1, inputs])), rows)
         absent, *groups = writer.ops(1 + len(stack), "Split", ordered, self._counts)
-        results = [
-            op("Expand", dialect.scalar(0), op("Concat", op("Shape", absent, end=1), constant([outputs]), axis=0))
-        ]
+        nothing = op("Concat", op("Shape", absent, end=1), constant([outputs]), axis=0)
+        results = [op("Expand", dialect.scalar(0), nothing)]
         for number, (group, weight) in enumerate(zip(groups, stack, strict=True)):
             if isinstance(weight, QuantizedWeight):
                 results.append(dialect.integer_linear(group, f"{name}.{number}", [weight], None))
@@ -127,10 +126,8 @@ class SwigluExperts:
     @staticmethod
     def _stack(dialect: StandardOps, node: fx.Node, halves: int) -> tuple[Value, Value]:
         """Codes and scales, with the rows of each expert's halves interleaved."""
-        name, experts, weight = (
-            *map(attributes(node).get, ("weight", "experts")),
-            dialect.program.resolve(node)["weight"],
-        )
+        name, experts = attributes(node)["weight"], attributes(node)["experts"]
+        weight = dialect.program.resolve(node)["weight"]
         rows = np.arange(weight.shape[0]).reshape(experts, halves, -1).swapaxes(1, 2).reshape(experts, -1)
         codes = dialect.writer.weight(f"{name}.codes", lambda: formats.blocks([weight])[rows].reshape(*rows.shape, -1))
         return codes, dialect.array(f"{name}.scales", lambda: formats.scales([weight])[rows])

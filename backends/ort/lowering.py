@@ -80,10 +80,8 @@ class Lowering(ABC):
 
     def _call(self, node: fx.Node) -> Value | Sequence[Value]:
         if fused := self._fused.get(node):
-            x, choices, shares = (*operands(fused.first), operands(node)[1])
-            return fused.write(
-                self.dialect, *(self.read(each, FLOAT) for each in (x, choices, shares)), self.widths[choices]
-            )
+            x, choices, shares = (self.read(each, FLOAT) for each in (*operands(fused.first), operands(node)[1]))
+            return fused.write(self.dialect, x, choices, shares, self.widths[operands(fused.first)[1]])
         if ops.spec_of(node).state:
             return self.attention(node) if node.target is ops.attention else self.recurrent(node)
         return self._node(node)

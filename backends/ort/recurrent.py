@@ -44,10 +44,8 @@ class RecurrentLayers:
             for x in zip(own, replayed, strict=True)
         ]
         past = writer.input(state_name("past", number), FLOAT, "sequences", state.size)
-        starts, past = (
-            writer.input("run_starts", INT32, "bounds"),
-            op("Gather", past, self._index("run_owners", "runs")),
-        )
+        starts = writer.input("run_starts", INT32, "bounds")
+        past = op("Gather", past, self._index("run_owners", "runs"))
         write = self._convolution if node.target is ops.causal_conv else self._linear_attention
         result, present = write(node, rows, starts, past)
         kept = op("Reshape", op("Gather", present, self._index("settling_runs", "sequences")), constant([0, -1]))

@@ -15,13 +15,12 @@ class Runs:
 
     def __init__(self, session: Session, recurrences: Sequence[Recurrence], tokens: int) -> None:
         self._session, self._recurrences = session, recurrences
-        runs, owners, settling, logged, first_token, first_replayed = [], [], [], [], 0, tokens
+        runs: list[list[int]] = []
+        owners, settling, logged, first_token, first_replayed = [], [], [], 0, tokens
         for owner, each in enumerate(recurrences):
             count = len(each.parents) - len(each.replayed)
-            items = [
-                *range(first_replayed, first_replayed + len(each.replayed)),
-                *range(first_token, first_token + count),
-            ]
+            items = list(range(first_replayed, first_replayed + len(each.replayed)))
+            items += range(first_token, first_token + count)
             first_token, first_replayed = first_token + count, first_replayed + len(each.replayed)
             settling.append(len(runs))
             logged += items[len(items) - len(each.log) :]

@@ -175,9 +175,8 @@ class StandardOps:
 
     def take(self, x: Value, places: Value, runs: int) -> Value:
         op, shape = self.writer.op, self.writer.constant([*[0] * self.axes, runs, -1])
-        return self.flat(
-            op("GatherElements", op("Reshape", x, shape), op("Reshape", op("Cast", places, to=INT64), shape), axis=-1)
-        )
+        indexes = op("Reshape", op("Cast", places, to=INT64), shape)
+        return self.flat(op("GatherElements", op("Reshape", x, shape), indexes, axis=-1))
 
     def hadamard(self, x: Value, size: int) -> Value:
         matrix = self.array(f"hadamard.{size}", ops.hadamard(torch.eye(size), size=size).numpy)

@@ -15,7 +15,7 @@ _TOKENS = 8192
 def expert_importances(program: Program, study: Study) -> list[Tensor]:
     """For each mixture and expert, the sum over its tokens of its share times the norm of its result.
 
-    That is REAP's measure (Lasby et al., 2025), but a sum instead of a mean, so that it also counts how busy an expert is.
+    That is REAP's measure (Lasby et al., 2025), but summed, not averaged, so that it counts how busy an expert is.
     """
 
     def measure() -> list[list[float]]:

@@ -21,10 +21,8 @@ def check_against_source(program: Program, source: FloatModel, follows_positions
     tokens = min(_TOKENS, program.max_context)
     vocabulary = program.weights[attributes(head(program.main))["weight"]].shape[0]
     ids = torch.randint(vocabulary, (tokens,), generator=torch.Generator().manual_seed(0))
-    chunk = math.lcm(
-        *(each.size for each in windows(program) if each.is_chunk)
-    )  # The source's start at its first token.
-    late = (program.max_context - tokens) // chunk * chunk
+    chunk = math.lcm(*(each.size for each in windows(program) if each.is_chunk))
+    late = (program.max_context - tokens) // chunk * chunk  # The source's chunks start at its first token.
     for start in {0, late if follows_positions else 0}:
         positions = start + torch.arange(tokens)
         expected = source(ids[None], positions[None] if start else None)[0]

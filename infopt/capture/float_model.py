@@ -27,6 +27,21 @@ STORED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
+@contextmanager
+def without_kernel_advice() -> Iterator[None]:
+    """Hide transformers' warnings that its recurrent layers lack their fast kernels, which infopt would not use."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return "reference PyTorch implementation" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
+
+
 class FloatModel(nn.Module):
     """Maps `[batch, tokens]` ids and positions to logits, without a cache."""
 
@@ -49,7 +64,8 @@ class FloatModel(nn.Module):
 
     def forward(self, ids: Tensor, positions: Tensor | None) -> Tensor:
         """With no `positions`, the model numbers the tokens by itself."""
-        return self.model(input_ids=ids, position_ids=positions, use_cache=False).logits
+        with without_kernel_advice():
+            return self.model(input_ids=ids, position_ids=positions, use_cache=False).logits
 
     @property
     def has_attention_registry(self) -> bool:

@@ -56,11 +56,8 @@ def match_causal_conv(term: Term) -> CausalConv | None:
     match term:
         case Term("slice", Term("conv1d", x, weight, bias) as conv, 2, 0 | None) if term.shape == x.shape:
             stride, padding, dilation = (conv.argument(3 + n, "", [plain])[0] for n, plain in enumerate((1, 0, 1)))
-            if (
-                weight.is_constant
-                and (weight.shape[1], stride) == (1, 1)
-                and padding == dilation * (weight.shape[2] - 1)
-            ):
+            is_depthwise = weight.is_constant and (weight.shape[1], stride) == (1, 1)
+            if is_depthwise and padding == dilation * (weight.shape[2] - 1):
                 taps = weight.value().new_zeros(padding + 1, weight.shape[0])
                 taps[::dilation] = weight.value()[:, 0].T
                 return CausalConv(x, weight.parameter, taps, bias)

@@ -50,9 +50,8 @@ def _mamba(
     """Each channel is a head with one value. `x`, `steps`, `gate` and the result have their tokens last."""
     x, steps, bias = x.transpose(1, 2), steps.transpose(1, 2), module.dt_proj.bias
     steps = functional.softplus(steps if bias is None else steps + bias)[..., None]
-    mixed = _linear_attention(
-        queries[:, :, None], keys[:, :, None], x[..., None] * steps, steps * -module.A_log.exp(), None
-    )
+    values, decays = x[..., None] * steps, steps * -module.A_log.exp()
+    mixed = _linear_attention(queries[:, :, None], keys[:, :, None], values, decays, None)
     return (mixed[..., 0] + x * module.D).transpose(1, 2) * functional.silu(gate)
 
 

@@ -43,9 +43,8 @@ class RoutingWriter:
     def expert_linear(self, x: View, choices: View, stack: Term) -> View:
         matrices: Tensor = stack.value()
         weight, experts = self._views.store(stack.parameter, matrices.flatten(0, 1)), len(matrices)
-        return self._emit(ops.expert_linear, x, choices, weight=weight, experts=experts, among=experts).view(
-            *choices.shape, -1
-        )
+        results = self._emit(ops.expert_linear, x, choices, weight=weight, experts=experts, among=experts)
+        return results.view(*choices.shape, -1)
 
     def mix(self, x: View, shares: View) -> View:
         return self._emit(ops.mix, x, shares)

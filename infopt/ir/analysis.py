@@ -1,4 +1,4 @@
-"""Finds a model's structure from dataflow alone: its head, its routers, its groups of linears and what a token reads."""
+"""Finds a model's structure from dataflow alone: its head, routers and groups of linears, and what a token reads."""
 
 from collections.abc import Iterable
 

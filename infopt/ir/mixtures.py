@@ -45,7 +45,7 @@ class Mixture:
             name, whole = WeightName(f"{attributes(node)['weight']}.{suffix}"), program.resolve(node)["weight"]
             program.weights[name] = FloatWeight(whole.tensor.unflatten(0, (self.experts, -1))[kept].flatten(0, 1))
             with graph.inserting_before(node):
-                given = {"weight": name, "experts": len(kept), "among": among}
+                given: dict[str, fx.node.Argument] = {"weight": name, "experts": len(kept), "among": among}
                 found.append(graph.call_function(ops.expert_linear, (operands(node)[0], choices), given))
         return found
 

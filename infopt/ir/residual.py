@@ -76,13 +76,10 @@ def sublayers(graph: fx.Graph) -> list[Sublayer]:
 
 def left_alone(graph: fx.Graph, name: str, kind: Literal["recurrent", "experts"]) -> str | None:
     """A caveat for the pass `name`, if the graph has sublayers of a `kind` that the pass does not work on."""
-    count = sum(each.kind == kind for each in sublayers(graph))
+    if not (count := sum(each.kind == kind for each in sublayers(graph))):
+        return None
     what = "recurrent layers" if kind == "recurrent" else "layers of experts"
-    return (
-        f"The pass '{name}' does not apply to the model's {count} {what}, and leaves them as they are."
-        if count
-        else None
-    )
+    return f"The pass '{name}' does not apply to the model's {count} {what}, and leaves them as they are."
 
 
 def _starts_layer(before: Sublayer, each: Sublayer) -> bool:

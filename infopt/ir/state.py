@@ -28,7 +28,7 @@ class KVCache:
 class RecurrentState:
     """It has a fixed size and belongs to one node. Each token overwrites it, so it cannot be truncated.
 
-    A token that may be taken back leaves it as it is, and logs its inputs instead. They are replayed if the token stays.
+    A token that may be taken back leaves it as it is, and logs its inputs, which are replayed if the token stays.
     """
 
     size: int

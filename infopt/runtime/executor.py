@@ -45,7 +45,7 @@ class Span:
     prompt: int = 0
     """How many of the first tokens belong to a prompt. A sparse graph computes those densely."""
     drafts: int | None = None
-    """How many of the sequence's last tokens may yet be taken back. The default is all of a tree, and none of a chain."""
+    """How many of the sequence's last tokens may yet be taken back. By default, all of a tree and none of a chain."""
 
 
 @dataclass(frozen=True)

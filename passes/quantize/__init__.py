@@ -159,9 +159,8 @@ class Quantize(Pass):
         }
 
     def _split_experts(self, program: Program, chosen: list[str], context: Context) -> list[str]:
-        importances = dict(
-            zip(mixtures(program.main), expert_importances(program, Study(program, context)), strict=True)
-        )
+        measured = expert_importances(program, Study(program, context))
+        importances = dict(zip(mixtures(program.main), measured, strict=True))
         names = []
         for mixture in _splittable(program, chosen):
             busy = importances[mixture].topk(ceil(_BUSY_SHARE * mixture.experts)).indices.sort().values
@@ -199,10 +198,8 @@ class Quantize(Pass):
         excluded = {name for group in groups if named.intersection(group) for name in group}
         excluded |= {name for group in linears if _is_narrow(program, group) for name in group}
         excluded |= {*weights_of(list(routers(program.main)))}  # A rounded one would send tokens to other experts.
-        stacks = (
-            (attributes(node)["weight"], attributes(node)["experts"]) for node in program.nodes(ops.expert_linear)
-        )
-        excluded |= {name for name, experts in stacks if not fills_tiles(program.weights[name], experts)}
+        stacks = map(attributes, program.nodes(ops.expert_linear))
+        excluded |= {x["weight"] for x in stacks if not fills_tiles(program.weights[x["weight"]], x["experts"])}
         if excluded.issuperset(names):
             raise UsageError("The pass 'quantize' has nothing to do: every weight is excluded or already quantized.")
         return [name for name in names if name not in excluded], [name for name in names if name in excluded]

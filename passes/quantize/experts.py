@@ -30,10 +30,8 @@ def quantize_stack(
     """The gain, which has a row for each expert unless they share their input, and the stack."""
     mixture = next(each for each in mixtures(program.main) if node in each.stacks)
     values = {x: list(stream.values(x)) for x in sorted([*operands(node), mixture.shares])}
-    batches, (choices, shares) = (
-        values[operands(node)[0]],
-        (torch.cat(values[x]) for x in (operands(node)[1], mixture.shares)),
-    )
+    batches = values[operands(node)[0]]
+    choices, shares = torch.cat(values[operands(node)[1]]), torch.cat(values[mixture.shares])
     stack = unstack(program.resolve(node)["weight"], attributes(node)["experts"])
     inputs, matrices = stack[0].shape[1], (each.dense().to(statistics_device()) for each in stack)
     if is_shared := batches[0].shape[1] == inputs:
@@ -47,9 +45,8 @@ def quantize_stack(
     gains, parts = [], []
     for expert, matrix in enumerate(matrices):
         token, choice = (choices == expert).nonzero(as_tuple=True)
-        hessian = _moments(
-            rows[token if is_shared else token * choices.shape[1] + choice], weights[token, choice], prior
-        )
+        seen = rows[token if is_shared else token * choices.shape[1] + choice]
+        hessian = _moments(seen, weights[token, choice], prior)
         if not is_shared:
             transform = Transform.fit(hessian, matrix.square().sum(0), False, seed)
         gains.append(transform.gain)
@@ -70,9 +67,8 @@ def insert_own_transforms(program: Program, node: fx.Node, gains: Tensor) -> Non
     (source, choices), graph, name = operands(node), node.graph, WeightName(f"{attributes(node)['weight']}.gains")
     program.weights[name] = FloatWeight(gains)
     with graph.inserting_before(node):
-        moved = graph.call_function(
-            ops.mul, (source, graph.call_function(ops.expert_rows, (choices,), {"table": name}))
-        )
+        own_gains = graph.call_function(ops.expert_rows, (choices,), {"table": name})
+        moved = graph.call_function(ops.mul, (source, own_gains))
         node.update_arg(0, graph.call_function(ops.hadamard, (moved,), {"size": Transform(gains[0], False).size}))
 
 

@@ -98,7 +98,8 @@ class PruneExperts(Pass):
         program.prune()
         first = mixtures(before.main)[0]
         counts: Record = {"experts": self._left(first), "of": first.experts, "top_k": self.top_k or _used(first)}
-        return counts | {"dropped": [[*each] for each in dropped]} | study.costs(before, program)
+        counts["dropped"] = [[*each] for each in dropped]
+        return counts | study.costs(before, program)
 
     def _left(self, mixture: Mixture) -> int:
         return mixture.experts - round((self.ratio or 0) * mixture.experts)

@@ -115,9 +115,8 @@ class SkipLayers(Pass):
         known = {name for each in everything for name in (each.name, str(each.layer))}
         if missing := [name for name in self.layers if name not in known]:
             own = [each.name for each in everything if each.layer == int(missing[0].partition(".")[0])]
-            has = (
-                f"that layer has {' and '.join(own)}" if own else f"the model's layers are 0 to {everything[-1].layer}"
-            )
+            last = everything[-1].layer
+            has = f"that layer has {' and '.join(own)}" if own else f"the model's layers are 0 to {last}"
             raise UsageError(f"The pass '{self.name}' cannot skip {missing[0]}: {has}.")
         named = [each for each in everything if {each.name, str(each.layer)}.intersection(self.layers)]
         if all(each in named for each in everything if each.mixes_tokens):

@@ -40,11 +40,8 @@ def random_steps(executor, seed):
             spans.append(everything(slot, tokens, parents=tree, drafts=count - certain))
         rows = iter(executor.step(spans).logits)
         for span in spans:
-            before, logits, certain = (
-                known[span.slot],
-                [next(rows) for _ in span.tokens],
-                len(span.tokens) - span.drafts,
-            )
+            before, logits = known[span.slot], [next(rows) for _ in span.tokens]
+            certain = len(span.tokens) - span.drafts
             for leaf in rng.choices(range(certain - 1, len(span.tokens)), k=2):
                 path = path_to(span.parents, leaf)
                 known[span.slot] = before + [span.tokens[index] for index in path]

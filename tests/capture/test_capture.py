@@ -125,9 +125,8 @@ def test_layers_that_share_keys_and_values_share_a_cache():
 
 
 def test_latent_attention_caches_the_latent_and_the_shared_key():
-    assert [(each.kv_heads, each.head_size) for each in kv_caches(captured("latent attention")).values()] == [
-        (1, 40)
-    ] * 2
+    caches = kv_caches(captured("latent attention")).values()
+    assert [(each.kv_heads, each.head_size) for each in caches] == [(1, 40)] * 2
 
 
 @pytest.mark.parametrize("trait", ["interleaved rotary", "partial interleaved rotary", "spelled-out attention"])

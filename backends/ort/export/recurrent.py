@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from onnx_ir import Value
 from torch import fx
@@ -50,9 +50,8 @@ class StandardRecurrence:
     def _convolution(self, node: fx.Node, x: Value) -> Value:
         op, constant = self._writer.op, self._writer.constant
         taps, width = self._decoder.program.resolve(node)["weight"].shape
-        window = op(
-            "Concat", self.past(CONV, width, taps - 1), op("Transpose", self._masked(x), perm=[0, 2, 1]), axis=2
-        )
+        by_channel = op("Transpose", self._masked(x), perm=[0, 2, 1])
+        window = op("Concat", self.past(CONV, width, taps - 1), by_channel, axis=2)
         numbers = op("CumSum", op("Expand", constant(1), self._decoder.step), constant(0))
         end = op("Unsqueeze", op("ReduceMax", op("Mul", self._mask, numbers), constant([1])), constant([2]))
         latest = op("Add", end, op("Expand", constant(list(range(taps - 1))), constant([width, taps - 1])))
@@ -88,7 +87,7 @@ class StandardRecurrence:
         body.output("scanned.state", state, FLOAT, *[None] * 4)
         body.output("scanned.result", body.op("MatMul", query, state), FLOAT, *[None] * 4)
         by_head = [op("Reshape", x, constant([0, 0, heads, 1, -1])) for x in inputs]
-        axes = {"scan_input_axes": [1] * len(inputs), "scan_output_axes": [1]}
+        axes: dict[str, Any] = {"scan_input_axes": [1] * len(inputs), "scan_output_axes": [1]}
         present, result = self._writer.ops(
             2, "Scan", past, *by_head, body=body.graph, num_scan_inputs=len(inputs), **axes
         )

@@ -202,9 +202,8 @@ class _Selector:
                 return self.row(routing.Take(runs, given["size"], width // runs), width, *inputs)
             case ops.expert_rows:
                 table = self.format(given["table"])
-                return self.row(
-                    routing.ExpertRows(table, width // table.shape[1]), width, x, *self.stored(given["table"])
-                )
+                lookup = routing.ExpertRows(table, width // table.shape[1])
+                return self.row(lookup, width, x, *self.stored(given["table"]))
             case ops.mix:
                 return self.row(routing.Mix(width, self.widths[operands(node)[1]]), width, *inputs)
             case ops.activation:
@@ -263,9 +262,8 @@ class _Selector:
     def expert_linear(self, node: fx.Node, x: Value, choices: Value) -> Value:
         name, experts = (attributes(node)[key] for key in ("weight", "experts"))
         form, (width, k) = self.format(name), map(self.widths.__getitem__, operands(node))
-        run = (
-            0 if width == form.shape[1] else rounded_width(form.shape[1]) if isinstance(form, Packed) else form.shape[1]
-        )
+        own_columns = rounded_width(form.shape[1]) if isinstance(form, Packed) else form.shape[1]
+        run = 0 if width == form.shape[1] else own_columns
         tensors = [self.matmul_input(x, width, form).tensor, self.from_start(choices, k).tensor]
         tensors.append(Tensor((MAX_STEP_TOKENS, round_up(self.widths[node], BLOCK))))
         strides: Any = tuple(tensor.shape[1] for tensor in tensors)

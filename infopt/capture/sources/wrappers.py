@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
+from infopt.capture.float_model import without_kernel_advice
 from infopt.capture.sources.causal import DecoderWithHead, causal_model
 from infopt.capture.sources.towers import without_towers
 from infopt.errors import UnsupportedModelError, first_line
@@ -137,7 +138,7 @@ def _narrow_windows(config: Any) -> Iterator[None]:
 @torch.no_grad()
 def _run(model: Any, head: nn.Module, ids: Tensor) -> _Output:
     read: list[Tensor] = []
-    with head.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])):
+    with head.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])), without_kernel_advice():
         logits = model(input_ids=ids, use_cache=False).logits
     return _Output(read[-1].float(), logits.float())
 

@@ -45,9 +45,8 @@ def _linear_attention_width(
     require_index(positions)
     require(key_heads > 0 and heads % key_heads == 0, f"{heads} heads cannot share {key_heads} key heads equally")
     require(query == key and beta in (None, heads), "its queries, keys or rates do not fit its heads")
-    require(
-        decay in (heads, heads * whole_runs(key, key_heads)), "it needs a decay for each head, or for each key column"
-    )
+    key_columns = heads * whole_runs(key, key_heads)
+    require(decay in (heads, key_columns), "it needs a decay for each head, or for each key column")
     return whole_runs(value, heads) * heads
 
 

@@ -112,6 +112,5 @@ class Speculator:
 def _span(slot: int, nodes: list[Node]) -> Span:
     parents = [node.parent for node in nodes]
     is_chain = parents == list(range(-1, len(nodes) - 1))
-    return Span(
-        slot, [node.token for node in nodes], range(len(nodes)), None if is_chain else parents, drafts=len(nodes) - 1
-    )
+    tokens = [node.token for node in nodes]
+    return Span(slot, tokens, range(len(nodes)), None if is_chain else parents, drafts=len(nodes) - 1)

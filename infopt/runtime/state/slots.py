@@ -40,9 +40,8 @@ class Slots:
         self.snapshots, signature = Snapshots(executor), executor.signature
         self._longest = signature.token_budget.tokens if signature.token_budget else signature.max_context
         whole = self._longest * executor.entry_bytes + executor.state_bytes
-        self.capacity = (
-            max(DEFAULT_MEMORY, whole + _DEFAULT_SNAPSHOTS * executor.state_bytes) if memory is None else memory
-        )
+        default = max(DEFAULT_MEMORY, whole + _DEFAULT_SNAPSHOTS * executor.state_bytes)
+        self.capacity = default if memory is None else memory
         """In bytes."""
         fits = whole <= self.capacity
         self.max_context = (

@@ -114,7 +114,7 @@ def test_a_stall_is_not_taken_for_the_cost_of_a_size(stall):
 
 @pytest.mark.parametrize("overlap", [0, 0.7])
 def test_the_cost_of_a_size_follows_the_experts_that_it_wakes(overlap):
-    """On a machine that is bound by memory, where a token chooses 8 of 64 experts and steps vary in how many they wake."""
+    """The machine is bound by memory. A token chooses 8 of 64 experts, and steps vary in how many they wake."""
     routing, rng = Routing(dense=4000, experts=64_000, chosen=8000), random.Random(0)
     costs = StepCosts(routing=routing)
     assert costs.relative[4] > 2

@@ -1,7 +1,7 @@
 """The matmul of routed experts.
 
-A pair is a token and one of its choices. The step's pairs are sorted by expert, so that each chosen expert is read once,
-however many tokens chose it, and no other is read at all. A pair's arithmetic is that of the dense kernels.
+A pair is a token and one of its choices. The step's pairs are sorted by expert, so that each chosen expert is read
+once, however many tokens chose it, and no other is read at all. A pair's arithmetic is that of the dense kernels.
 """
 
 from collections.abc import Callable
@@ -111,10 +111,9 @@ class ExpertMatmul:
         pairs: tuple[Expr, Expr],
         rows: Callable[[Expr], tuple[Row, Row]],
     ) -> None:
+        number = tirx.truncdiv(row, TILE)
         codes, scales = (
-            dsl.buffer_at(
-                dsl.address(buffer, tirx.truncdiv(row, TILE), *[0] * (len(x.shape) - 1)), x.shape[1:], x.dtype
-            )
+            dsl.buffer_at(dsl.address(buffer, number, *[0] * (len(x.shape) - 1)), x.shape[1:], x.dtype)
             for buffer, x in zip(stored, form.arrays, strict=True)
         )
         for tile, pair, count in Tile(form, isa, codes, scales).groups(*pairs):

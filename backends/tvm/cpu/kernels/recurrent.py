@@ -126,7 +126,7 @@ class Convolution:
 
 @dataclass(frozen=True)
 class LinearAttention:
-    """A tile is some value columns of one head, for all of its keys. It stays in the nearest cache between its passes."""
+    """A tile is some value columns of one head, for all of its keys. It stays in the L1 cache between its passes."""
 
     key_size: int
     value_size: int

@@ -74,7 +74,6 @@ class Mix:
         for column, count in sweep(self.width, 4 * _LANES):
             total = Register(splat(0, count))
             with loop(self.k) as choice:
-                total.value = fma(
-                    x.read(choice * self.width + column, count), splat(shares.read(choice), count), total.value
-                )
+                share = splat(shares.read(choice), count)
+                total.value = fma(x.read(choice * self.width + column, count), share, total.value)
             result.write(column, total.value)
