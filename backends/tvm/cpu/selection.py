@@ -202,8 +202,8 @@ class _Selector:
                 return self.row(routing.Take(runs, given["size"], width // runs), width, *inputs)
             case ops.expert_rows:
                 table = self.format(given["table"])
-                lookup = routing.ExpertRows(table, width // table.shape[1])
-                return self.row(lookup, width, x, *self.stored(given["table"]))
+                rows = routing.ExpertRows(table, width // table.shape[1])
+                return self.row(rows, width, x, *self.stored(given["table"]))
             case ops.mix:
                 return self.row(routing.Mix(width, self.widths[operands(node)[1]]), width, *inputs)
             case ops.activation:
