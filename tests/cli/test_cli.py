@@ -133,7 +133,7 @@ def test_export_lists_what_it_wrote(cli, artifact, tmp_path):
 def test_passes_lists_options_with_defaults(cli):
     assert "bits=8" in cli("passes").out
     names = [each["name"] for each in json.loads(cli("passes", "--json").out)]
-    assert names[:6] == ["skip-layers", "prune-heads", "prune-mlp", "distill", "sparsify", "quantize"]
+    assert names[:7] == ["skip-layers", "prune-heads", "prune-mlp", "prune-experts", "distill", "sparsify", "quantize"]
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_head_and_the_phrases_save_steps_on_new_prompts(backend, folder, monkeypatch):
     measure = StepCosts.measure
-    monkeypatch.setattr(StepCosts, "measure", lambda self, size, _: measure(self, size, 1000 + 20 * size))
+    monkeypatch.setattr(StepCosts, "measure", lambda self, size, *_: measure(self, size, 1000 + 20 * size))
     model = infopt.load(folder, backend=backend)
     plain, fast = (model.generate(random_ids(9), 24, ignore_eos=True, speculate=each) for each in (False, True))
     assert fast.stats.steps < 12
