@@ -46,6 +46,9 @@ class Speculator:
         if len(requests) not in self._controllers:
             self._controllers[len(requests)] = Controller(len(requests), self._executor.signature.routing)
         controller, began = self._controllers[len(requests)], time.perf_counter()
+        if controller.take_rest():
+            self._step_plainly(requests)
+            return
         cached = {slot: self._executor.length(slot) for slot in requests}
         try:
             grown = [self._grow(slot, each, rooms[slot], len(requests)) for slot, each in requests.items()]
@@ -68,12 +71,20 @@ class Speculator:
         size, choosing = 1 + sum(len(nodes) - 1 for nodes in trees), time.perf_counter() - start - seconds
         controller.record(size, sum(map(len, paths)), start - began, seconds, result.expert_bytes)
         for request, nodes, taken in zip(requests.values(), trees, paths, strict=True):
+            controller.discount.learn([node.probability for node in nodes[1:]], len(taken) - 1)
             request.drafting.count(
                 proposed=[name for node in nodes for name in node.drafters],
                 accepted=[name for index in taken for name in nodes[index].drafters],
                 extra_tokens=len(taken) - 1,
                 plain_seconds=len(taken) * seconds / controller.costs.relative[size] + choosing,
             )
+
+    def _step_plainly(self, requests: dict[int, Request]) -> None:
+        start, spans = time.perf_counter(), [Span(slot, each.tokens[-1:], (0,)) for slot, each in requests.items()]
+        result = self._executor.step(spans, top_k_for(requests.values()))
+        for row, request in enumerate(requests.values()):
+            request.advance(result, row)
+            request.drafting.plain_seconds += time.perf_counter() - start
 
     def _grow(self, slot: int, request: Request, room: int, sequences: int) -> list[Node]:
         if not request.wants_drafts:

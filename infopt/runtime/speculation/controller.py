@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from infopt.ir.signature import Routing
 from infopt.runtime.speculation.costs import SIZES, StepCosts
+from infopt.runtime.speculation.discount import Discount
 
 _MAX_ERROR = 0.08
 _MAX_ERROR_AT_BREAK_EVEN = 0.03
@@ -22,6 +23,10 @@ _MARGIN = 0.03
 """The gain that drafting must exceed, since the best-looking proposals tend to be overestimated."""
 _LONGEST_RUN = 4
 """After this many steps of one size with an uncertain cost, a plain step is taken to compare it with."""
+_PATIENCE, _LONGEST_REST = 6, 3
+"""After that many steps in a row without drafts, the drafters are left out of up to so many steps at a time."""
+_IDLE_SHARE = 0.003
+"""The share of the time that they may then take to propose. Learning from those steps takes as long again."""
 _BATCH = 12
 """Timings are filtered this many at a time. With CPU caches cold after a step, one takes half as long as all."""
 
@@ -29,9 +34,10 @@ _BATCH = 12
 class Controller:
     def __init__(self, sequences: int = 1, routing: Routing | None = None) -> None:
         self.costs, self._sequences = StepCosts(sequences, routing), sequences
+        self.discount = Discount()
         self._tokens, self._cost = 1 + 0.2 / sequences**2, 1.0
         """Running means for a step. Its cost is relative to a plain step's."""
-        self._size = self._run = 0
+        self._size = self._run = self._rest = 0
         self._timings: list[tuple[int, float, int | None]] = []
         self._set_prices()
 
@@ -39,6 +45,11 @@ class Controller:
     def token_seconds(self) -> float:
         """The recent time per token, drafting included."""
         return self.costs.plain_seconds * self._cost / self._tokens / self._sequences
+
+    def take_rest(self) -> bool:
+        """Whether to decode this step without the drafters, which have lately had nothing worth verifying."""
+        self._rest -= 1
+        return self._rest >= 0
 
     def least_probability(self, size: int) -> float:
         """Nodes less likely than this cannot pay for growing a tree past `size`."""
@@ -68,6 +79,8 @@ class Controller:
         self._tokens += 0.02 * (tokens / self._sequences - self._tokens)
         drafting = min(drafting_seconds / self.costs.plain_seconds, 2)  # Anything longer is a draft model's prefill.
         self._cost += 0.02 * (self.costs.relative[size] + drafting - self._cost)
+        if size == 1 and self._run >= _PATIENCE:
+            self._rest = min(int(drafting / _IDLE_SHARE), _LONGEST_REST)
 
     def _set_prices(self) -> None:
         """Each size's cost in tokens. It is lowered by half a standard error, so that uncertain sizes are tried."""

@@ -9,9 +9,6 @@ from infopt.runtime.speculation.controller import Controller
 from infopt.runtime.speculation.drafter import Path
 from infopt.runtime.speculation.drafters import Candidates, Drafters
 
-_DISCOUNT = 0.93
-"""Applied for each draft after the first, since lists and sums look like long repeats but diverge at every item."""
-
 
 @dataclass(slots=True)
 class Node:
@@ -46,7 +43,7 @@ def grow(root: int, drafters: Drafters, controller: Controller, depth: int) -> l
 def trim(trees: list[list[Node]], controller: Controller) -> list[list[Node]]:
     """The part of each tree that is worth verifying. A parent comes before its children."""
     drafts = sorted(
-        (-node.probability * _DISCOUNT**rank, number)
+        (-node.probability * controller.discount.factor**rank, number)
         for number, nodes in enumerate(trees)
         for rank, node in enumerate(nodes[1:])
     )

@@ -9,6 +9,7 @@ from infopt.ir.signature import Routing
 from infopt.runtime.speculation import drafters as drafters_module
 from infopt.runtime.speculation.controller import Controller
 from infopt.runtime.speculation.costs import SIZES, StepCosts
+from infopt.runtime.speculation.discount import Discount
 from infopt.runtime.speculation.drafter import Drafter
 from infopt.runtime.speculation.drafters import Drafters
 from infopt.runtime.speculation.tree import grow, trim
@@ -20,7 +21,7 @@ class Simulation(Drafter):
     """Always proposes RIGHT, which is what the model takes with probability `accuracy`."""
 
     name = "simulated"
-    prefill, horizon = 0, 100
+    prefill, horizon, overhead = 0, 100, 0
 
     def __init__(self, slope, propose_seconds=0):
         self.slope, self.propose_seconds, self.is_costly = slope, propose_seconds, propose_seconds > 0
@@ -45,7 +46,10 @@ class Simulation(Drafter):
     def speed_up(self, accuracy, steps=1500):
         tokens, start = 0, self.clock
         for _ in range(steps):
-            began = self.clock
+            if self.controller.take_rest():
+                tokens, self.clock = tokens + 1, self.clock + self.cost(1)
+                continue
+            began, self.clock = self.clock, self.clock + self.overhead
             self.drafters.begin([], None, 0, self.horizon, is_alone=True)
             (nodes,) = trim([grow(0, self.drafters, self.controller, depth=99)], self.controller)
             for taken, node in enumerate(nodes, 1):  # noqa: B007
@@ -76,6 +80,14 @@ def test_drafting_backs_off_and_comes_back():
     assert machine.speed_up(0.9) > 1.6
 
 
+def test_drafters_that_find_nothing_rest_and_come_back():
+    machine = Simulation(slope=0.3)
+    machine.overhead = 0.04
+    machine.speed_up(0, steps=200)
+    assert machine.speed_up(0) > 0.985
+    assert machine.speed_up(0.9) > 1.6
+
+
 @pytest.mark.parametrize(
     ("accuracy", "propose_seconds", "least"), [(0.02, 0.3, 0.97), (0.9, 2, 0.97), (0.8, 0.1, 0.9 * 1.84)]
 )
@@ -102,6 +114,18 @@ def test_a_costly_drafter_that_started_slowly_is_tried_again(monkeypatch):
     machine.speed_up(0.8, steps=50)
     machine.propose_seconds = 0.1
     assert machine.speed_up(0.8) > 1.5
+
+
+def test_the_discount_follows_how_later_drafts_fare():
+    """The drafters expect each token of a chain to follow with 0.9, and after the first it does with `actual`."""
+    discount, rng = Discount(), random.Random(0)
+    for actual in (0.65, 0.8, 0.7):
+        factors = []
+        for _ in range(300):
+            accepted = next((rank for rank in range(7) if rng.random() > (actual if rank else 0.9)), 7)
+            discount.learn([0.9**depth for depth in range(1, 8)], accepted)
+            factors.append(discount.factor)
+        assert sum(factors[100:]) / 200 == pytest.approx(actual / 0.9, abs=0.04)
 
 
 @pytest.mark.parametrize("stall", [3, 30])
