@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 
 from infopt.ir.signature import Signature
 from infopt.runtime.executor import Executor, Floats, Integers
-from infopt.runtime.memory import lazy_zeros
+from infopt.runtime.memory import lazy_zeros, lengthened
 
 from .pages import PAGE, Pool
 
 _FIRST_PAGES = 32
+_MOST_ROOM = 8 * 2**30
 
 
 class PagedCache:
@@ -30,6 +31,8 @@ class PagedCache:
         self._users = Counter[int]()
         self._free: list[int] = []
         self._capacity = 0
+        self.room = 0
+        """The bytes of address space to set aside for growing. Copying a large cache would stall a step for seconds."""
         self.arrays: list[NDArray[Any]] = []
         """Each pool's `page_arrays`. The list is replaced when the cache grows or shrinks."""
         self._resize(_FIRST_PAGES)
@@ -105,10 +108,9 @@ class PagedCache:
 
     def _reallocated(self, capacity: int, kept: int) -> Any:
         """New arrays, with the first `kept` pages of the present ones."""
-        arrays = [lazy_zeros((capacity, *shape), dtype) for shape, dtype in self._page_arrays]
-        for new, old in zip(arrays, self.arrays, strict=False):
-            new[:kept] = old[:kept]
-        return arrays
+        if kept:
+            return [lengthened(array, capacity, self.room // (self.entry_bytes * PAGE)) for array in self.arrays]
+        return [lazy_zeros((capacity, *shape), dtype) for shape, dtype in self._page_arrays]
 
     def _copy_page(self, source: int, target: int) -> None:
         for array in self.arrays:
@@ -132,6 +134,9 @@ class PagedExecutor(Executor):
     def __init__(self, signature: Signature, cache: PagedCache) -> None:
         super().__init__(signature, cache.entry_bytes)
         self._cache = cache
+
+    def expect_cache(self, size: int) -> None:
+        self._cache.room = min(2 * size, _MOST_ROOM)  # The last doubling may pass the size.
 
     def held_entries(self) -> int:
         return self._cache.held_entries

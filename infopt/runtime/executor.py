@@ -123,6 +123,9 @@ class Executor(ABC):
         """That of the slot's next token, which is its length unless entries have been evicted."""
         return int(self._positions[slot][-1]) + 1 if slot in self._positions else 0
 
+    def expect_cache(self, size: int) -> None:  # noqa: B027
+        """A hint: the cache will be kept to about this many bytes."""
+
     def held_entries(self) -> int:
         """How many take up memory, in all slots together."""
         return sum(map(len, self._positions.values()))

@@ -17,6 +17,17 @@ def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     return np.frombuffer(pages, dtype, count).reshape(shape)
 
 
+def lengthened(array: NDArray[Any], length: int, room: int) -> NDArray[Any]:
+    """An array of `lazy_zeros` with more rows. If it has to be copied, the copy can grow in place to `room` rows."""
+    whole: Any = array.base
+    shape = (length, *array.shape[1:])
+    if whole.size >= math.prod(shape):
+        return whole[: math.prod(shape)].reshape(shape)
+    longer = lazy_zeros((max(length, room), *shape[1:]), array.dtype)[:length]
+    longer[: len(array)] = array
+    return longer
+
+
 def discard(part: NDArray[Any]) -> None:
     """Give back the whole pages of a contiguous part of `lazy_zeros`, whose contents are no longer needed."""
     if sys.platform != "win32":

@@ -43,6 +43,7 @@ class Slots:
         default = max(DEFAULT_MEMORY, whole + _DEFAULT_SNAPSHOTS * executor.state_bytes)
         self.capacity = default if memory is None else memory
         """In bytes."""
+        executor.expect_cache(self.capacity)
         fits = whole <= self.capacity
         self.max_context = (
             signature.max_context if fits else (self.capacity - executor.state_bytes) // executor.entry_bytes

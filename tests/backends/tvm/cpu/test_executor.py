@@ -44,6 +44,17 @@ def test_cache_memory_follows_the_tokens_in_use(folder):
     assert size() == empty
 
 
+def test_a_cache_that_has_grown_once_grows_in_place(folder):
+    model, ids = infopt.load(folder), random_ids(1500)
+    expected = model.generate(ids, 4, temperature=0).token_ids
+    before = model._executor._cache.arrays[0]
+    model.generate(random_ids(1500, 1), 1)
+    after = model._executor._cache.arrays[0]
+    assert len(after) > len(before) and after.ctypes.data == before.ctypes.data
+    again = model.generate(ids, 4, temperature=0)
+    assert (again.token_ids, again.stats.cached_tokens) == (expected, 1499)
+
+
 @pytest.mark.parametrize("cache", ["float32", "int8"])
 def test_threads_share_out_a_long_context_without_changing_a_bit(cache, tmp_path):
     """One layer sees all and one a window, of several segments each. The tree straddles the end of one."""
