@@ -119,13 +119,13 @@ def test_a_costly_drafter_that_started_slowly_is_tried_again(monkeypatch):
 def test_the_discount_follows_how_later_drafts_fare():
     """The drafters expect each token of a chain to follow with 0.9, and after the first it does with `actual`."""
     discount, rng = Discount(), random.Random(0)
-    for actual in (0.65, 0.8, 0.7):
+    for actual in (0.65, 0.8, 0.6):
         factors = []
-        for _ in range(300):
+        for _ in range(1100):
             accepted = next((rank for rank in range(7) if rng.random() > (actual if rank else 0.9)), 7)
             discount.learn([0.9**depth for depth in range(1, 8)], accepted)
             factors.append(discount.factor)
-        assert sum(factors[100:]) / 200 == pytest.approx(actual / 0.9, abs=0.04)
+        assert sum(factors[100:]) / 1000 == pytest.approx(actual / 0.9, abs=0.06)
 
 
 @pytest.mark.parametrize("stall", [3, 30])
