@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from infopt.compile.exporting import export
     from infopt.measure.evaluation import evaluate
     from infopt.runtime.engine import Engine
+    from infopt.runtime.generation import Generation
     from infopt.runtime.loading import load
     from infopt.runtime.model import Model
-    from infopt.runtime.request import Generation
 
 __all__ = ["Engine", "Generation", "InfoptError", "Model", "__version__", "evaluate", "export", "load", "optimize"]
 
@@ -24,7 +24,7 @@ __getattr__ = lazy_names(
     __name__,
     {
         "Engine": "runtime.engine",
-        "Generation": "runtime.request",
+        "Generation": "runtime.generation",
         "Model": "runtime.model",
         "evaluate": "measure.evaluation",
         "export": "compile.exporting",

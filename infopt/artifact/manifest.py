@@ -7,6 +7,7 @@ from typing import Self
 from pydantic import BaseModel, JsonValue, ValidationError
 
 from infopt.artifact.checksums import Checksum
+from infopt.artifact.reply_format import ReplyFormat
 from infopt.errors import ArtifactError
 from infopt.ir.signature import Signature
 from infopt.support.version import VERSION
@@ -54,6 +55,8 @@ class Manifest(BaseModel, frozen=True):
     signature: Signature
     generation: dict[str, JsonValue]
     special_tokens: dict[str, str]
+    reply_format: ReplyFormat | None = None
+    """For a model with a chat template. Older artifacts lack it."""
     report: Report
     files: dict[str, Checksum]
 

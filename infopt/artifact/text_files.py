@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from infopt.artifact.reply_format import ReplyFormat
+
 
 @dataclass(frozen=True)
 class TextFiles:
@@ -10,3 +12,4 @@ class TextFiles:
     tokenizer: str | None = None
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)
+    reply_format: ReplyFormat | None = None

@@ -8,7 +8,8 @@ from typing import Any
 
 from infopt.artifact.text_files import TextFiles
 from infopt.calibration.context import Context
-from infopt.calibration.samples import Sample, as_prompts, as_samples, read_rows
+from infopt.calibration.samples import Conversation, Sample, as_prompts, as_samples, read_rows
+from infopt.calibration.tool_chats import tool_chats
 from infopt.errors import UsageError
 from infopt.ir import Program, QuantizedWeight
 from infopt.ir.analysis import signature
@@ -45,29 +46,33 @@ class Calibration:
         self.is_unused = source is not None
 
     def sequences(self, text: TextFiles, context: Context, backend: str) -> list[list[int]]:
-        """At most `MAX_TOKENS` in all. Where there is more, the seed chooses."""
+        """Of the user's data, at most `MAX_TOKENS` in all. Where there is more, the seed chooses."""
         if not self._rows:
-            return _written_by_model(text, context, backend, context.seed, _WRITTEN_TOKENS)
+            tokenizer, sizes = Tokenizer(text) if text.tokenizer else None, signature(context.original)
+            starts, chats = bundled_starts(tokenizer, sizes, context.seed), _tool_prompts(tokenizer, sizes)
+            return _written_by_model(starts, chats, context, backend, context.seed, _WRITTEN_TOKENS)
         return self.at_hand(text, context.original, context.seed)
 
     def held_out(self, text: TextFiles, context: Context, backend: str) -> list[list[int]]:
         """More of the same kind, which no pass sees. If the user's data has none to spare, the model writes it."""
         spare = self._divided(text, context.original, context.seed)[1] if self._rows else []
         if sum(map(len, spare)) >= (_LEAST_SPARE if self.holds_out else _ENOUGH_SPARE):
-            starts = range(0, SEQUENCE_TOKENS, _HELD_OUT_LENGTH)  # Pieces of many texts give the steadiest figure.
-            pieces = [piece[start : start + _HELD_OUT_LENGTH] for start in starts for piece in spare if piece[start:]]
+            offsets = range(0, SEQUENCE_TOKENS, _HELD_OUT_LENGTH)  # Pieces of many texts give the steadiest figure.
+            pieces = [piece[start : start + _HELD_OUT_LENGTH] for start in offsets for piece in spare if piece[start:]]
             return _take(pieces, HELD_OUT_TOKENS)[0]
         if self._rows:
             _log.warning(
                 "The calibration data has none to spare, so quality is measured on text that the model writes."
             )
-        return _written_by_model(text, context, backend, context.seed + 2**31, _WRITTEN_TOKENS // 2)
+        seed = context.seed + 2**31
+        starts = bundled_starts(Tokenizer(text) if text.tokenizer else None, signature(context.original), seed)
+        return _written_by_model(starts, [], context, backend, seed, _WRITTEN_TOKENS // 2)
 
     def at_hand(self, text: TextFiles, program: Program, seed: int) -> list[list[int]]:
         """The user's sequences or else, so that nothing has to be written, the bundled prompts."""
         if not self._rows:
             tokenizer, sizes = Tokenizer(text) if text.tokenizer else None, signature(program)
-            starts = bundled_starts(tokenizer, sizes, seed)
+            starts = bundled_starts(tokenizer, sizes, seed) + _tool_prompts(tokenizer, sizes)
             return starts if tokenizer else [*starts, [token for (token,) in starts[: sizes.max_context]]]
         chosen = self._divided(text, program, seed)[0]
         tokens = [token for piece in chosen for token in piece]
@@ -116,12 +121,10 @@ def _take(pieces: list[list[int]], room: int) -> tuple[list[list[int]], list[lis
     return taken, rest
 
 
-def _as_prompt(sample: Any, chats: bool) -> Sample:
-    """A conversation loses the assistant's last answer."""
+def _as_prompt(sample: Sample, chats: bool) -> Sample:
     if isinstance(sample, str):
-        return [{"role": "user", "content": sample[:_MOST_CHARACTERS]}] if chats else sample
-    is_answered = len(sample) > 1 and isinstance(sample[-1], dict) and sample[-1]["role"] == "assistant"
-    return sample[:-1] if is_answered else sample
+        return Conversation([{"role": "user", "content": sample[:_MOST_CHARACTERS]}]) if chats else sample
+    return sample.as_prompt() if isinstance(sample, Conversation) else sample
 
 
 def _encode(sample: Sample, tokenizer: Tokenizer | None, vocabulary: int, reply: bool = False) -> list[int]:
@@ -133,7 +136,7 @@ def _encode(sample: Sample, tokenizer: Tokenizer | None, vocabulary: int, reply:
     elif isinstance(sample, str):
         ids = tokenizer.encode(sample[:_MOST_CHARACTERS])
     elif tokenizer.has_chat_template:
-        ids = tokenizer.encode_chat(items, reply)
+        ids = tokenizer.encode_chat(items, reply, variables=items.variables)
     else:
         ids = tokenizer.encode("\n".join(message["content"] for message in items))
     if not all(0 <= token < vocabulary for token in ids):
@@ -141,22 +144,25 @@ def _encode(sample: Sample, tokenizer: Tokenizer | None, vocabulary: int, reply:
     return ids
 
 
-def _written_by_model(text: TextFiles, context: Context, backend: str, seed: int, count: int) -> list[list[int]]:
-    """Samples of `count` tokens after each bundled prompt, from a quick 8-bit build."""
-    starts = bundled_starts(Tokenizer(text) if text.tokenizer else None, signature(context.original), seed)
+def _written_by_model(
+    starts: list[list[int]], chats: list[list[int]], context: Context, backend: str, seed: int, count: int
+) -> list[list[int]]:
+    """From a quick 8-bit build, a sample of `count` tokens after each start, and a reply to each chat."""
+    batches = [(starts[at : at + _BATCH], count, True) for at in range(0, len(starts), _BATCH)]
+    batches += [(chats[at : at + _BATCH], count // 2, False) for at in range(0, len(chats), _BATCH)]
 
     def write() -> bytes:
         model = quick_model(context)
-        sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
-        written = []
-        for first in context.progress.track(range(0, len(starts), _BATCH), "Writing calibration text"):
-            batch = starts[first : first + _BATCH]
-            results = model.generate_batch(batch, count, seed=seed + first, speculate=False, **sampling, **NO_BANS)
+        sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+        written: list[list[int]] = []
+        for batch, most, ignore_eos in context.progress.track(batches, "Writing calibration text"):
+            own = {"seed": seed + len(written), "ignore_eos": ignore_eos, "speculate": False}
+            results = model.generate_batch(batch, most, **own, **sampling, **NO_BANS)
             written += [start + result.token_ids for start, result in zip(batch, results, strict=True)]
             model.reset()
         return json.dumps(written).encode()
 
-    key = content_key(["calibration", context.original.digest(), json.dumps([starts, seed, count, backend])])
+    key = content_key(["calibration", context.original.digest(), json.dumps([batches, seed, backend])])
     return json.loads(context.cache.remember(key, write))
 
 
@@ -175,6 +181,12 @@ def bundled_starts(tokenizer: Tokenizer | None, sizes: Signature, seed: int) -> 
     if tokenizer is None:
         return [[generator.randrange(sizes.vocabulary)] for _ in lines]
     return [_encode_prompt(line, tokenizer)[: sizes.max_context // 2] for line in lines]
+
+
+def _tool_prompts(tokenizer: Tokenizer | None, sizes: Signature) -> list[list[int]]:
+    """Those that leave room for a reply."""
+    prompts = (_encode(chat, tokenizer, sizes.vocabulary, reply=True) for chat in tool_chats(tokenizer))
+    return [prompt for prompt in prompts if len(prompt) <= sizes.max_context // 2]
 
 
 def bundled_lines(package: str, name: str) -> list[str]:

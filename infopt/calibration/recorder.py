@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from infopt.runtime.decoding.sampling import GenerationOptions
+from infopt.runtime.decoding.options import GenerationOptions
 from infopt.runtime.executor import Floats, Result
 from infopt.runtime.model import Model
 from infopt.runtime.request import Request

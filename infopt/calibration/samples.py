@@ -10,13 +10,32 @@ from typing import Any
 
 from infopt.calibration.tables import read_table
 from infopt.errors import UsageError, first_line
+from infopt.runtime.decoding.replies.tools import checked_tools
 from infopt.support.files import read_text
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_SAMPLES = 4096
 """Later calibration samples are not read. This many hold far more tokens than a pass uses."""
 
-Sample = str | list[dict[str, str]] | list[int]
+
+class Conversation(list[dict[str, Any]]):
+    """Messages, with the tools that they may call."""
+
+    def __init__(self, messages: Iterable[dict[str, Any]], tools: Iterable[Any] = ()) -> None:
+        super().__init__(messages)
+        self.tools = list(tools)
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """For the chat template."""
+        return {"tools": self.tools} if self.tools else {}
+
+    def as_prompt(self) -> "Conversation":
+        """Without the assistant's last answer."""
+        return Conversation(self[:-1], self.tools) if len(self) > 1 and self[-1]["role"] == "assistant" else self
+
+
+Sample = str | Conversation | list[int]
 """A text, a conversation, or token ids."""
 
 Row = tuple[str, Any]
@@ -55,6 +74,21 @@ def as_prompts(rows: list[Row]) -> list[Sample]:
     if len(rows) == 1 and isinstance(text := rows[0][1], str):
         rows = [(rows[0][0], line) for line in text.split("\n")]
     return list(itertools.islice(_prompts(rows), MAX_SAMPLES))
+
+
+def read_chats(path: Path, encoding: str | None = None) -> list[Conversation]:
+    """A plain text file has a user's message on each line."""
+    return as_chats(itertools.islice(_file_rows(path, "chat file", _as_lines, encoding), MAX_SAMPLES))
+
+
+def as_chats(rows: Iterable[Row]) -> list[Conversation]:
+    """A text is a user's message."""
+    found = [Conversation([{"role": "user", "content": x}]) if isinstance(x, str) else x for x in _prompts(rows)]
+    if not (chats := [each for each in found if isinstance(each, Conversation)]):
+        raise UsageError(
+            "There are no chats. Each is a list of messages, or an object with 'messages' and any 'tools'."
+        )
+    return chats
 
 
 def read_prompts(path: Path, encoding: str | None = None) -> list[Sample]:
@@ -157,19 +191,38 @@ def _is_conversation(row: Any) -> bool:
 def _sample(row: Any, place: str) -> Sample:
     if isinstance(row, str):
         return row.replace("\r\n", "\n").strip()
+    if isinstance(row, Conversation):
+        return row
     if isinstance(row, bytes):
         raise UsageError(f"{place} is bytes. Decode it, or give the file's path.")
     if isinstance(row, Mapping):
-        return _sample(_content(row, place), place)
+        sample = _sample(_content(row, place), place)
+        return Conversation(sample, _tools(row, place)) if isinstance(sample, Conversation) else sample
     if _is_conversation(row):
-        turns = [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in row]
-        if not all(isinstance(part, str) for turn in turns for part in turn):
-            raise UsageError(f"{place} has a message whose role or content is not a string.")
-        return [{"role": _ROLES.get(role, role), "content": content} for role, content in turns]
+        return Conversation(_message(turn, place) for turn in row)
     try:
         return [operator.index(token) for token in row]
     except TypeError:
         raise UsageError(f"{place} is not a text, a conversation or a list of token ids.") from None
+
+
+def _message(turn: Mapping[str, Any], place: str) -> dict[str, Any]:
+    role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+    others = {key: turn[key] for key in ("tool_calls", "tool_call_id", "reasoning_content") if turn.get(key)}
+    content = "" if content is None and "tool_calls" in others else content
+    if not (isinstance(role, str) and isinstance(content, str)):
+        raise UsageError(f"{place} has a message whose role or content is not a string.")
+    return {"role": _ROLES.get(role, role), "content": content} | others
+
+
+def _tools(row: Mapping[str, Any], place: str) -> list[Any]:
+    """Datasets often keep them as a string of JSON, and without OpenAI's wrapper around each function."""
+    try:
+        given = row.get("tools") or []
+        listed = json.loads(given) if isinstance(given, str) else given
+        return checked_tools([x if "function" in x else {"type": "function", "function": x} for x in listed])
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"{place} has 'tools' that cannot be read: {first_line(error)}") from None
 
 
 def _content(row: Mapping[str, Any], place: str) -> Any:

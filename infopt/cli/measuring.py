@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import infopt
-from infopt.calibration.samples import read_prompts
+from infopt.calibration.samples import Conversation, read_chats, read_prompts
 from infopt.cli.display import (
     Backend,
     Bars,
@@ -88,9 +88,12 @@ def _print_speed(speed: benchmark.Speed) -> None:
 
 def evaluate(
     folder: Folder,
-    text: Annotated[Path, Option(help="Text that the model was not calibrated on.")],
+    text: Annotated[Path | None, Option(help="Text that the model was not calibrated on.")] = None,
+    chats: Annotated[
+        Path | None, Option(help="Instead, score the replies in these chats, which may have tools.")
+    ] = None,
     reference: Annotated[str | None, Option(help="The model to compare with. [default: the artifact's source]")] = None,
-    windows: Annotated[int, Option(help="The most windows of 512 tokens to score.")] = 16,
+    windows: Annotated[int, Option(help="The most windows of 512 tokens, or chats, to score.")] = 16,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the reference's own code.")] = False,
     encoding: Encoding = None,
     threads: Threads = None,
@@ -100,7 +103,12 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure how far an artifact's predictions are from its source model's."""
-    content = read_text(text, "text", MAX_TEXT_BYTES, encoding)
+    if text and not chats:
+        content: str | list[Conversation] = read_text(text, "text", MAX_TEXT_BYTES, encoding)
+    elif chats and not text:
+        content = read_chats(chats, encoding)
+    else:
+        raise UsageError("Give either --text or --chats.")
     model = load(folder, threads=threads, backend=backend, device=device, rebuild=rebuild)
     quality = infopt.evaluate(
         model, content, reference=reference, windows=windows, trust_remote_code=trust_remote_code, progress=Bars()
@@ -112,7 +120,10 @@ def evaluate(
     print_fields(
         [
             ("Reference", quality.reference),
-            ("Scored", f"{quality.tokens:,} tokens in {quality.windows} windows, on {model.backend}"),
+            (
+                "Scored",
+                f"{quality.tokens:,} tokens in {quality.windows} {'chats' if chats else 'windows'}, on {model.backend}",
+            ),
             ("KL divergence", f"{quality.kl_mean:.4f} nats{error}, 99th percentile {quality.kl_p99:.3f}"),
             ("Same best token", f"{quality.top1_agreement:.1%}"),
             ("Perplexity", f"{quality.perplexity:.2f}, against the reference's {quality.reference_perplexity:.2f}"),

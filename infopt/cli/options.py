@@ -1,12 +1,18 @@
 """The arguments that the commands which run a model have in common."""
 
+import json
 from dataclasses import fields
 from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
 from infopt.compile.model_cache import ModelSpec
-from infopt.runtime.decoding.sampling import GenerationOptions
+from infopt.errors import UsageError
+from infopt.runtime.decoding.constraints.rules import Rules
+from infopt.runtime.decoding.options import GenerationOptions
+from infopt.support.files import read_text
+
+MAX_FILE_BYTES = 4 * 2**20
 
 ModelName = Annotated[
     str,
@@ -25,11 +31,23 @@ TopP = Annotated[float | None, Option(help="Sample among the likeliest tokens th
 MinP = Annotated[float | None, Option(help="Drop tokens less than this share as likely as the best.")]
 TopNSigma = Annotated[float | None, Option(help="Drop logits this many standard deviations below the best.")]
 Penalty = Annotated[float | None, Option(help="Above 1, discourages tokens already seen.")]
+Presence = Annotated[float | None, Option(help="From -2 to 2. Above 0, discourages tokens that the output has.")]
+Frequency = Annotated[float | None, Option(help="From -2 to 2. As --presence-penalty, for each time it has them.")]
+LogitBias = Annotated[str | None, Option(metavar="JSON", help='Add to some tokens\' logits, like {"42": -100}.')]
 MinNewTokens = Annotated[int | None, Option(help="Do not end before this many tokens.")]
 NoRepeat = Annotated[int | None, Option(help="Never repeat a run of this many tokens.")]
 Suppress = Annotated[list[int] | None, Option(metavar="ID", help="Never choose this token. May be repeated.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(help="End before this string. May be repeated.")]
+Schema = Annotated[str | None, Option(metavar="FILE|JSON", help="Answer in JSON that fits this JSON Schema.")]
+Regex = Annotated[str | None, Option(help="The whole answer must match this.")]
+Grammar = Annotated[str | None, Option(metavar="FILE", help="The answer must follow this grammar, in Lark or GBNF.")]
+Tools = Annotated[str | None, Option(metavar="FILE|JSON", help="A list of tools to offer, in OpenAI's shape.")]
+ToolChoice = Annotated[str | None, Option(help="none, auto, required, or a tool's name. [default: auto]")]
+ReasoningBudget = Annotated[int | None, Option(help="End the model's reasoning after this many tokens.")]
+TemplateKwargs = Annotated[
+    str | None, Option(metavar="JSON", help='Variables for the chat template, like {"enable_thinking": false}.')
+]
 
 
 def model_spec(context: Context) -> ModelSpec:
@@ -44,7 +62,22 @@ def load_options(context: Context) -> dict[str, Any]:
 
 def generation_options(context: Context) -> dict[str, Any]:
     """The flags that are options of `generate`, checked before the model is loaded."""
-    known = GenerationOptions.model_fields
+    known = GenerationOptions.fields_by_name()
     options = {name: value for name, value in context.params.items() if name in known and value not in (None, ())}
-    GenerationOptions(**options)
+    encoding = context.params.get("encoding")
+    for name in options.keys() & {"schema", "tools", "logit_bias", "chat_template_kwargs"}:
+        options[name] = _json(options[name], f"--{name.replace('_', '-')}", encoding)
+    if "grammar" in options:
+        options["grammar"] = read_text(options["grammar"], "grammar", MAX_FILE_BYTES, encoding)
+    Rules.of(GenerationOptions(**options), None)
     return options
+
+
+def _json(given: str, flag: str, encoding: str | None) -> Any:
+    """The JSON itself, or a file that has it."""
+    is_inline = given.lstrip().startswith(("{", "["))
+    text = given if is_inline else read_text(given, f"{flag} file", MAX_FILE_BYTES, encoding)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{flag if is_inline else given} is not valid JSON: {error}.") from None

@@ -1,5 +1,6 @@
 """The command that answers one prompt."""
 
+import json
 import sys
 from typing import Annotated
 
@@ -8,10 +9,11 @@ from typer import Argument, Context, Option
 from infopt.cli import options
 from infopt.cli.display import Backend, Bars, Device, Draft, Encoding, JsonFlag, Rebuild, Threads, print_json
 from infopt.errors import UsageError
+from infopt.runtime.generation import Generation
 from infopt.runtime.inputs import Prompt
 from infopt.runtime.loading import load
 from infopt.runtime.model import Model
-from infopt.runtime.request import Generation, Request
+from infopt.runtime.request import Request
 from infopt.support.files import decode
 
 MAX_STDIN_BYTES = 16 * 2**20
@@ -32,11 +34,21 @@ def run(
     min_p: options.MinP = None,
     top_n_sigma: options.TopNSigma = None,
     repetition_penalty: options.Penalty = None,
+    presence_penalty: options.Presence = None,
+    frequency_penalty: options.Frequency = None,
+    logit_bias: options.LogitBias = None,
     min_new_tokens: options.MinNewTokens = None,
     no_repeat_ngram_size: options.NoRepeat = None,
     suppress_tokens: options.Suppress = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    schema: options.Schema = None,
+    regex: options.Regex = None,
+    grammar: options.Grammar = None,
+    tools: options.Tools = None,
+    tool_choice: options.ToolChoice = None,
+    reasoning_budget: options.ReasoningBudget = None,
+    chat_template_kwargs: options.TemplateKwargs = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end-of-text token.")] = False,
     speculate: options.Speculate = True,
     passes: options.Passes = None,
@@ -74,11 +86,21 @@ def opening(system: str | None) -> list[dict[str, str]]:
 
 
 def print_answer(model: Model, request: Request) -> None:
-    """The text on stdout as it is made, and then how long it took on stderr."""
-    for piece in model.engine.stream(request):
-        print(piece, end="", flush=True)
-    print(flush=True)
-    print(f"[{_describe_speed(request.result())}]", file=sys.stderr)
+    """The text on stdout as it is made, and then a line of JSON for each call. Reasoning and speed go to stderr."""
+    was_reasoning = False
+    for piece in model.engine.stream_reply(request):
+        if was_reasoning != (was_reasoning := piece.kind == "reasoning"):
+            print("[Reasoning: " if was_reasoning else "]\n", end="", file=sys.stderr, flush=True)
+        if piece.kind in ("reasoning", "text"):
+            print(piece.text, end="", file=sys.stderr if was_reasoning else sys.stdout, flush=True)
+    if was_reasoning:
+        print("]", file=sys.stderr)
+    answer = request.result()
+    if answer.text or not answer.tool_calls:
+        print(flush=True)
+    for call in answer.tool_calls:
+        print(json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False), flush=True)
+    print(f"[{_describe_speed(answer)}]", file=sys.stderr)
 
 
 def _describe_speed(answer: Generation) -> str:

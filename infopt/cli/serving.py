@@ -4,6 +4,7 @@ They import their packages when they run, so that the other commands do not wait
 """
 
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -49,6 +50,9 @@ def serve(
     api_key: Annotated[str | None, Option(envvar="INFOPT_API_KEY", show_envvar=True, help="Require this key.")] = None,
     name: Annotated[str | None, Option(help="The model's name in replies. [default: its id or folder]")] = None,
     max_requests: Annotated[int, Option(min=1, help="Sequences running or waiting, past which comes 429.")] = 256,
+    cors_origin: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Let pages from here call the server. May be repeated.")
+    ] = None,
     cache_memory: CacheMemory = None,
     ray: Ray = None,
     replicas: Replicas = None,
@@ -61,7 +65,7 @@ def serve(
     device: Device = "cpu",
     rebuild: Rebuild = False,
 ) -> None:
-    """Serve a model over OpenAI's API. SIGTERM or Ctrl-C lets running requests finish."""
+    """Serve a model over OpenAI's and Anthropic's APIs. SIGTERM or Ctrl-C lets running requests finish."""
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise UsageError("Serving needs more packages. Run `pip install '.[serve]'` in infopt's folder.")
     from infopt.serve.api import app, server
@@ -70,7 +74,8 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise UsageError("The API key is empty. Give one, or leave --api-key out.")
     _check_flags(context)
-    settings = app.ServerSettings(name or options.model_spec(context).name, api_key and api_key.strip(), max_requests)
+    name, origins = name or options.model_spec(context).name, list(map(_origin, cors_origin or ()))
+    settings = app.ServerSettings(name, api_key and api_key.strip(), max_requests, origins)
     with ExitStack() as stack:
         listener = stack.enter_context(server.bind(host, port))
         folder = _artifact(context)
@@ -104,11 +109,21 @@ def batch(
     min_p: options.MinP = None,
     top_n_sigma: options.TopNSigma = None,
     repetition_penalty: options.Penalty = None,
+    presence_penalty: options.Presence = None,
+    frequency_penalty: options.Frequency = None,
+    logit_bias: options.LogitBias = None,
     min_new_tokens: options.MinNewTokens = None,
     no_repeat_ngram_size: options.NoRepeat = None,
     suppress_tokens: options.Suppress = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    schema: options.Schema = None,
+    regex: options.Regex = None,
+    grammar: options.Grammar = None,
+    tools: options.Tools = None,
+    tool_choice: options.ToolChoice = None,
+    reasoning_budget: options.ReasoningBudget = None,
+    chat_template_kwargs: options.TemplateKwargs = None,
     cache_memory: CacheMemory = None,
     ray: Ray = None,
     replicas: Replicas = None,
@@ -162,6 +177,15 @@ def _check_flags(context: Context) -> None:
         raise UsageError(f"--threads must be 1 or more, not {given['threads']}.")
     if given["cache_memory"] is not None:
         parse_memory(given["cache_memory"])
+
+
+def _origin(given: str) -> str:
+    """As a browser sends it."""
+    if not re.fullmatch(r"[a-z][\w+.-]*://[\w.:\[\]-]+", origin := given.lower().removesuffix("/"), re.ASCII):
+        raise UsageError(
+            f"--cors-origin takes a scheme, a host and any port, like http://localhost:3000, not {given!r}."
+        )
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 def _artifact(context: Context) -> Path:

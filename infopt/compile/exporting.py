@@ -18,7 +18,7 @@ from infopt.artifact.text_files import TextFiles
 from infopt.compile.pipeline.run import fuse
 from infopt.errors import UsageError
 from infopt.ir import MAIN, Program
-from infopt.runtime.decoding.sampling import default_options
+from infopt.runtime.decoding.options import default_options
 from infopt.runtime.decoding.text import Tokenizer
 from infopt.runtime.speculation.head import HEAD
 from infopt.support import plugins

@@ -50,6 +50,7 @@ def write_artifact(
             signature=signature(program),
             generation=contents.generation,
             special_tokens=contents.text.special_tokens,
+            reply_format=contents.text.reply_format,
             report=_report(program, contents.passes),
             files={path.name: Checksum.of(path) for path in sorted(folder.iterdir())},
         )

@@ -1,16 +1,20 @@
 """Measures how far a compiled model's predictions are from its source's."""
 
+import itertools
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from infopt.artifact.manifest import Source
+from infopt.calibration.samples import as_chats
 from infopt.capture.float_model import float_model
 from infopt.capture.sources.loading import find_source, load_model
 from infopt.errors import UsageError
+from infopt.runtime.executor import shared_length
 from infopt.runtime.model import Model
 from infopt.support.progress import Progress
 from infopt.support.torch_threads import torch_threads
@@ -20,11 +24,15 @@ _log = logging.getLogger("infopt")
 WINDOW_TOKENS, _LONGEST_WINDOW = 512, 4096
 _CHARACTERS_PER_TOKEN = 32
 """No more of a long text is tokenized than the windows would take at this rate."""
+_REPLY_TOKENS = 256
+
+_Scored = tuple[list[int], int]
+"""Tokens, and the first position whose prediction counts."""
 
 
 @dataclass(frozen=True)
 class Quality:
-    """Over the second half of each window, where every token has context. Divergences are in nats."""
+    """Over the second half of each window, where every token has context, or over each chat's reply. KL is in nats."""
 
     windows: int
     tokens: int
@@ -41,7 +49,7 @@ class Quality:
 
 def evaluate(
     model: Model,
-    text: str,
+    text: str | Iterable[Any],
     *,
     reference: Any = None,
     windows: int = 16,
@@ -51,12 +59,38 @@ def evaluate(
     """Compare `model`, as its backend runs it, with `reference` in float32 on the start of `text`.
 
     Args:
+        text: Or chats, each a list of messages, or a dict of `messages` and `tools`. The assistant's last message
+            is scored. Where a chat ends without one, the compiled model writes it.
         reference: A Hub id, a folder or a loaded transformers model. The default is the artifact's source, at the
             commit that was compiled. That is refused if its weights are not those that were compiled.
         windows: The most windows of 512 tokens to score. Under a token budget they are twice the budget, up to 4,096.
+            A chat counts as one.
     """
     if windows < 1:
         raise UsageError(f"windows must be 1 or more, not {windows}.")
+    progress = progress or Progress()
+    scored = _windows(model, text, windows) if isinstance(text, str) else _replies(model, text, windows, progress)
+    with progress.working("Loading the reference"):
+        loaded, description = _load_reference(model.engine.artifact.manifest.source, reference, trust_remote_code)
+        source = float_model(loaded, max(len(ids) - 1 for ids, _ in scored))
+    with torch_threads(model.threads):
+        scores = [_score(model, source, *each).double() for each in progress.track(scored, "Scoring")]
+    divergence, agreement, surprise, reference_surprise = torch.cat(scores, 1)
+    spread = sum(float((each[0] - divergence.mean()).sum()) ** 2 for each in scores) / divergence.numel() ** 2
+    return Quality(
+        windows=len(scored),
+        tokens=divergence.numel(),
+        kl_mean=divergence.mean().item(),
+        kl_standard_error=math.sqrt(spread * len(scored) / (len(scored) - 1)) if len(scored) > 1 else None,
+        kl_p99=divergence.quantile(0.99).item(),
+        top1_agreement=agreement.mean().item(),
+        perplexity=surprise.mean().exp().item(),
+        reference_perplexity=reference_surprise.mean().exp().item(),
+        reference=description,
+    )
+
+
+def _windows(model: Model, text: str, windows: int) -> list[_Scored]:
     budget = model.engine.executor.signature.token_budget
     size = min(max(WINDOW_TOKENS, 2 * budget.tokens if budget else 0), _LONGEST_WINDOW)
     ids = model.engine.inputs.require_tokenizer("Evaluation").encode(text[: windows * size * _CHARACTERS_PER_TOKEN])
@@ -65,25 +99,27 @@ def evaluate(
         _log.warning("Windows of %d tokens fit the cache's budget, so its evictions are not measured.", size)
     if size < 8:
         raise UsageError(f"The text has {len(ids)} tokens, too few to score. A few thousand give a steady figure.")
-    progress = progress or Progress()
-    with progress.working("Loading the reference"):
-        loaded, description = _load_reference(model.engine.artifact.manifest.source, reference, trust_remote_code)
-        source = float_model(loaded, size)
-    starts = range(0, len(ids) - size, size)[:windows]
-    with torch_threads(model.threads):
-        scores = [_score(model, source, ids[start : start + size + 1]) for start in progress.track(starts, "Scoring")]
-    divergence, agreement, surprise, reference_surprise = torch.stack(scores, 1).double()
-    return Quality(
-        windows=len(starts),
-        tokens=divergence.numel(),
-        kl_mean=divergence.mean().item(),
-        kl_standard_error=divergence.mean(1).std().item() / math.sqrt(len(starts)) if len(starts) > 1 else None,
-        kl_p99=divergence.quantile(0.99).item(),
-        top1_agreement=agreement.mean().item(),
-        perplexity=surprise.mean().exp().item(),
-        reference_perplexity=reference_surprise.mean().exp().item(),
-        reference=description,
-    )
+    return [(ids[start : start + size + 1], size // 2) for start in range(0, len(ids) - size, size)[:windows]]
+
+
+def _replies(model: Model, rows: Iterable[Any], count: int, progress: Progress) -> list[_Scored]:
+    tokenizer, most = model.engine.inputs.require_tokenizer("Evaluation"), min(_LONGEST_WINDOW, model.max_context)
+    chats, scored = as_chats((f"Chat {number}", row) for number, row in enumerate(itertools.islice(rows, count), 1)), []
+    for chat in progress.track(chats, "Preparing the chats"):
+        prompt = tokenizer.encode_chat(asked := chat.as_prompt(), variables=chat.variables)
+        if len(prompt) >= most:
+            continue
+        if asked is chat:
+            ids = prompt + model.generate(prompt, _REPLY_TOKENS, temperature=0).token_ids
+        else:
+            ids = tokenizer.encode_chat(chat, reply=False, variables=chat.variables)
+        if 0 < (shared := shared_length(prompt, ids, most)) < len(ids):
+            scored.append((ids[:most], shared - 1))
+    if not scored:
+        raise UsageError(f"No chat has a reply within its first {most:,} tokens.")
+    if left_out := len(chats) - len(scored):
+        _log.warning("%d chats have no reply within their first %d tokens, and are left out.", left_out, most)
+    return scored
 
 
 def _load_reference(source: Source, given: Any, trust_remote_code: bool) -> tuple[Any, str]:
@@ -107,9 +143,9 @@ def _load_reference(source: Source, given: Any, trust_remote_code: bool) -> tupl
 
 
 @torch.no_grad()
-def _score(model: Model, source: torch.nn.Module, ids: list[int]) -> torch.Tensor:
+def _score(model: Model, source: torch.nn.Module, ids: list[int], first: int) -> torch.Tensor:
     """For each scored token: the divergence, whether the best guesses agree, and each model's surprise."""
-    window, first = ids[:-1], (len(ids) - 1) // 2
+    window = ids[:-1]
     ours = torch.from_numpy(model.logits(window, last=len(window) - first)).log_softmax(-1)
     try:
         theirs = source(torch.tensor([window]), torch.arange(len(window))[None])[0, first:].log_softmax(-1)

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from infopt.calibration.samples import Conversation
 from infopt.errors import UsageError
 from infopt.runtime.engine import Engine
+from infopt.runtime.generation import Generation, Stats
 from infopt.runtime.inputs import Prompt
 from infopt.runtime.model import Model
-from infopt.runtime.request import Generation, Request, Stats
+from infopt.runtime.request import Request
 from infopt.support.progress import Progress
 
 _TURN_TOKENS = 12
@@ -38,7 +40,8 @@ def compare(
         if chats and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         try:
-            encoded.append(engine.inputs.encode(prompt))
+            variables = prompt.variables if isinstance(prompt, Conversation) else None
+            encoded.append(engine.inputs.encode(prompt, variables=variables))
         except UsageError as error:
             raise UsageError(f"Prompt {number}: {error}") from None
     model.reset()

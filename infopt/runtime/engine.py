@@ -1,7 +1,7 @@
 """The engine: takes requests from any thread, and steps them together on one executor."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,12 @@ from infopt.artifact.folder import Artifact
 from infopt.errors import UsageError
 from infopt.ir.signature import MAIN
 from infopt.runtime.builds import Build
+from infopt.runtime.decoding.replies.pieces import Piece
 from infopt.runtime.executor import Executor, Floats, Span
+from infopt.runtime.generation import Generation
 from infopt.runtime.inputs import InputProcessor, Prompt
 from infopt.runtime.locks import Lock
-from infopt.runtime.request import Generation, Request
+from infopt.runtime.request import Request
 from infopt.runtime.scheduler import Scheduler
 from infopt.runtime.speculation import Speculator
 from infopt.runtime.speculation.drafter import Drafter
@@ -84,12 +86,17 @@ class Engine:
 
     def stream(self, request: Request) -> Iterator[str]:
         """Submit the request, and step as its text is read. Closing the iterator cancels it."""
+        with closing(self.stream_reply(request)) as pieces:
+            yield from (piece.text for piece in pieces if piece.kind == "text")
+
+    def stream_reply(self, request: Request) -> Generator[Piece, None, None]:
+        """As `stream`, with the reasoning and the calls too."""
         sent = 0
         with self._submitted([request]):
             while True:
-                finished, pieces = self._step_for(request), request.pieces[sent:]
+                finished, pieces = self._step_for(request), request.output[sent:]
                 sent += len(pieces)
-                yield from filter(None, pieces)
+                yield from pieces
                 if finished:
                     return
 

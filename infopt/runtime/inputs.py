@@ -1,23 +1,30 @@
 """Turns prompts and options into requests: checks them, applies the chat template and tokenizes."""
 
+import functools
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
 from infopt.artifact.folder import Artifact
 from infopt.errors import ContextError, UsageError
+from infopt.ir.signature import MAIN
+from infopt.runtime.decoding.constraints.matcher import Grammar, Vocabulary
+from infopt.runtime.decoding.constraints.rules import Rules
 from infopt.runtime.decoding.messages import Messages
-from infopt.runtime.decoding.sampling import GenerationOptions, default_options
+from infopt.runtime.decoding.options import GenerationOptions, default_options
+from infopt.runtime.decoding.replies.plan import ReplyPlan
 from infopt.runtime.decoding.text import Tokenizer
+from infopt.runtime.locks import made_once
 from infopt.runtime.request import Request
 
 Prompt = str | Messages | Sequence[int]
 """Text that is used as it is, chat messages for the model's template, or token ids."""
 
 MAX_SAMPLES = 128
+_MOST_TOKENIZED = 2**17
 
 
 class InputProcessor:
@@ -29,6 +36,7 @@ class InputProcessor:
         self.defaults = default_options(artifact.manifest.generation, self.tokenizer)
         """The model's own generation options."""
         self.max_context, self._vocabulary = max_context, artifact.manifest.signature.vocabulary
+        self._logits = artifact.manifest.signature.graphs[MAIN].logits
 
     def requests(
         self, prompts: Iterable[Prompt], samples: int, options: Mapping[str, Any], group: Hashable = None
@@ -36,16 +44,22 @@ class InputProcessor:
         """`samples` in a row for each prompt. They form a new group for fair scheduling, unless one is named."""
         if not isinstance(samples, int) or not 1 <= samples <= MAX_SAMPLES:
             raise UsageError(f"n must be a whole number from 1 to {MAX_SAMPLES}, not {samples!r}.")
-        checked = self._options({name: value for name, value in options.items() if value is not None})
-        requests = [request for prompt in prompts for request in self._samples(prompt, samples, checked)]
+        checked = self._options(options)
+        rules = Rules.of(checked, self.max_context)
+        grammar = functools.cache(lambda plan: rules.grammar(plan, lambda: self._grammar_vocabulary))
+        requests = [
+            request for prompt in prompts for request in self._samples(prompt, samples, checked, rules, grammar)
+        ]
         for request in requests:
             request.group = requests[0].group if group is None else group
         return requests
 
-    def encode(self, prompt: Any, continues: bool = False) -> list[int]:
+    def encode(self, prompt: Any, continues: bool = False, variables: Mapping[str, Any] | None = None) -> list[int]:
         """The token ids of a `Prompt`. With `continues`, a chat's last message is left open."""
         if _is_chat(prompt):
-            ids = self.require_tokenizer("A chat").encode_chat(prompt, True, continues, self.max_context)
+            ids = self.require_tokenizer("A chat").encode_chat(prompt, True, continues, self.max_context, variables)
+        elif variables:
+            raise UsageError("Tools and chat_template_kwargs need chat messages, rather than a text or token ids.")
         elif continues:
             raise UsageError("continue_final_message needs chat messages. Any other prompt is continued anyway.")
         elif isinstance(prompt, str):
@@ -59,24 +73,51 @@ class InputProcessor:
         self._require_known(ids)
         return ids
 
+    def tokenize(self, prompt: str | Messages, options: Mapping[str, Any]) -> list[int]:
+        """The ids that a request would start from. They may be more than the context holds, so that it can be cut."""
+        tokenizer, most = self.require_tokenizer("Tokenizing"), max(self.max_context, _MOST_TOKENIZED)
+        if isinstance(prompt, str):
+            tokenizer.refuse_overlong(prompt, most)
+            return tokenizer.encode(prompt)
+        variables = Rules.of(checked := self._options(options), most).variables
+        return tokenizer.encode_chat(prompt, True, checked.continue_final_message, most, variables)
+
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise UsageError(f"{purpose} needs a tokenizer, and this model has none. Pass tokenizer= to optimize.")
         return self.tokenizer
 
-    def _options(self, given: dict[str, Any]) -> GenerationOptions:
+    def _options(self, asked: Mapping[str, Any]) -> GenerationOptions:
+        given = {name: value for name, value in asked.items() if value is not None}
         options = GenerationOptions(**self.defaults | given)
         if options.stop:
             self.require_tokenizer("A stop string")
         for name in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"):
             if name in given:
                 self._require_known(np.hstack([0, *getattr(options, name)]).tolist(), f" in {name}")
+        if wrong := [token for token in options.logit_bias if token >= self._logits]:
+            raise UsageError(f"Token id {wrong[0]} in logit_bias is out of range: the last is {self._logits - 1}.")
         return options
 
-    def _samples(self, prompt: Prompt, samples: int, options: GenerationOptions) -> list[Request]:
-        ids = self.encode(prompt, options.continue_final_message)
-        is_reply = _is_chat(prompt) and not options.continue_final_message
-        return [Request(ids, options, self.tokenizer, self.max_context, sample, is_reply) for sample in range(samples)]
+    def _samples(
+        self,
+        prompt: Prompt,
+        samples: int,
+        options: GenerationOptions,
+        rules: Rules,
+        grammar: Callable[[ReplyPlan | None], Grammar | None],
+    ) -> list[Request]:
+        ids, tokenizer = self.encode(prompt, options.continue_final_message, rules.variables), self.tokenizer
+        plan = rules.plan(tokenizer, ids) if tokenizer and _is_chat(prompt) else None
+        # A tokenizer that marks spaces drops the one that a reply starts with, but a grammar counts it.
+        is_reply = _is_chat(prompt) and not (options.continue_final_message or rules.answer)
+        new = functools.partial(Request, ids, options, tokenizer, self.max_context)
+        return [new(sample, is_reply, plan, grammar(plan)) for sample in range(samples)]
+
+    @made_once
+    def _grammar_vocabulary(self) -> Vocabulary:
+        tokenizer = self.require_tokenizer("A grammar")
+        return Vocabulary(tokenizer.source, tokenizer.size, self._logits)
 
     def _tokenize(self, text: str) -> list[int]:
         tokenizer = self.require_tokenizer("A text prompt")

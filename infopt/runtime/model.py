@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
 from infopt.errors import UsageError
+from infopt.runtime.decoding.replies.pieces import Piece
 from infopt.runtime.engine import Engine
 from infopt.runtime.executor import Floats
+from infopt.runtime.generation import Generation
 from infopt.runtime.inputs import Prompt
-from infopt.runtime.request import Generation
 from infopt.support.files import PathLike
 
 
@@ -55,6 +56,11 @@ class Model:
         """The text of `generate` as it is made, in pieces of whole characters."""
         self.engine.inputs.require_tokenizer("Streaming")
         return self.engine.stream(self.engine.request(prompt, max_new_tokens=max_new_tokens, **options))
+
+    def stream_reply(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Iterator[Piece]:
+        """As `stream`, with the reasoning and the tool calls too. Each piece has a `kind` and a `text`."""
+        self.engine.inputs.require_tokenizer("Streaming")
+        return self.engine.stream_reply(self.engine.request(prompt, max_new_tokens=max_new_tokens, **options))
 
     def logits(self, token_ids: Sequence[int], last: int | None = None) -> Floats:
         """`[tokens, vocabulary]`: after each token, or each of the `last` ones, the logits of the next.

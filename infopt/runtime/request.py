@@ -1,63 +1,19 @@
 """One prompt on its way to a result: what has been generated, and whether to stop."""
 
+import os
 import time
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
-from typing import Literal
 
 from infopt.errors import UsageError
-from infopt.runtime.decoding.sampling import GenerationOptions, Logprob, Sampler
-from infopt.runtime.decoding.text import TextStream, Tokenizer
+from infopt.runtime.decoding.constraints.matcher import Constraint, Grammar
+from infopt.runtime.decoding.options import GenerationOptions
+from infopt.runtime.decoding.output import Output
+from infopt.runtime.decoding.replies.pieces import Piece, blocks, joined
+from infopt.runtime.decoding.replies.plan import ReplyPlan
+from infopt.runtime.decoding.sampling import Logprob, Sampler
+from infopt.runtime.decoding.text import Tokenizer
 from infopt.runtime.executor import Floats, Result
-
-FinishReason = Literal["stop", "length"]
-
-
-@dataclass
-class Drafting:
-    """What speculation did. A token that several drafters guessed counts for each."""
-
-    proposed: dict[str, int] = field(default_factory=dict)
-    accepted: dict[str, int] = field(default_factory=dict)
-    extra_tokens: int = 0
-    """Those beyond one for each step."""
-    plain_seconds: float = 0.0
-    """An estimate, from the step costs measured so far, of what the same tokens would have taken one at a time."""
-
-    def count(self, proposed: list[str], accepted: list[str], extra_tokens: int, plain_seconds: float) -> None:
-        for totals, names in ((self.proposed, proposed), (self.accepted, accepted)):
-            for name in names:
-                totals[name] = totals.get(name, 0) + 1
-        self.extra_tokens += extra_tokens
-        self.plain_seconds += plain_seconds
-
-
-@dataclass(frozen=True)
-class Stats:
-    prompt_tokens: int
-    cached_tokens: int
-    """Prompt tokens that were in the cache already."""
-    prefill_seconds: float
-    """Until the first token."""
-    decode_seconds: float
-    """After the first token."""
-    steps: int
-    """Decode steps, which are those after the first token."""
-    decode_tokens: int
-    """The tokens that those steps gave, an EOS included."""
-    drafting: Drafting
-
-
-@dataclass(frozen=True)
-class Generation:
-    text: str
-    """Empty if the model has no tokenizer."""
-    token_ids: list[int]
-    """The new tokens, without the EOS that ended them."""
-    finish_reason: FinishReason
-    stats: Stats
-    logprobs: list[Logprob] | None = None
-    """One for each of `token_ids`, if they were asked for."""
+from infopt.runtime.generation import Drafting, FinishReason, Generation, Stats
 
 
 class Request:
@@ -72,14 +28,18 @@ class Request:
         context: int,
         sample: int = 0,
         is_reply: bool = False,
+        plan: ReplyPlan | None = None,
+        grammar: Grammar | None = None,
     ) -> None:
         """The text of a reply stands alone. Any other goes on from the prompt's."""
         self.group: Hashable = object()
         """The requests of one group share one caller's part of the slots. It must be set before they are submitted."""
         self.tokens = list(prompt)
         """The prompt and then the output."""
-        self.pieces: list[str] = []
         self.logprobs: list[Logprob] = []
+        self.prompt_logprobs: list[Logprob] = []
+        self.constraint: Constraint | None = None
+        """While it runs, if it has a grammar."""
         self.error: Exception | None = None
         self.has_left = False
         """It is done and the scheduler is done with it, so any thread may read its result."""
@@ -88,11 +48,45 @@ class Request:
         self.prompt_length = len(prompt)
         self._limit = min(len(prompt) + options.max_new_tokens, context)
         self._eos = set(options.ending_tokens)
-        self._tokenizer, self._is_reply = tokenizer, is_reply
-        self._text = self._new_text()
+        self._tokenizer, self._is_reply, self._plan, self._grammar = tokenizer, is_reply, plan, grammar
+        self._call_seed = os.urandom(8).hex()
+        self._output = self._new_output()
         self.cached = self._choices = 0
         self._started = self._first_choice = self._last_choice = 0.0
-        self.finish_reason: FinishReason | None = "length" if len(prompt) >= self._limit else None
+        self.finish_reason: FinishReason | None = None if self.room or self.is_scoring else "length"
+
+    @property
+    def output(self) -> list[Piece]:
+        """The reply so far: its reasoning, text and calls."""
+        return self._output.pieces if self._output else []
+
+    @property
+    def pieces(self) -> list[str]:
+        """The text of the answer so far."""
+        return [piece.text for piece in self.output if piece.kind == "text"]
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._output.reasoning_tokens if self._output else 0
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it, if one did."""
+        return self._output.stop_string if self._output else None
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether it still needs the logits of some of its prompt's tokens."""
+        return self._options.prompt_logprobs and len(self.prompt_logprobs) < self.prompt_length - 1
+
+    @property
+    def most_cached(self) -> int:
+        """How many of its tokens need not be run. The last always is, since logits are not kept."""
+        return len(self.prompt_logprobs) if self.is_scoring else len(self.tokens) - 1
+
+    @property
+    def reports_logprobs(self) -> bool:
+        return self._options.logprobs is not None
 
     @property
     def is_done(self) -> bool:
@@ -101,7 +95,7 @@ class Request:
     @property
     def top_k(self) -> int:
         """How many of the greatest logits a step must give it, or 0 for all."""
-        return self._sampler.top_k if self._options.logprobs is None else 0
+        return 0 if self.reports_logprobs or self.is_scoring or self._grammar else self._sampler.top_k
 
     @property
     def room(self) -> int:
@@ -124,46 +118,50 @@ class Request:
 
     def start(self, cached: int) -> None:
         if not self._started:  # One that had to give up its slot starts again.
+            self.constraint = self._new_constraint()
             self.cached, self._started = cached, time.perf_counter()
+
+    def score(self, start: int, logits: Floats) -> None:
+        """Note the log probabilities of the prompt, from rows of logits that begin at position `start`."""
+        for position in range(len(self.prompt_logprobs), min(start + len(logits), self.prompt_length - 1)):
+            found = Logprob.of(self.tokens[position + 1], logits[position - start], self._options.logprobs or 0)
+            self.prompt_logprobs.append(found)
+        if not (self.room or self.is_scoring):
+            self._first_choice = self._last_choice = time.perf_counter()
+            self.finish_reason = "length"
 
     def advance(self, result: Result, row: int) -> int:
         """Choose the next token from the last one's row of a step's result."""
-        token_ids = None if result.token_ids is None else result.token_ids[row]
-        token = self._sampler.choose(result.logits[row], token_ids, self.tokens)
-        self.hidden = result.hidden[row]
-        if token not in self._eos:
-            if self._options.logprobs is not None:
-                self.logprobs.append(Logprob.of(token, result.logits[row], self._options.logprobs))
-            self.tokens.append(token)  # From here on, `recover` keeps the token.
-            if self._text:
-                self.pieces.append(self._text.push(token))
-        self._last_choice, self._choices = time.perf_counter(), self._choices + 1
-        if self._choices == 1:
-            self._first_choice = self._last_choice
-        self._finish_if_due(is_eos=token in self._eos)
-        return token
+        logits, self.hidden = result.logits[row], result.hidden[row]
+        if self.constraint is None:
+            token = self._sampler.choose(
+                logits, None if result.token_ids is None else result.token_ids[row], self.tokens
+            )
+        elif self.constraint.forced:
+            token = self._take_forced(self.constraint)
+        else:
+            token = self._sampler.choose_allowed(logits, self.tokens, self.constraint)
+        if self.reports_logprobs and token not in self._eos:
+            self.logprobs.append(Logprob.of(token, logits, self._options.logprobs or 0))
+        return self._append(token)
+
+    def advance_if_forced(self) -> int | None:
+        """Take the next token without any logits, if the grammar leaves no choice."""
+        return self._append(self._take_forced(self.constraint)) if self.constraint and self.constraint.forced else None
 
     def recover(self) -> None:
         """Make all else agree with `tokens` again, in case an interrupt cut off `advance`."""
         if self._started and not self.is_done:
-            output, text = self.tokens[self.prompt_length :], self._new_text()
-            self._sampler.rewind(len(output))
-            del self.logprobs[len(output) :]
-            self.pieces, self._text = [text.push(token) for token in output] if text else [], text
-            self._choices, self._last_choice = len(output), time.perf_counter()
+            generated = self.tokens[self.prompt_length :]
+            self._sampler.rewind(len(generated))
+            del self.logprobs[len(generated) :]
+            self._output, self.constraint = self._new_output(), self._new_constraint()
+            for token in generated:
+                self._follow(token)
+            self._choices, self._last_choice = len(generated), time.perf_counter()
             self._first_choice = self._first_choice or self._last_choice
-            self._finish_if_due(is_eos=False)
-
-    def _new_text(self) -> TextStream | None:
-        before = () if self._is_reply else self.tokens[: self.prompt_length]
-        return TextStream(self._tokenizer, self._options.stop, before) if self._tokenizer else None
-
-    def _finish_if_due(self, is_eos: bool) -> None:
-        is_stopped = is_eos or (self._text and self._text.stopped)
-        if is_stopped or len(self.tokens) >= self._limit:
-            if self._text:
-                self.pieces.append(self._text.finish())
-            self.finish_reason = "stop" if is_stopped else "length"
+            if generated:
+                self._finish_if_due(is_eos=False)
 
     def result(self) -> Generation:
         if self.error:
@@ -173,9 +171,64 @@ class Request:
         prefill, decode = self._first_choice - self._started, self._last_choice - self._first_choice
         tokens = max(self._choices - 1, 0)
         steps = tokens - self.drafting.extra_tokens
-        stats = Stats(self.prompt_length, self.cached, prefill, decode, steps, tokens, self.drafting)
-        logprobs = None if self._options.logprobs is None else self.logprobs
-        return Generation("".join(self.pieces), self.tokens[self.prompt_length :], self.finish_reason, stats, logprobs)
+        return Generation(
+            text=joined(self.output, "text"),
+            token_ids=self.tokens[self.prompt_length :],
+            finish_reason=self.finish_reason,
+            stats=Stats(self.prompt_length, self.cached, prefill, decode, steps, tokens, self.drafting),
+            logprobs=self.logprobs if self.reports_logprobs else None,
+            tool_calls=[call for block in blocks(self.output) if (call := block.call)],
+            reasoning=joined(self.output, "reasoning") or None,
+            prompt_logprobs=self.prompt_logprobs if self._options.prompt_logprobs else None,
+        )
+
+    def _take_forced(self, constraint: Constraint) -> int:
+        self._sampler.skip()
+        return constraint.forced[0]
+
+    def _append(self, token: int) -> int:
+        if token not in self._eos:
+            self.tokens.append(token)  # From here on, `recover` keeps the token.
+            self._follow(token)
+        self._last_choice, self._choices = time.perf_counter(), self._choices + 1
+        if self._choices == 1:
+            self._first_choice = self._last_choice
+        self._finish_if_due(is_eos=token in self._eos)
+        return token
+
+    def _follow(self, token: int) -> None:
+        if self._output:
+            self._output.push(token)
+        if self.constraint:
+            self.constraint.consume(token)
+            self._end_reasoning_if_due(self.constraint)
+
+    def _end_reasoning_if_due(self, constraint: Constraint) -> None:
+        budget = self._options.reasoning_budget
+        if budget is not None and self._output and self._output.is_reasoning and self.reasoning_tokens >= budget:
+            assert self._plan and self._plan.reasoning
+            constraint.force(self._plan.reasoning.close, self._plan.markers.token_ids)
+
+    def _new_output(self) -> Output | None:
+        if self._tokenizer is None:
+            return None
+        before = () if self._is_reply else self.tokens[: self.prompt_length]
+        return Output(self._tokenizer, self._options.stop, before, self._plan, self._call_seed)
+
+    def _new_constraint(self) -> Constraint | None:
+        if self._grammar is None:
+            return None
+        self._end_reasoning_if_due(constraint := Constraint(self._grammar, self._eos))
+        return constraint
+
+    def _finish_if_due(self, is_eos: bool) -> None:
+        output = self._output
+        is_stopped = is_eos or self.stop_string or (self.constraint and self.constraint.is_finished)
+        if is_stopped or not self.room:
+            if output:
+                output.finish()
+            self.finish_reason = "length" if not is_stopped else "tool_calls" if output and output.has_calls else "stop"
+            self.constraint = None  # It may hold megabytes.
 
 
 def top_k_for(requests: Iterable[Request]) -> int:

@@ -9,13 +9,14 @@ that gives up its slot goes on later from what the cache has kept of it.
 
 import itertools
 import logging
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Span
 from infopt.runtime.request import Request, top_k_for
-from infopt.runtime.speculation import MAX_DRAFTING, Speculator
+from infopt.runtime.speculation import Speculator
 from infopt.runtime.state.eviction import Evictor
 from infopt.runtime.state.slots import Slots
 from infopt.runtime.waiting import Waiting
@@ -193,22 +194,30 @@ class Scheduler:
                 len(request.tokens) - position,
             )
         decoding = sum(pending[slot] == 1 and len(each.tokens) > each.prompt_length for slot, each in requests.items())
-        if decoding == len(requests) <= MAX_DRAFTING and any(request.wants_drafts for request in requests.values()):
-            self._speculator.step(requests, rooms)
+        if decoding == len(requests) and self._speculator.step(requests, rooms):
             return
 
         spans, room = [], _SHARED_STEP_TOKENS if decoding else MAX_STEP_TOKENS
         for slot in self._in_turn(requests, pending):
             if count := min(pending[slot], rooms[slot], room):
                 request, start, room = requests[slot], executor.position(slot), room - count
-                wanted = (-1,) if count == pending[slot] else ()
+                wanted = range(count) if request.is_scoring else range(count - (count == pending[slot]), count)
                 spans.append(
                     Span(slot, request.tokens[start : start + count], wanted, prompt=request.prompt_length - start)
                 )
-        choosing = [requests[span.slot] for span in spans if span.wanted]
-        result = executor.step(spans, top_k_for(choosing))
-        for row, request in enumerate(choosing):
-            request.advance(result, row)
+        self._step_plainly(spans, requests)
+
+    def _step_plainly(self, spans: list[Span], requests: dict[int, Request]) -> None:
+        began, wanting = time.perf_counter(), [(span, requests[span.slot]) for span in spans if span.wanted]
+        result, row = self._executor.step(spans, top_k_for(request for _, request in wanting)), 0
+        for span, request in wanting:
+            first, row, end = row, row + len(span.wanted), self._executor.position(span.slot)
+            if request.is_scoring:
+                request.score(end - len(span.tokens), result.logits[first:row])
+            if end == len(request.tokens) and not request.is_done:
+                is_decoding = request.wants_drafts
+                request.advance(result, row - 1)
+                request.drafting.plain_seconds += is_decoding * (time.perf_counter() - began)
 
     def _in_turn(self, requests: dict[int, Request], pending: dict[int, int]) -> list[int]:
         """By turns the shortest prompt goes first, for a quick answer, or the oldest, so that none starves, or that of

@@ -4,6 +4,7 @@ import reprlib
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, ValidationError
+from pydantic.fields import FieldInfo
 
 from infopt.errors import UsageError, unknown
 
@@ -19,7 +20,7 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     def __init__(self, **given: Any) -> None:
-        fields = type(self).model_fields
+        fields = self.fields_by_name()
         for name, value in given.items():
             if name not in fields:
                 raise unknown("option", name, fields, f" for {self.subject()}")
@@ -36,6 +37,11 @@ class Options(BaseModel):
             name = str(fault["loc"][0]) if fault["loc"] else "options"
             shown = f"{name}={reprlib.repr(given[name])}" if name in given else name
             raise UsageError(f"Bad {shown} for {self.subject()}: {reason}.") from None
+
+    @classmethod
+    def fields_by_name(cls) -> dict[str, FieldInfo]:
+        """By the names that callers use. One that pydantic's own methods have taken is an alias."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
 
     @classmethod
     def subject(cls) -> str:

@@ -8,7 +8,7 @@ from transformers import GenerationConfig
 
 from infopt.errors import UsageError
 from infopt.runtime.decoding.bans import NO_BANS
-from infopt.runtime.decoding.sampling import GenerationOptions
+from infopt.runtime.decoding.options import GenerationOptions
 
 _log = logging.getLogger("infopt")
 

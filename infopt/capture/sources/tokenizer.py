@@ -1,6 +1,8 @@
 """Reads a source's tokenizer and chat template."""
 
+import contextlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from transformers.utils import cached_file
 from infopt.artifact.text_files import TextFiles
 from infopt.capture.sources.checkpoint import folder_or_hub_id
 from infopt.errors import UsageError, first_line
+from infopt.runtime.decoding.text import Tokenizer
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
@@ -36,8 +39,22 @@ def text_files(tokenizer: Any, trust_remote_code: bool, revision: str | None = N
         raise UsageError(f"{type(tokenizer).__name__} is not a transformers tokenizer that has a tokenizer.json.")
     template = template or tokenizer.chat_template
     special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    default = template.get("default") if isinstance(template, dict) else template
-    return TextFiles(tokenizer.backend_tokenizer.to_str(), default, special)
+    files = TextFiles(tokenizer.backend_tokenizer.to_str(), _one_template(template), special)
+    if files.chat_template is not None:
+        with contextlib.suppress(UsageError):  # A template that does not compile is reported when a chat needs it.
+            declared = getattr(tokenizer, "response_template", None)
+            files = replace(files, reply_format=Tokenizer(files).derive_format(declared))
+    return files
+
+
+def _one_template(template: Any) -> str | None:
+    """Of several, transformers takes "tool_use" for a chat with tools. Jinja drops a template's last line break."""
+    if not isinstance(template, dict):
+        return template
+    if not template.keys() >= {"default", "tool_use"}:
+        return template.get("default")
+    with_tools, without = (template[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return "{% if tools +%}" + with_tools + "{%+ else +%}" + without + "{%+ endif %}"
 
 
 def own_tokenizer(name: str) -> str | None:

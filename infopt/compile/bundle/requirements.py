@@ -4,8 +4,8 @@ import re
 from importlib import metadata
 
 TO_RUN = (
-    *("charset-normalizer", "filelock", "jinja2", "numpy", "platformdirs", "prompt-toolkit", "psutil", "pydantic"),
-    *("pyyaml", "rich", "safetensors", "tokenizers", "typer"),
+    *("charset-normalizer", "filelock", "jinja2", "llguidance", "numpy", "platformdirs", "prompt-toolkit", "psutil"),
+    *("pydantic", "pyyaml", "rich", "safetensors", "tokenizers", "typer"),
 )
 _TO_SERVE = ("fastapi", "prometheus-client", "uvicorn")
 _CUDA_RUNTIME = "nvidia-cuda-runtime>=13,<14"

@@ -4,14 +4,12 @@ They depend only on the tokens so far, so they are the same with drafts and in a
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from infopt.runtime.decoding.options import GenerationOptions
 from infopt.runtime.executor import Integers
-
-if TYPE_CHECKING:
-    from infopt.runtime.decoding.sampling import GenerationOptions
 
 NO_BANS: dict[str, Any] = {
     "min_new_tokens": 0,
@@ -27,7 +25,7 @@ NO_BANS: dict[str, Any] = {
 class Bans:
     """False if the options ban nothing."""
 
-    def __init__(self, options: "GenerationOptions", prompt_length: int) -> None:
+    def __init__(self, options: GenerationOptions, prompt_length: int) -> None:
         self._options, self._prompt_length = options, prompt_length
         self._is_active = any(getattr(options, name) for name in NO_BANS)
         new = options.min_new_tokens

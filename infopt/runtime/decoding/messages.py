@@ -1,10 +1,13 @@
 """Checks chat messages, and makes plain data of them for a template."""
 
+import contextlib
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from infopt.errors import ContextError, UsageError
+from infopt.runtime.decoding.replies.tools import ToolCall
 
 Messages = Sequence[Mapping[str, Any]]
 Message = dict[str, Any]
@@ -21,6 +24,11 @@ def checked_messages(messages: Messages, context: int | None) -> list[Message]:
     """Copies, as transformers gives them to a template: of JSON's types, with no field that is None."""
     if context and len(messages) > context:
         raise ContextError(f"The chat's {len(messages):,} messages cannot fit {context} tokens.")
+    return list(map(_complete, plain_data(list(messages), context)))
+
+
+def plain_data(given: Any, context: int | None) -> Any:
+    """A copy that has only JSON's types."""
     room = context * MOST_CHARACTERS_PER_TOKEN if context else math.inf
 
     def copy(value: Any, depth: int) -> Any:
@@ -28,7 +36,9 @@ def checked_messages(messages: Messages, context: int | None) -> list[Message]:
         if (room := room - _VALUE_CHARACTERS - (len(value) if isinstance(value, str) else 0)) < 0:
             raise ContextError(f"The chat's messages cannot fit {context} tokens.")
         if depth > MAX_DEPTH:
-            raise UsageError(f"A chat message is nested more than {MAX_DEPTH} deep.")
+            raise UsageError(f"A chat's message, tool or template variable is nested more than {MAX_DEPTH} deep.")
+        if isinstance(value, ToolCall):
+            value = value.as_dict()
         if hasattr(value, "model_dump"):  # Such as a tool call from OpenAI's client.
             value = value.model_dump()
         if isinstance(value, Mapping):
@@ -39,7 +49,7 @@ def checked_messages(messages: Messages, context: int | None) -> list[Message]:
             return str.__str__(value)  # A string enum's value, not its name.
         return value if value is None or isinstance(value, int | float) else str(value)
 
-    return [_complete(copy(message, 0)) for message in messages]
+    return copy(given, -1)
 
 
 def _complete(given: Any) -> Message:
@@ -50,7 +60,22 @@ def _complete(given: Any) -> Message:
         raise UsageError("Each chat message needs a 'role' and a 'content'. Only the assistant's content may be None.")
     if reasoning := [message[name] for name in _REASONING if name in message]:  # Templates read one name or another.
         message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+    if "tool_calls" in message:
+        if not isinstance(calls := message.pop("tool_calls"), list):
+            raise UsageError("A message's 'tool_calls' must be a list.")
+        message |= {"tool_calls": list(map(_complete_call, calls))} if calls else {}
     return message
+
+
+def _complete_call(call: Any) -> dict[str, Any]:
+    """OpenAI's clients send the arguments as JSON, and templates expect an object."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise UsageError("Each of a message's 'tool_calls' needs a 'function' with a 'name' and 'arguments'.")
+    if isinstance(arguments := function.setdefault("arguments", {}), str):
+        with contextlib.suppress(ValueError, RecursionError):  # Text that is not JSON is shown to the model as it is.
+            function["arguments"] = plain_data(json.loads(arguments or "{}"), None)
+    return call
 
 
 def with_parts(message: Message) -> Message:

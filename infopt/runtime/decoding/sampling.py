@@ -1,83 +1,18 @@
-"""Chooses the next token. Options have the names, meanings and order of application that transformers gives them."""
+"""Chooses the next token. Options apply in the order that transformers gives them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Self
 
 import numpy as np
-from pydantic import Field
 
 from infopt.errors import UsageError
 from infopt.runtime.decoding.bans import Bans
-from infopt.runtime.decoding.text import Tokenizer
+from infopt.runtime.decoding.constraints.matcher import Constraint
+from infopt.runtime.decoding.options import GenerationOptions
 from infopt.runtime.executor import MAX_TOP_K, Floats, Integers
-from infopt.support.options import Many, Options
 
-MAX_LOGPROBS = 20
 _RUN, _NUMBERS_PER_DRAW = 256, 2
-_MOST_SCALE = 1e9
-"""Logits that are scaled by this, or by its inverse, stay finite in float32."""
-_MOST_BANNED_TOKENS, _MOST_BAD_WORDS, _LONGEST_SEQUENCE = 2**18, 2**13, 256
-
-_TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-_Word = Annotated[tuple[_TokenId, ...], Field(min_length=1, max_length=_LONGEST_SEQUENCE, fail_fast=True)]
-
-
-class GenerationOptions(Options):
-    """The keyword arguments of `generate`. Sampling options left out, or None, come from the generation config."""
-
-    max_new_tokens: int = Field(128, ge=0)
-    temperature: float = Field(0, ge=0, le=_MOST_SCALE)
-    """0 is greedy."""
-    top_k: int = Field(0, ge=0)
-    """Keep this many of the likeliest tokens; 0 keeps all."""
-    top_p: float = Field(1, gt=0, le=1)
-    """Keep the fewest likeliest tokens whose probabilities reach this."""
-    min_p: float = Field(0, ge=0, le=1)
-    """Keep tokens at least this share as likely as the likeliest."""
-    top_n_sigma: float = Field(0, ge=0, le=_MOST_SCALE)
-    """Keep logits within this many standard deviations of the greatest (Tang et al., 2024); 0 keeps all."""
-    repetition_penalty: float = Field(1, ge=1 / _MOST_SCALE, le=_MOST_SCALE)
-    """Above 1, makes tokens of the prompt and the output less likely."""
-    min_new_tokens: int | None = Field(None, ge=0)
-    """No EOS until the output has this many tokens. It overrides `min_length`."""
-    min_length: int = Field(0, ge=0)
-    """No EOS until the prompt and the output together have this many tokens."""
-    no_repeat_ngram_size: int = Field(0, ge=0, le=_LONGEST_SEQUENCE)
-    """Never repeat a run of this many tokens from the prompt or the output; 0 allows any."""
-    suppress_tokens: Many[_TokenId] = Field((), max_length=_MOST_BANNED_TOKENS)
-    """Never choose these."""
-    begin_suppress_tokens: Many[_TokenId] = Field((), max_length=_MOST_BANNED_TOKENS)
-    """Never choose these as the first token."""
-    bad_words_ids: tuple[_Word, ...] = Field((), max_length=_MOST_BAD_WORDS, fail_fast=True)
-    """Never complete one of these sequences."""
-    seed: int | None = Field(None, ge=0)
-    stop: Many[Annotated[str, Field(min_length=1)]] = ()
-    """End just before the first of these strings."""
-    eos_token_id: Many[int] = ()
-    ignore_eos: bool = False
-    continue_final_message: bool = False
-    """Go on with a chat's last message, rather than answer it."""
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
-    """Report each token's log probability, and those of this many of the likeliest."""
-    speculate: bool = True
-    """Verify drafted tokens with each step. That changes the speed, not the tokens."""
-
-    @classmethod
-    def subject(cls) -> str:
-        return "generation"
-
-    @property
-    def ending_tokens(self) -> tuple[int, ...]:
-        return () if self.ignore_eos else self.eos_token_id
-
-
-def default_options(generation: Mapping[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """An artifact's `generation`, with a chat model's EOS as its tokenizer has it, which often ends the turns."""
-    eos = tokenizer.special_id("eos_token") if tokenizer and tokenizer.has_chat_template else None
-    configured = generation.get("eos_token_id", [])
-    ids = configured if isinstance(configured, list) else [configured]
-    return dict(generation) if eos is None or eos in ids else {**generation, "eos_token_id": [*ids, eos]}
 
 
 @dataclass(frozen=True)
@@ -110,13 +45,15 @@ class Sampler:
     def __init__(self, options: GenerationOptions, sample: int = 0, prompt_length: int = 0) -> None:
         """Each `sample` of a seed draws from a stream of its own."""
         self._options, self._sample, self._bans = options, sample, Bans(options, prompt_length)
+        self._prompt_length, self._is_counting = prompt_length, options.presence_penalty or options.frequency_penalty
+        self._biased = np.fromiter(options.logit_bias, np.int64), np.fromiter(options.logit_bias.values(), np.float32)
         self._random: np.random.Generator | None = None
 
     @property
     def top_k(self) -> int:
         """How many of the greatest logits are enough to choose from, or 0 if it takes them all."""
         options = self._options
-        if options.repetition_penalty != 1 or self._bans:
+        if options.repetition_penalty != 1 or self._bans or self._is_counting or options.logit_bias:
             return 0
         if options.temperature == 0:
             return 1
@@ -137,9 +74,23 @@ class Sampler:
             best = int(kept[self._draw(probabilities)])
         return best if token_ids is None else int(token_ids[best])
 
+    def choose_allowed(self, logits: Floats, history: Sequence[int], constraint: Constraint) -> int:
+        """As if the tokens that `constraint` rules out had no probability."""
+        # The likeliest token is nearly always allowed, and asking about one is far quicker than a mask.
+        if self.top_k == 1 and constraint.allows(best := int(logits.argmax())):
+            return best
+        allowed = constraint.mask()
+        if not allowed.any():
+            raise UsageError("No token of this model can continue the grammar, and no EOS can end it.")
+        return self.choose(np.where(allowed, logits, np.float32(-np.inf)), None, history)
+
     def rewind(self, choices: int) -> None:
         """Go back to where it was after so many."""
         self._random = None
+        self.skip(choices)
+
+    def skip(self, choices: int = 1) -> None:
+        """For tokens that are not its choice. Each token uses as many random numbers, so that `rewind` can count."""
         if self._options.temperature and self.top_k != 1:
             for _ in range(_NUMBERS_PER_DRAW * choices):
                 self._uniform()
@@ -191,6 +142,13 @@ class Sampler:
             seen, logits = np.asarray(history), logits.copy()
             seen = seen[seen < len(logits)]
             logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+        if self._options.logit_bias:
+            (ids, biases), logits = self._biased, logits.copy()
+            logits[ids] += biases
+        if self._is_counting:
+            ids, counts = np.unique(np.asarray(history[self._prompt_length :], np.int64), return_counts=True)
+            logits = logits.copy()
+            logits[ids] -= self._options.presence_penalty + self._options.frequency_penalty * counts
         if self._bans:
             banned, logits = self._bans.after(history), logits.copy()
             logits[banned[banned < len(logits)]] = -np.inf

@@ -50,7 +50,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Any], **variables: Any) -> str:
         render = functools.partial(self._template.render, messages=messages, **variables)
-        return _metered(_Meter(messages), lambda: _built(render()), "refused these messages")
+        return _metered(_Meter([*messages, *variables.values()]), lambda: _built(render()), "refused these messages")
 
 
 class _OverLimit(UsageError):

@@ -3,15 +3,17 @@
 import codecs
 import functools
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
+from infopt.artifact.reply_format import ReplyFormat
 from infopt.artifact.text_files import TextFiles
 from infopt.errors import ArtifactError, ContextError, UsageError, first_line
 from infopt.runtime.decoding.control_tokens import ControlTokens
-from infopt.runtime.decoding.messages import MOST_CHARACTERS_PER_TOKEN, Messages, checked_messages
+from infopt.runtime.decoding.messages import MOST_CHARACTERS_PER_TOKEN, Messages, checked_messages, plain_data
+from infopt.runtime.decoding.replies.markers import Markers
 from infopt.runtime.locks import made_once
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ class Tokenizer:
 
     def __init__(self, files: TextFiles) -> None:
         assert files.tokenizer is not None
-        self._files = files
+        self._files, self.source = files, files.tokenizer
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(files.tokenizer)
         except Exception as error:  # The library raises nothing narrower.
@@ -50,6 +52,23 @@ class Tokenizer:
     @property
     def has_chat_template(self) -> bool:
         return self._files.chat_template is not None
+
+    @property
+    def size(self) -> int:
+        return self._tokenizer.get_vocab_size()
+
+    @made_once
+    def reply_format(self) -> ReplyFormat:
+        """An artifact that is too old to have one gets it from its template now."""
+        return self._files.reply_format or self.derive_format()
+
+    @made_once
+    def markers(self) -> Markers:
+        return Markers(self.reply_format, self._tokenizer.get_added_tokens_decoder())
+
+    def derive_format(self, response_template: Any = None) -> ReplyFormat:
+        added = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
+        return self._chat.derive_format(added, response_template)
 
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
@@ -66,23 +85,39 @@ class Tokenizer:
             raise UsageError(_NOT_UNICODE) from None
 
     def encode_chat(
-        self, messages: Messages, reply: bool = True, continues: bool = False, context: int | None = None
+        self,
+        messages: Messages,
+        reply: bool = True,
+        continues: bool = False,
+        context: int | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The template writes any BOS, so none is added."""
-        return self.encode_rendered(self.render_chat(messages, reply, continues, context))
+        return self.encode_rendered(self.render_chat(messages, reply, continues, context, variables))
 
-    def render_chat(self, messages: Messages, reply: bool, continues: bool = False, context: int | None = None) -> str:
+    def render_chat(
+        self,
+        messages: Messages,
+        reply: bool,
+        continues: bool = False,
+        context: int | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """Text for `encode_rendered`, in which the messages' own control tokens are escaped.
 
         Args:
             reply: End where the assistant starts to speak.
             continues: End within the last message instead.
             context: Refuse, quickly, a chat that has far more tokens than this.
+            variables: For the template, such as `tools` or `enable_thinking`.
         """
         if not self.has_chat_template:
             raise UsageError("This model has no chat template. Give it plain text.")
-        checked = checked_messages(messages, context)
-        return self._chat.render(checked, reply, continues, lambda text: self.refuse_overlong(text, context))
+        if taken := (variables or {}).keys() & {"messages", "add_generation_prompt", *self._files.special_tokens}:
+            raise UsageError(f"chat_template_kwargs cannot set '{min(taken)}'.")
+        checked, given = checked_messages(messages, context), plain_data(variables or {}, context)
+        check = functools.partial(self.refuse_overlong, context=context)
+        return self._chat.render(checked, given, self.reply_format, reply, continues, check)
 
     def encode_rendered(self, text: str, special_tokens: bool = False) -> list[int]:
         try:
@@ -106,6 +141,10 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True)
+
+    def spelled(self, ids: Sequence[int]) -> str:
+        """With the special tokens written out."""
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
 
     def special_text(self, token: int) -> str | None:
         """For a token that `decode` leaves out, how it is written. That is empty for an id past the vocabulary."""
@@ -149,26 +188,38 @@ class TextStream:
     Each run of bytes that is not a character becomes one replacement character.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], after: Sequence[int] = ()) -> None:
-        """The text goes on from that of the tokens `after`."""
-        self._tokenizer, self._stop = tokenizer, list(stop)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str],
+        after: Sequence[int] = (),
+        markers: Mapping[int, str] | None = None,
+    ) -> None:
+        """The text goes on from that of the tokens `after`. `markers` has a stand-in to give out for some tokens."""
+        self._tokenizer, self._markers = tokenizer, markers or {}
+        self._stop = {each: each for each in stop}
+        """Each stop string, by the ways that it may be spelled."""
+        self._stop |= {tokenizer.markers.with_stand_ins(each): each for each in stop if markers}
         self._previous = next((token for token in reversed(after) if tokenizer.special_text(token) is None), None)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stand_ins: dict[str, str] = {}
         """For each special token that is in a stop string, a character that no decoded text has."""
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None
+        """The stop string that was found."""
 
-    def push(self, token: int) -> str:
-        if (special := self._tokenizer.special_text(token)) is None:
+    def push(self, token: int, may_stop: bool = True) -> str:
+        if token in self._markers:
+            new, self._previous = self._decoder.decode(b"", final=True) + self._markers[token], token
+        elif (special := self._tokenizer.special_text(token)) is None:
             new, self._previous = self._decoder.decode(self._tokenizer.added_bytes(self._previous, token)), token
         else:
             new = self._stand_in(special)
-        text = self._held + new
-        found = [index for stop in self._stop if (index := text.find(stop)) >= 0]
-        starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stop))
+        text, stops = self._held + new, self._stop if may_stop else {}
+        found = {index: stops[stop] for stop in stops if (index := text.find(stop)) >= 0}
+        starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in stops))
         safe = min(found) if found else next(starts, len(text))
-        self._held, self.stopped = text[safe:], bool(found)
+        self._held, self.stopped = text[safe:], found.get(safe)
         return self._visible(text[:safe])
 
     def finish(self) -> str:
@@ -179,7 +230,7 @@ class TextStream:
         """A special token is left out of the text, but a stop string that names it must find it."""
         if special and special not in self._stand_ins and (naming := [x for x in self._stop if special in x]):
             self._stand_ins[special] = surrogate = chr(0xD800 + len(self._stand_ins))
-            self._stop += [stop.replace(special, surrogate) for stop in naming]
+            self._stop |= {stop.replace(special, surrogate): self._stop[stop] for stop in naming}
         return self._decoder.decode(b"", final=True) + self._stand_ins[special] if special in self._stand_ins else ""
 
     def _visible(self, text: str) -> str:

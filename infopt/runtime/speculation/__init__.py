@@ -1,7 +1,7 @@
 """Speculative decoding: draft a tree of continuations, verify it in one step, and keep the path that the model takes.
 
 At each node the request samples a token as it would without drafts, and continues if the tree has that token. So drafts
-change how many tokens a step gives, but never which tokens, under any sampling options.
+change how many tokens a step gives, but never which tokens, under any sampling options or grammar.
 """
 
 import time
@@ -38,24 +38,27 @@ class Speculator:
         self._controllers = {}
         self.reset()
 
-    def step(self, requests: dict[int, Request], rooms: dict[int, int]) -> None:
+    def step(self, requests: dict[int, Request], rooms: dict[int, int]) -> bool:
         """Decode one or more tokens for each request, whose slot must hold all of its tokens but the last.
 
-        `rooms` has the most entries that each slot may gain.
+        `rooms` has the most entries that each slot may gain. Returns False, having done nothing, if a plain step is
+        better.
         """
+        if len(requests) > MAX_DRAFTING or not any(request.wants_drafts for request in requests.values()):
+            return False
         if len(requests) not in self._controllers:
             self._controllers[len(requests)] = Controller(len(requests), self._executor.signature.routing)
         controller, began = self._controllers[len(requests)], time.perf_counter()
-        if controller.take_rest():
-            self._step_plainly(requests)
-            return
+        if controller.take_rest() and not any(each.constraint and each.constraint.forced for each in requests.values()):
+            return False
         cached = {slot: self._executor.length(slot) for slot in requests}
         try:
             grown = [self._grow(slot, each, rooms[slot], len(requests)) for slot, each in requests.items()]
             trees, start = trim(grown, controller), time.perf_counter()
             top_k = top_k_for(requests.values())
-            result = self._executor.step(list(map(_span, requests, trees)), top_k and max(top_k, DRAFT_TOP_K))
-            results = result.split([len(nodes) for nodes in trees])
+            spans = list(map(_span, requests, requests.values(), trees))
+            result = self._executor.step(spans, top_k and max(top_k, DRAFT_TOP_K))
+            results = result.split([len(span.wanted) for span in spans])
             verified = list(zip(requests, requests.values(), trees, results, strict=True))
             for each in verified:
                 self._observe(*each)
@@ -71,33 +74,30 @@ class Speculator:
         size, choosing = 1 + sum(len(nodes) - 1 for nodes in trees), time.perf_counter() - start - seconds
         controller.record(size, sum(map(len, paths)), start - began, seconds, result.expert_bytes)
         for request, nodes, taken in zip(requests.values(), trees, paths, strict=True):
-            controller.discount.learn([node.probability for node in nodes[1:]], len(taken) - 1)
+            guessed = [node.probability for node in nodes[1:] if not node.is_forced]
+            controller.discount.learn(guessed, sum(not nodes[index].is_forced for index in taken[1:]))
             request.drafting.count(
                 proposed=[name for node in nodes for name in node.drafters],
                 accepted=[name for index in taken for name in nodes[index].drafters],
                 extra_tokens=len(taken) - 1,
                 plain_seconds=len(taken) * seconds / controller.costs.relative[size] + choosing,
             )
-
-    def _step_plainly(self, requests: dict[int, Request]) -> None:
-        start, spans = time.perf_counter(), [Span(slot, each.tokens[-1:], (0,)) for slot, each in requests.items()]
-        result = self._executor.step(spans, top_k_for(requests.values()))
-        for row, request in enumerate(requests.values()):
-            request.advance(result, row)
-            request.drafting.plain_seconds += time.perf_counter() - start
+        return True
 
     def _grow(self, slot: int, request: Request, room: int, sequences: int) -> list[Node]:
         if not request.wants_drafts:
             return [Node(request.tokens[-1])]
         cached = self._executor.length(slot)
-        self._drafters.begin(request.tokens, request.hidden, slot, request.horizon, is_alone=sequences == 1)
+        lookahead = request.constraint.lookahead() if request.constraint else None
+        self._drafters.begin(request.tokens, request.hidden, slot, request.horizon, sequences == 1, lookahead)
         nodes = grow(request.tokens[-1], self._drafters, self._controllers[sequences], min(request.room, room) - 1)
         self._executor.truncate(slot, cached)  # A drafter may have used the model's cache.
         return nodes
 
     def _observe(self, slot: int, request: Request, nodes: list[Node], result: Result) -> None:
         if request.wants_drafts:
-            predictions = {node.path: each for node, each in zip(nodes, top_predictions(result), strict=True)}
+            rows = top_predictions(result)
+            predictions = {node.path: rows[node.row] for node in nodes if node.row is not None}
             for drafter in self._plugins:
                 drafter.observe(request.tokens, slot, predictions)
 
@@ -106,10 +106,13 @@ class Speculator:
         children, taken = {(node.parent, node.token): index for index, node in enumerate(nodes)}, []
         index: int | None = 0
         while index is not None and not request.finish_reason:
+            node = nodes[index]
+            token = request.advance_if_forced() if node.row is None else request.advance(result, node.row)
+            if token is None:  # The drafts' own matcher found a token forced that the request's does not.
+                break
             taken.append(index)
-            token = request.advance(result, index)
-            if candidates := nodes[index].candidates:
-                self._drafters.learn(candidates, token)
+            if node.candidates:
+                self._drafters.learn(node.candidates, token)
             index = children.get((index, token))
         return taken
 
@@ -120,8 +123,13 @@ class Speculator:
             self._executor.keep(slot, np.concatenate([np.arange(cached), np.add(taken, cached)]))
 
 
-def _span(slot: int, nodes: list[Node]) -> Span:
+def _span(slot: int, request: Request, nodes: list[Node]) -> Span:
+    """Also gives the nodes their rows. One whose next token is forced needs none, which spares the output head."""
+    spared = set() if request.reports_logprobs else {node.parent for node in nodes if node.is_forced}
+    wanted = [index for index in range(len(nodes)) if index not in spared]
+    for row, index in enumerate(wanted):
+        nodes[index].row = row
     parents = [node.parent for node in nodes]
     is_chain = parents == list(range(-1, len(nodes) - 1))
     tokens = [node.token for node in nodes]
-    return Span(slot, tokens, range(len(nodes)), None if is_chain else parents, drafts=len(nodes) - 1)
+    return Span(slot, tokens, wanted, None if is_chain else parents, drafts=len(nodes) - 1)

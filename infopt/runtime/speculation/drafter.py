@@ -81,7 +81,7 @@ class Drafter(ABC):
         return 0
 
     def observe(self, tokens: list[int], slot: int, predictions: dict[Path, Prediction]) -> None:  # noqa: B027
-        """Receive the model's prediction at every node of a sequence's tree, accepted or not."""
+        """Receive the model's prediction at each node of a sequence's tree, unless a grammar forced the next token."""
 
     def reset(self) -> None:  # noqa: B027
         """Forget all sequences and whatever was learned from them."""

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from infopt.errors import InfoptError
+from infopt.runtime.decoding.constraints.matcher import Lookahead
 from infopt.runtime.executor import Floats
 from infopt.runtime.speculation.drafter import Drafter, Evidence, Path, Proposal
 
@@ -33,8 +34,11 @@ class Candidates:
 
     proposals: dict[Drafter, list[Proposal]]
     probabilities: dict[int, float]
+    is_forced: bool = False
 
     def proposers(self, token: int) -> list[str]:
+        if self.is_forced:
+            return ["grammar"]
         return [drafter.name for drafter, own in self.proposals.items() if any(each[0] == token for each in own)]
 
 
@@ -62,9 +66,19 @@ class Drafters:
         self._weights: dict[Drafter, dict[Evidence, _Weight]] = {drafter: {} for drafter in drafters}
         self._cheap = [drafter for drafter in drafters if not drafter.is_costly]
         self._costly = {drafter: _History() for drafter in drafters if drafter.is_costly}
+        self._grammar: Lookahead | None = None
 
-    def begin(self, tokens: list[int], hidden: Floats, slot: int, horizon: int, is_alone: bool) -> None:
+    def begin(
+        self,
+        tokens: list[int],
+        hidden: Floats,
+        slot: int,
+        horizon: int,
+        is_alone: bool,
+        grammar: Lookahead | None = None,
+    ) -> None:
         """`horizon` is how many more tokens are expected. A drafter's prefill has to pay off within them."""
+        self._grammar = grammar
         for drafter in self._weights:
             drafter.begin(tokens, hidden, slot)
         for drafter, history in self._costly.items():
@@ -77,13 +91,15 @@ class Drafters:
 
     def propose(self, path: Path, saving: float) -> Candidates:
         """`saving` is the seconds that a correct proposal at this node would save."""
-        proposals = {drafter: drafter.propose(path) for drafter in self._cheap}
+        if self._grammar and (forced := self._grammar.forced(path)) is not None:
+            return Candidates({}, {forced: 1.0}, is_forced=True)
+        proposals = self._proposals(self._cheap, path)
         probabilities = self._probabilities(proposals)
         for drafter, history in self._costly.items():
             uncertainty = 1 - max(probabilities.values(), default=0)  # It adds less when the others are confident.
             if saving * history.accuracy * uncertainty**2 > statistics.median(history.times) + history.prefill_share:
                 start = time.perf_counter()
-                proposals[drafter] = drafter.propose(path)
+                proposals |= self._proposals([drafter], path)
                 history.times.append(time.perf_counter() - start)
                 probabilities, history.idle_steps, history.prefill_share = self._probabilities(proposals), 0, 0
         return Candidates(proposals, probabilities)
@@ -97,6 +113,14 @@ class Drafters:
                 weight.value += ((token == sampled) - expected) / weight.precision
             if proposals and (history := self._costly.get(drafter)):
                 history.accuracy += 0.03 * ((proposals[0][0] == sampled) - history.accuracy)
+
+    def _proposals(self, drafters: list[Drafter], path: Path) -> dict[Drafter, list[Proposal]]:
+        """Those that the grammar allows."""
+        proposals = {drafter: drafter.propose(path) for drafter in drafters}
+        if self._grammar is None:
+            return proposals
+        allowed = self._grammar.allowed(path, {token for own in proposals.values() for token, _ in own})
+        return {drafter: [each for each in own if each[0] in allowed] for drafter, own in proposals.items()}
 
     def _probabilities(self, proposals: dict[Drafter, list[Proposal]]) -> dict[int, float]:
         scores: dict[int, float] = {}

@@ -3,6 +3,7 @@
 """
 
 import heapq
+import itertools
 from dataclasses import dataclass, field
 
 from infopt.runtime.speculation.controller import Controller
@@ -20,6 +21,10 @@ class Node:
     drafters: list[str] = field(default_factory=list)
     candidates: Candidates | None = None
     """The tokens proposed to follow it."""
+    is_forced: bool = False
+    """Whether a grammar allows no other token after its parent."""
+    row: int | None = None
+    """Its row in the step's result, if it has one."""
 
 
 def grow(root: int, drafters: Drafters, controller: Controller, depth: int) -> list[Node]:
@@ -35,17 +40,17 @@ def grow(root: int, drafters: Drafters, controller: Controller, depth: int) -> l
         if not frontier or -frontier[0][0] <= least:
             return nodes
         negated, index, token = heapq.heappop(frontier)
-        parent = nodes[index]
-        assert parent.candidates
-        nodes.append(Node(token, index, (*parent.path, token), -negated, parent.candidates.proposers(token)))
+        path, source = (*nodes[index].path, token), nodes[index].candidates
+        assert source
+        nodes.append(Node(token, index, path, -negated, source.proposers(token), is_forced=source.is_forced))
 
 
 def trim(trees: list[list[Node]], controller: Controller) -> list[list[Node]]:
     """The part of each tree that is worth verifying. A parent comes before its children."""
     drafts = sorted(
-        (-node.probability * controller.discount.factor**rank, number)
+        (-node.probability * controller.discount.factor ** max(guesses - 1, 0), number)
         for number, nodes in enumerate(trees)
-        for rank, node in enumerate(nodes[1:])
+        for node, guesses in zip(nodes[1:], itertools.accumulate(not x.is_forced for x in nodes[1:]), strict=True)
     )
     owners = [number for _, number in drafts[: controller.best_size([-negated for negated, _ in drafts]) - 1]]
     return [_likeliest_path_first(nodes[: 1 + owners.count(number)]) for number, nodes in enumerate(trees)]

@@ -171,8 +171,7 @@ class Slots:
         return _Prefix(*best, parted)
 
     def _common(self, known: list[int], request: Request, most: int) -> int:
-        """The request's last token is always left to run, since logits are not kept."""
-        return shared_length(known, self._reusable(request), min(most, len(request.tokens) - 1))
+        return shared_length(known, self._reusable(request), min(most, request.most_cached))
 
     def _reusable(self, request: Request) -> list[int]:
         """The tokens whose entries are what a prompt would have made of them."""

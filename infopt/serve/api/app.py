@@ -6,23 +6,28 @@ import logging
 import secrets
 import time
 import traceback
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from infopt.errors import InfoptError
-from infopt.serve.api.engine_client import EngineClient
+from infopt.serve.api.completions import tokenize_body
+from infopt.serve.api.engine_client import EngineClient, Tokenized
+from infopt.serve.api.messages import CountedBody
 from infopt.serve.api.metrics import Metrics
-from infopt.serve.api.protocol import MAX_BODY_BYTES, ROUTES, ApiError, Body, CompletionParams, Json, parse_json
-from infopt.serve.api.replies import Reply
+from infopt.serve.api.protocol import MAX_BODY_BYTES, ApiError, Body, CompletionParams, Json, parse_json
+from infopt.serve.api.reply import Reply
 from infopt.serve.api.request_group import Update, Usage
 from infopt.serve.api.request_log import DISCONNECTED, STATUS, USAGE, RequestLog
+from infopt.serve.api.routes import ROUTES, error_body
 
 _log = logging.getLogger("infopt")
 
@@ -41,6 +46,8 @@ class ServerSettings:
     model_name: str
     api_key: str | None
     max_requests: int
+    cors_origins: Sequence[str] = ()
+    """The web pages that may read its replies."""
 
 
 def create_app(engine: EngineClient, settings: ServerSettings) -> ASGIApp:
@@ -70,16 +77,38 @@ def create_app(engine: EngineClient, settings: ServerSettings) -> ASGIApp:
             raise ApiError(404, f"The only model here is '{settings.model_name}'.", "model_not_found", "model")
         return card
 
+    async def tokenized(request: Request, parse: Callable[[Any], Body]) -> Tokenized:
+        try:
+            return await engine.tokenize(parse(parse_json(await _read_body(request))).params({}))
+        except ClientDisconnect:
+            raise ApiError(DISCONNECTED, "The body did not arrive.") from None
+        except Exception as error:
+            raise _logged(error) from None
+
+    @app.post("/tokenize", dependencies=[Depends(authorize)])
+    async def tokenize(request: Request) -> Response:
+        found = await tokenized(request, tokenize_body)
+        return _json(
+            200, {"tokens": found.token_ids, "count": len(found.token_ids), "max_model_len": found.max_context}
+        )
+
+    @app.post("/v1/messages/count_tokens", dependencies=[Depends(authorize)])
+    async def count_tokens(request: Request) -> Json:
+        return {"input_tokens": len((await tokenized(request, CountedBody.parse)).token_ids)}
+
     @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
-        return _refusal(error)
+    async def refuse(request: Request, error: ApiError) -> Response:
+        return _refusal(request, error)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        return _refusal(ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}."))
+        return _refusal(request, ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}."))
 
     for path in ROUTES:
         app.router.add_route(path, completions, ["POST"])  # type: ignore[arg-type]
+    if settings.cors_origins:
+        allowed: Json = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "allow_private_network": True}
+        return RequestLog(CORSMiddleware(app, settings.cors_origins, **allowed))
     return RequestLog(app)
 
 
@@ -94,7 +123,7 @@ class _Completions:
         request, arrived, status = Request(scope, receive), time.monotonic(), DISCONNECTED
         try:
             _authorize(request, self._settings.api_key)
-            body = ROUTES[request.url.path].parse(parse_json(await _read_body(request)))
+            body = ROUTES[request.url.path].body.parse(parse_json(await _read_body(request)))
             with self._admitted(params := body.params({})):
                 answer = asyncio.create_task(self._answer(request, send, body, self._updates(params, scope, arrived)))
                 watch = asyncio.create_task(receive())  # type: ignore[arg-type, var-annotated]
@@ -108,7 +137,7 @@ class _Completions:
             status = scope.get(STATUS, status)  # The server may be the one that hung up.
         except Exception as error:
             status = (refusal := _logged(error)).status
-            await _refusal(refusal)(scope, receive, send)
+            await _refusal(request, refusal)(scope, receive, send)
         finally:
             scope[STATUS] = status
             self._metrics.requests.labels(status).inc()
@@ -136,7 +165,7 @@ class _Completions:
 
     async def _answer(self, request: Request, send: Send, body: Body, updates: AsyncGenerator[Update, None]) -> int:
         """Returns the status for the metrics. An error before the first token is raised, and sets the HTTP status."""
-        reply = Reply(body, self._settings.model_name)
+        reply = ROUTES[request.url.path].reply(body, self._settings.model_name)
         async with aclosing(updates):
             if body.stream:
                 return await _stream(send, reply, updates)
@@ -147,10 +176,10 @@ class _Completions:
 async def _stream(send: Send, reply: Reply, updates: AsyncGenerator[Update, None]) -> int:
     update: Update | None = await anext(updates)
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    status, end = 200, b"data: [DONE]\n\n"
+    status, end = 200, b""
     try:
         while update:
-            events = b"".join(map(_event, reply.chunks(update)))
+            events = b"".join(reply.events(update))
             try:
                 async with asyncio.timeout(_STALLED_SECONDS):
                     await send({"type": "http.response.body", "body": events, "more_body": True})
@@ -159,14 +188,18 @@ async def _stream(send: Send, reply: Reply, updates: AsyncGenerator[Update, None
             update = await anext(updates, None)
     except Exception as error:
         refusal = _logged(error)
-        status, end = refusal.status, _event(refusal.body)
+        status, end = refusal.status, reply.error_event(refusal)
     await send({"type": "http.response.body", "body": end})
     return status
 
 
 def _authorize(request: Request, key: str | None) -> None:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if key and not (scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode())):
+    keys = [
+        given if scheme.lower() == "bearer" else "",
+        request.headers.get("x-api-key", ""),
+    ]  # The second is Anthropic's.
+    if key and not any(secrets.compare_digest(each.encode("latin-1"), key.encode()) for each in keys):
         raise ApiError(
             401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.", "invalid_api_key"
         )
@@ -192,14 +225,10 @@ def _logged(error: Exception) -> ApiError:
     return refusal
 
 
-def _refusal(error: ApiError) -> Response:
-    return _json(error.status, error.body)
+def _refusal(request: Request, error: ApiError) -> Response:
+    return _json(error.status, error_body(request.url.path, error))
 
 
 def _json(status: int, content: Json) -> Response:
     """In ASCII, since an error may quote text that is not valid Unicode."""
     return Response(json.dumps(content), status, _ERROR_HEADERS.get(status), "application/json")
-
-
-def _event(content: Json) -> bytes:
-    return f"data: {json.dumps(content)}\n\n".encode()

@@ -6,9 +6,10 @@ import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from infopt.runtime.engine import Engine, EngineStats
 from infopt.serve.api.protocol import ApiError, CompletionParams
@@ -16,11 +17,21 @@ from infopt.serve.api.request_group import RequestGroup, Update
 
 _STREAM_SECONDS, _OTHER_SECONDS = 0.04, 1.0
 """The time between updates. Sending one wakes threads that compete with the kernels, so not every step does."""
+_GRAMMAR_OPTIONS = {"schema", "regex", "grammar", "tools"}
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    token_ids: list[int]
+    max_context: int
 
 
 class EngineClient(Protocol):
     def run(self, params: CompletionParams) -> AsyncGenerator[Update, None]:
         """The first update comes with the first token. Closing the generator cancels the request."""
+
+    async def tokenize(self, params: CompletionParams) -> Tokenized:
+        """Of its first prompt."""
 
     async def statistics(self) -> list[EngineStats]:
         """One for each replica. Raises if none can answer."""
@@ -41,13 +52,18 @@ class LocalClient:
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._subscribers: list[_Subscriber] = []
         self._stats = self._engine.statistics()
+        self._grammar_threads = ThreadPoolExecutor(2, "infopt-grammar")
+        """Grammars are compiled apart, so that slow ones never keep a request without one waiting."""
         self._thread = threading.Thread(target=self._loop, name="infopt-engine", daemon=True)
         self._thread.start()
 
     async def run(self, params: CompletionParams) -> AsyncGenerator[Update, None]:
         updates: asyncio.Queue[Update | Exception] = asyncio.Queue()
-        group = await asyncio.to_thread(RequestGroup, self._engine, params)
-        loop = asyncio.get_running_loop()
+        loop, threads = (
+            asyncio.get_running_loop(),
+            self._grammar_threads if params.options.keys() & _GRAMMAR_OPTIONS else None,
+        )
+        group = await loop.run_in_executor(threads, RequestGroup, self._engine, params)
         subscriber = _Subscriber(group, lambda item: loop.call_soon_threadsafe(updates.put_nowait, item))
         self._commands.put(partial(self._start, subscriber))
         try:
@@ -59,6 +75,11 @@ class LocalClient:
         finally:
             self._commands.put(partial(self._stop, subscriber))
 
+    async def tokenize(self, params: CompletionParams) -> Tokenized:
+        prompt: Any = params.prompts[0]
+        inputs = self._engine.inputs
+        return Tokenized(await asyncio.to_thread(inputs.tokenize, prompt, params.options), inputs.max_context)
+
     async def statistics(self) -> list[EngineStats]:
         if not self._thread.is_alive():
             raise ApiError(503, "The engine has stopped.")
@@ -67,6 +88,7 @@ class LocalClient:
     def close(self) -> None:
         self._commands.put(None)
         self._thread.join()
+        self._grammar_threads.shutdown(cancel_futures=True)
 
     def _loop(self) -> None:
         while True:

@@ -1,18 +1,21 @@
 """The engine requests behind one API request, and their progress as plain data that can cross threads and machines."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 
+from infopt.runtime.decoding.replies.pieces import Piece, joined
 from infopt.runtime.decoding.sampling import Logprob
 from infopt.runtime.engine import Engine
-from infopt.runtime.request import FinishReason, Request
+from infopt.runtime.generation import FinishReason
+from infopt.runtime.request import Request
 from infopt.serve.api.protocol import CompletionParams
 
 
 @dataclass(frozen=True)
 class Token:
     data: bytes
-    logprob: float
+    logprob: float | None
+    """None for a prompt's first token."""
     top: tuple["Token", ...] = ()
 
     @property
@@ -25,10 +28,15 @@ class Delta:
     """What is new in one choice."""
 
     index: int
-    text: str
+    pieces: list[Piece]
     tokens: list[Token] | None
     """If logprobs were asked for."""
     finish_reason: FinishReason | None
+    stop_string: str | None = None
+
+    @property
+    def text(self) -> str:
+        return joined(self.pieces, "text")
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,8 @@ class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    """A part of `completion_tokens`."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +72,7 @@ class RequestGroup:
 
     @property
     def has_output(self) -> bool:
-        return any(each.pieces for each in self.requests)
+        return any(len(each.tokens) > each.prompt_length for each in self.requests)
 
     def update(self) -> Update:
         """The progress since the last update. Raises the error of a request that failed."""
@@ -72,19 +82,36 @@ class RequestGroup:
             prompt_tokens=sum(each.prompt_length for each in firsts),
             cached_tokens=sum(each.cached for each in firsts),
             completion_tokens=sum(len(each.tokens) - each.prompt_length for each in self.requests),
+            reasoning_tokens=sum(each.reasoning_tokens for each in self.requests),
         )
         return Update(deltas, usage, is_last=not self._sent)
 
     def _delta(self, index: int, request: Request) -> Delta | None:
         if request.error:
             raise request.error
-        pieces, logprobs = self._sent.pop(index)
+        sent_pieces, sent_logprobs = self._sent.pop(index)
         if not request.finish_reason:
-            self._sent[index] = (len(request.pieces), len(request.logprobs))
-        text, tokens = "".join(request.pieces[pieces:]), list(map(self._token, request.logprobs[logprobs:]))
-        if not (text or tokens or request.finish_reason):
+            self._sent[index] = (len(request.output), len(request.logprobs))
+        pieces, tokens = request.output[sent_pieces:], list(map(self._token, request.logprobs[sent_logprobs:]))
+        if not (pieces or tokens or request.finish_reason):
             return None
-        return Delta(index, text, tokens if "logprobs" in self.params.options else None, request.finish_reason)
+        if self.params.echoes and not (sent_pieces or sent_logprobs):
+            prompt, ids = self.params.prompts[index // self.params.samples], request.tokens[: request.prompt_length]
+            text = prompt if isinstance(prompt, str) else self._tokenizer.decode(ids)
+            pieces, tokens = [Piece("text", text), *pieces], [*self._prompt_tokens(request, text), *tokens]
+        return Delta(
+            index, pieces, tokens if request.reports_logprobs else None, request.finish_reason, request.stop_string
+        )
+
+    def _prompt_tokens(self, request: Request, text: str) -> Iterator[Token]:
+        """Each spelled as it is in `text`, so that offsets are right. A BOS that was added is spelled as nothing."""
+        previous = None
+        for token, found in zip(request.tokens, [None, *request.prompt_logprobs], strict=False):
+            if (special := self._tokenizer.special_text(token)) is None:
+                data, previous = self._tokenizer.added_bytes(previous, token), token
+            else:
+                data = special.encode() if special in text else b""
+            yield replace(self._token(found), data=data) if found else Token(data, None)
 
     def _token(self, found: Logprob) -> Token:
         to_bytes = self._tokenizer.token_bytes

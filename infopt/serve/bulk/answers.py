@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from infopt.runtime.engine import Engine
 from infopt.runtime.scheduler import MAX_RUNNING
+from infopt.serve.api.completion_reply import joined, other_parts, token_fields, usage_fields
 from infopt.serve.api.protocol import ApiError, Body, Json
-from infopt.serve.api.replies import Reply, joined, token_fields, usage_fields
 from infopt.serve.api.request_group import Delta, RequestGroup
+from infopt.serve.api.routes import ROUTES
 from infopt.serve.bulk.rows import JobSettings, Row, body_of, extras, is_openai
 
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
@@ -56,7 +57,7 @@ def _outcome(task: _Task, settings: JobSettings) -> Json:
     except Exception as error:
         return _failure(error, task.fields)
     if is_openai(task.fields):
-        body = Reply(task.body, settings.model_name).whole([update])
+        body = ROUTES[task.fields["url"]].reply(task.body, settings.model_name).whole([update])
         return {
             "id": body["id"],
             "response": {"status_code": 200, "request_id": body["id"], "body": body},
@@ -69,7 +70,7 @@ def _outcome(task: _Task, settings: JobSettings) -> Json:
 
 def _choice(delta: Delta) -> Json:
     logprobs = {} if delta.tokens is None else {"logprobs": token_fields(delta.tokens)}
-    return {"text": delta.text, "finish_reason": delta.finish_reason, **logprobs}
+    return {"text": delta.text, **other_parts(delta), "finish_reason": delta.finish_reason, **logprobs}
 
 
 def _failure(error: Exception, fields: Json) -> Json:

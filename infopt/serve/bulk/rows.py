@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from infopt.errors import UsageError
-from infopt.serve.api.protocol import ROUTES, ApiError, Body, ChatBody, CompletionBody, Json, parse_json, whole
+from infopt.serve.api.completions import ChatBody, CompletionBody
+from infopt.serve.api.protocol import ApiError, Body, Json, parse_json, whole
+from infopt.serve.api.routes import ROUTES
 from infopt.support.files import decode, plain, read_bytes
 from infopt.support.hashing import content_key
 
@@ -21,7 +23,9 @@ MAX_FILE_BYTES = 256 * 2**20
 MAX_ROW_CHARACTERS = 16 * 2**20
 _DEFAULT_TOKENS = 128
 """For plain rows. Those of the Batch API have the server's defaults."""
-_KNOWN = {"id", "custom_id", "max_new_tokens", *ChatBody.model_fields, *CompletionBody.model_fields}
+_KNOWN = {"id", "custom_id", "max_new_tokens", *ChatBody.field_names(), *CompletionBody.field_names()}
+_STRUCTURED = {"schema", "tools", "response_format", "logit_bias", "chat_template_kwargs"}
+"""A string in one of these is a column of the user's own, such as a database's schema, and is not an option."""
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -71,16 +75,22 @@ def is_openai(fields: Json) -> bool:
 
 
 def extras(fields: Json) -> Json:
-    return {} if is_openai(fields) else {name: value for name, value in fields.items() if name not in _KNOWN}
+    return {} if is_openai(fields) else {name: value for name, value in fields.items() if not _is_option(name, value)}
+
+
+def _is_option(name: str, value: Any) -> bool:
+    return name in _KNOWN and not (name in _STRUCTURED and isinstance(value, str))
 
 
 def body_of(fields: Json, as_chat: bool) -> Body:
     if is_openai(fields):
-        if (kind := ROUTES.get(str(fields["url"]))) is None:
-            raise ApiError(400, f"The url must be {' or '.join(ROUTES)}.", "invalid_url", "url")
-        return kind.parse(fields["body"])
+        if (route := ROUTES.get(str(fields["url"]))) is None:
+            raise ApiError(400, f"The url must be one of {', '.join(ROUTES)}.", "invalid_url", "url")
+        return route.body.parse(fields["body"])
     given = {
-        name: value for name, value in fields.items() if name in _KNOWN - {"id", "custom_id"} and value is not None
+        name: value
+        for name, value in fields.items()
+        if _is_option(name, value) and name not in ("id", "custom_id") and value is not None
     }
     if "max_new_tokens" in given:
         given["max_tokens"] = given.pop("max_new_tokens")

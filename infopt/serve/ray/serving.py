@@ -13,13 +13,14 @@ from ray import serve
 
 from infopt.errors import InfoptError
 from infopt.runtime.engine import EngineStats
-from infopt.serve.api.engine_client import EngineClient, LocalClient
+from infopt.serve.api.engine_client import EngineClient, LocalClient, Tokenized
 from infopt.serve.api.protocol import ApiError, CompletionParams
 from infopt.serve.api.request_group import Update
 from infopt.serve.ray import Allocation
 from infopt.serve.ray.remote_model import RemoteModel
 
 _ANSWER_SECONDS = 5
+_LOST = "The replica that had this request was lost. Send it again."
 
 
 class Replica:
@@ -35,6 +36,12 @@ class Replica:
                     yield update
         except InfoptError as error:  # Raised, it would come back wrapped in a traceback.
             yield ApiError.of(error)
+
+    async def tokenize(self, params: CompletionParams) -> Tokenized | ApiError:
+        try:
+            return await self._engine.tokenize(params)
+        except InfoptError as error:
+            return ApiError.of(error)
 
     async def statistics(self) -> list[EngineStats]:
         return await self._engine.statistics()
@@ -62,9 +69,18 @@ class _RayClient:
                     raise update
                 yield update
         except ray.exceptions.RayActorError:
-            raise ApiError(503, "The replica that had this request was lost. Send it again.") from None
+            raise ApiError(503, _LOST) from None
         finally:
             updates.cancel()
+
+    async def tokenize(self, params: CompletionParams) -> Tokenized:
+        try:
+            found = await self._handle.tokenize.remote(params)
+        except ray.exceptions.RayActorError:
+            raise ApiError(503, _LOST) from None
+        if isinstance(found, ApiError):
+            raise found
+        return found
 
     async def statistics(self) -> list[EngineStats]:
         try:

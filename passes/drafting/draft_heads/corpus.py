@@ -1,7 +1,8 @@
 """Has the model write what the head will learn from.
 
 It answers the user's prompts, and then prompts of its own: given the start of a user's turn, a chat model writes the
-rest (Magpie, Xu et al., 2024). A model that does not chat goes on from the start of a document.
+rest (Magpie, Xu et al., 2024). A model that does not chat goes on from the start of a document. Where the template
+takes tools, some of the chats have tools, or ask for JSON or code.
 """
 
 import json
@@ -17,6 +18,8 @@ import safetensors.numpy
 from infopt.calibration.context import Context
 from infopt.calibration.data import bundled_lines, bundled_starts
 from infopt.calibration.recorder import RECORDED_TOP_K, Recorder, Recording, Transcript
+from infopt.calibration.samples import Conversation
+from infopt.calibration.tool_chats import tool_chats
 from infopt.ir import Program
 from infopt.runtime.executor import MAX_TOP_K
 from infopt.support.hashing import content_key
@@ -31,6 +34,8 @@ _KEPT_START, _KEPT_END = 128, 896
 _PROMPT_TOKENS, _ANSWER_TOKENS = 80, 160
 _ANSWER_TEMPERATURE = 0.7
 """Near enough to greedy to serve that too, and far enough that the answers to one prompt differ."""
+_TOOL_SHARE = 0.15
+"""Of the topics. Their prompts are long, and take time to read."""
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 _Topic = Generator[Recording, None, None]
@@ -68,13 +73,14 @@ class _Author:
         self._prompts = random.Random(seed).sample(prompts, len(prompts))
         self._openings = bundled_lines(__package__, "openings.txt")
         self._documents = bundled_starts(recorder.tokenizer, recorder.signature, seed)
+        self._chats = tool_chats(recorder.tokenizer)
         self._topics: dict[Recording, _Topic] = {}
         self.upcoming = 0
 
     @property
     def key(self) -> str:
         return content_key(
-            [self._recorder.key, json.dumps([self._prompts, self._openings, self._documents, self._seed])]
+            [self._recorder.key, json.dumps([self._prompts, self._openings, self._documents, self._chats, self._seed])]
         )
 
     def close(self) -> None:
@@ -124,10 +130,15 @@ class _Author:
         if tokenizer is None or not tokenizer.has_chat_template:
             yield (document := wander(generator.choice(self._documents)))
             return document.tokens
-        opening = generator.choice(self._openings)
-        turn = tokenizer.render_chat([{"role": "user", "content": opening + _MARK}], reply=False)
+        opening, chat = generator.choice(self._openings), Conversation([])
+        if self._chats and generator.random() < _TOOL_SHARE:
+            chat = generator.choice(self._chats)
+            if generator.random() < 0.5:
+                return tokenizer.encode_chat(chat, variables=chat.variables)
+            opening = chat[0]["content"][:12]
+        turn = tokenizer.render_chat([{"role": "user", "content": opening + _MARK}], False, variables=chat.variables)
         start = tokenizer.encode(turn.partition(_MARK)[0], special_tokens=False)
         yield (rest := wander(start))
         # Decoded alone, the first new token might lose its space.
         ending = tokenizer.decode(start + rest.result().token_ids)[len(tokenizer.decode(start)) :]
-        return tokenizer.encode_chat([{"role": "user", "content": opening + ending}])
+        return tokenizer.encode_chat([{"role": "user", "content": opening + ending}], variables=chat.variables)

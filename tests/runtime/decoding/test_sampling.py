@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from transformers import generation
 
 from infopt.errors import UsageError
-from infopt.runtime.decoding.sampling import GenerationOptions, Sampler
+from infopt.runtime.decoding.options import GenerationOptions
+from infopt.runtime.decoding.sampling import Sampler
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)

@@ -1,4 +1,4 @@
-"""Formats generated output as OpenAI's responses and stream chunks."""
+"""Formats generated output as the responses and stream chunks of OpenAI's completions."""
 
 import time
 import uuid
@@ -6,35 +6,69 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from infopt.serve.api.protocol import Body, ChatBody, Json
+from infopt.runtime.decoding.replies import pieces
+from infopt.serve.api.completions import ChatBody, SamplingBody
+from infopt.serve.api.protocol import ApiError, Json
+from infopt.serve.api.reply import Reply, event
 from infopt.serve.api.request_group import Delta, Token, Update, Usage
 
 
-class Reply:
-    def __init__(self, body: Body, model_name: str) -> None:
+class CompletionReply(Reply):
+    def __init__(self, body: SamplingBody, model_name: str) -> None:
         self._is_chat, self._streams_usage = isinstance(body, ChatBody), body.stream_options.include_usage
         prefix = "chatcmpl" if self._is_chat else "cmpl"
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
         self._begun: set[int] = set()
         self._offsets = Counter[int]()
+        self._calls = Counter[int]()
+        """How many each choice has begun."""
 
     def whole(self, updates: Sequence[Update]) -> Json:
         choices = []
         for delta in joined(updates):
-            message = {"message": {"role": "assistant", "content": delta.text, "refusal": None}}
-            choices.append(self._choice(delta, message))
+            parts = other_parts(delta)
+            content = None if "tool_calls" in parts and not delta.text else delta.text
+            message = {"role": "assistant", "content": content, "refusal": None} | parts
+            choices.append(self._choice(delta, {"message": message}))
         return self._wrapped("chat.completion", choices) | {"usage": usage_fields(updates[-1].usage)}
 
-    def chunks(self, update: Update) -> Iterator[Json]:
+    def events(self, update: Update) -> Iterator[bytes]:
+        yield from map(event, self._chunks(update))
+        if update.is_last:
+            yield b"data: [DONE]\n\n"
+
+    def error_event(self, error: ApiError) -> bytes:
+        return event(error.body)
+
+    def _chunks(self, update: Update) -> Iterator[Json]:
         for delta in update.deltas:
             # The official client counts logprobs twice if they come in a choice's first chunk.
             if self._is_chat and delta.index not in self._begun:
                 self._begun.add(delta.index)
                 opening = {"delta": {"role": "assistant", "content": ""}}
-                yield self._chunk([self._choice(Delta(delta.index, "", None, None), opening)])
-            yield self._chunk([self._choice(delta, {"delta": {"content": delta.text}})])
+                yield self._chunk([self._choice(Delta(delta.index, [], None, None), opening)])
+            yield self._chunk([self._choice(delta, {"delta": self._new_parts(delta)})])
         if update.is_last and self._streams_usage:
             yield self._chunk([]) | {"usage": usage_fields(update.usage)}
+
+    def _new_parts(self, delta: Delta) -> Json:
+        calls: list[Json] = []
+        for piece in delta.pieces:
+            if piece.kind == "tool_name":
+                function = {"name": piece.text, "arguments": ""}
+                calls.append(
+                    {"index": self._calls[delta.index], "id": piece.call_id, "type": "function", "function": function}
+                )
+                self._calls[delta.index] += 1
+            elif piece.kind == "tool_arguments":
+                calls = calls or [{"index": self._calls[delta.index] - 1, "function": {"arguments": ""}}]
+                calls[-1]["function"]["arguments"] += piece.text
+        parts = {
+            "reasoning_content": pieces.joined(delta.pieces, "reasoning"),
+            "content": delta.text,
+            "tool_calls": calls,
+        }
+        return {name: part for name, part in parts.items() if part} or {"content": ""}
 
     def _chunk(self, choices: list[Json]) -> Json:
         return self._wrapped("chat.completion.chunk", choices) | ({"usage": None} if self._streams_usage else {})
@@ -57,7 +91,10 @@ class Reply:
         return {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [{each.text: each.logprob for each in (*token.top, token)} for token in tokens],
+            "top_logprobs": [
+                None if token.logprob is None else {each.text: each.logprob for each in (*token.top, token)}
+                for token in tokens
+            ],
             "text_offset": offsets,
         }
 
@@ -71,11 +108,22 @@ def joined(updates: Sequence[Update]) -> list[Delta]:
     return [
         replace(
             own[-1],
-            text="".join(delta.text for delta in own),
+            pieces=[piece for delta in own for piece in delta.pieces],
             tokens=None if own[-1].tokens is None else [token for delta in own for token in delta.tokens or ()],
         )
         for _, own in sorted(parts.items())
     ]
+
+
+def other_parts(whole: Delta) -> Json:
+    """A finished choice's reasoning and calls, if it has any."""
+    calls = [
+        {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": block.text}}
+        for block in pieces.blocks(whole.pieces)
+        if block.call
+    ]
+    parts = {"reasoning_content": pieces.joined(whole.pieces, "reasoning"), "tool_calls": calls}
+    return {name: part for name, part in parts.items() if part}
 
 
 def token_fields(tokens: list[Token]) -> list[Json]:
@@ -86,9 +134,10 @@ def token_fields(tokens: list[Token]) -> list[Json]:
 
 
 def usage_fields(usage: Usage) -> Json:
+    details = {"completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens}}
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+    } | (details if usage.reasoning_tokens else {})
