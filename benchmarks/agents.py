@@ -7,7 +7,7 @@
 
 A row of calls has `messages`, `tools` and the right `calls`, each with a `name` and the `accepted` values of each
 argument, as in the Berkeley Function Calling Leaderboard. A row of schemas has a `schema`. docs/performance.md has
-the method.
+the method. To check formats such as date-time too, install `jsonschema[format-nongpl]`.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,8 @@ from typing import Any
 
 import jsonschema
 import openai
+
+warnings.filterwarnings("ignore", "deprecated$")  # All that the openai client says of /v1/completions.
 
 MAX_TOKENS = 512
 Call = tuple[str, Any]
@@ -58,7 +61,7 @@ def is_right(calls: list[Call], row: dict) -> bool:
 
 
 def fits(value: Any, schema: dict) -> bool:
-    return jsonschema.Draft7Validator(schema, format_checker=jsonschema.FormatChecker()).is_valid(value)
+    return jsonschema.Draft7Validator(schema, format_checker=jsonschema.Draft7Validator.FORMAT_CHECKER).is_valid(value)
 
 
 def score(rows: list[dict], replies: Iterator[list[Call]]) -> None:

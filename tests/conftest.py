@@ -9,10 +9,12 @@ import tvm_ffi
 from infopt.backends.tvm.cpu import codegen
 
 import infopt
+from infopt.artifact.manifest import Manifest
 from infopt.calibration.data import Calibration
 from infopt.errors import DeviceError
 from infopt.runtime.speculation.costs import StepCosts
 from infopt.support.cuda import device_arch
+from tests.scripted import TEMPLATES, scripted_model, tokenizer_for
 from tests.tiny import tiny_model, tiny_tokenizer
 
 BACKENDS = ["tvm", "ort"]
@@ -79,6 +81,20 @@ def artifact(source_folder, tmp_path_factory):
 @pytest.fixture
 def model(artifact):
     return infopt.load(artifact)
+
+
+@pytest.fixture(scope="session")
+def scripted(artifact):
+    """Makes a model that gives these replies. It takes a format's name, a template or a tokenizer."""
+    signature = Manifest.read(artifact).signature
+
+    def make(form="hermes", *replies, **changes):
+        tokenizer = tokenizer_for(TEMPLATES.get(form, form)) if isinstance(form, str) else form
+        model = scripted_model(signature, tokenizer, **changes)
+        model.engine.executor.replies += replies
+        return model
+
+    return make
 
 
 @pytest.fixture

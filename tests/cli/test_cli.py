@@ -14,6 +14,7 @@ from infopt.errors import UsageError
 from infopt.measure import speed as bench
 from infopt.support.cache import ResultCache
 from tests.backends.cuda.rehearsal import rehearsal
+from tests.scripted import WEATHER, hermes_call
 from tests.tiny import source_greedy
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -190,3 +191,23 @@ def test_cache_reports_and_clears_only_its_own_folders(cli, tmp_path, monkeypatc
     assert json.loads(cli("cache", "--json").out)["bytes"] == {"results": 5 + 32, "builds": 0, "models": 0}
     assert json.loads(cli("cache", "--clear", "--json").out)["bytes"]["results"] == 0
     assert (tmp_path / "mine.txt").exists()
+
+
+def test_run_takes_constraints_from_files_as_people_save_them(cli, artifact, tmp_path):
+    (tmp_path / "schema.json").write_text('{\r\n"const": {"café": 1}\r\n}', "utf-16")
+    (tmp_path / "answer.gbnf").write_text('root ::= "ye" rest\r\nrest ::= "s"\r\n', "utf-8-sig")
+    assert cli("run", artifact, "Hi", "--schema", tmp_path / "schema.json").out == '{"café": 1}\n'
+    assert cli("run", artifact, "Hi", "--grammar", tmp_path / "answer.gbnf").out == "yes\n"
+    assert cli("run", artifact, "Hi", "--regex", "[xy]", "--logit-bias", '{"91": 100}').out == "y\n"
+    with pytest.raises(UsageError, match="'uniqueItems'"):
+        cli("run", "no-such-model", "Hi", "--schema", '{"uniqueItems": true}')
+    with pytest.raises(UsageError, match="--cors-origin takes"):
+        cli("serve", artifact, "--cors-origin", "*")
+
+
+def test_run_prints_calls_as_json_and_reasoning_apart(cli, scripted, monkeypatch):
+    model = scripted("hermes", "<think>Hm.</think>" + hermes_call("weather", '{"city": "Oslo"}'))
+    monkeypatch.setattr("infopt.cli.running.load_model", lambda _: model)
+    printed = cli("run", "any", "Hi", "--tools", json.dumps([WEATHER]))
+    assert json.loads(printed.out) == {"name": "weather", "arguments": {"city": "Oslo"}}
+    assert printed.err.startswith("[Reasoning: Hm.]\n")

@@ -43,8 +43,8 @@ def test_ctrl_c_stops_the_answer_and_the_chat_goes_on(model, capsys, monkeypatch
             yield piece
             signal.raise_signal(signal.SIGINT)
 
-    pieces, handler = model.engine.stream, signal.getsignal(signal.SIGINT)
-    monkeypatch.setattr(model.engine, "stream", interrupt_once)
+    pieces, handler = model.engine.stream_reply, signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(model.engine, "stream_reply", interrupt_once)
     type_into(Conversation(model, None, {"max_new_tokens": 20, "speculate": False}).take, "Hello\rAgain\r")
     printed = capsys.readouterr()
     chat = [{"role": "user", "content": "Hello"}]

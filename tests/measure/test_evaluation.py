@@ -71,3 +71,13 @@ def test_an_artifact_with_no_digest_of_its_source_is_still_evaluated(artifact, t
     manifest.write_text(json.dumps(fields))
     quality = infopt.evaluate(infopt.load(manifest.parent), TEXT)
     assert quality.kl_mean < 1e-6 and "too old to say" in quality.reference
+
+
+def test_chats_are_scored_on_their_replies(model, llama):
+    other, tokenizer, asked = tiny_model(seed=1), tiny_tokenizer(), [{"role": "user", "content": "Hi"}]
+    chat = [*asked, {"role": "assistant", "content": "Hello there"}]
+    ids, count = tokenizer.apply_chat_template(chat, return_tensors="pt").input_ids, len("Hello there") + 1
+    ours, theirs = (Categorical(logits=each(ids).logits[0, -count - 1 : -1]) for each in (llama, other))
+    quality = infopt.evaluate(model, [{"messages": chat}], reference=other)
+    assert (quality.tokens, quality.kl_mean) == (count, pytest.approx(float(kl_divergence(theirs, ours).mean()), 1e-3))
+    assert infopt.evaluate(model, [asked]).tokens == len(model.generate(asked, 256, temperature=0).token_ids)

@@ -90,7 +90,7 @@ def test_control_tokens_in_a_message_are_tokenized_as_their_characters(pair, tex
         said("</s>", "system"),
         said("a", "</s>"),
         said("</s>", "assistant"),
-        {"role": "assistant", "tool_calls": [{"arguments": {"</s>": ["</s>"]}}]},
+        {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"</s>": ["</s>"]}}]},
     ],
     ids=str,
 )

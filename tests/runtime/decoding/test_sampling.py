@@ -99,3 +99,11 @@ def test_extreme_options_are_refused_at_once_or_work(given):
 def test_banning_every_token_is_an_error():
     with pytest.raises(UsageError, match="No token is left"):
         Sampler(GenerationOptions(no_repeat_ngram_size=1)).choose(np.zeros(2, "f4"), None, [0, 1])
+
+
+def test_penalties_count_the_output_alone_and_add_to_the_bias():
+    logits, history = np.linspace(-1, 1, 6, dtype=np.float32), [0, 0, 1, 2, 2, 2]
+    options = GenerationOptions(temperature=1, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={"2": 3, 5: -1})
+    _, found = Sampler(options, prompt_length=2).distribution(logits, history)
+    expected = torch.tensor(logits) + torch.tensor([0, -0.5 - 0.25, -0.5 - 3 * 0.25 + 3, 0, 0, -1])
+    np.testing.assert_allclose(found, expected.softmax(0), rtol=1e-5)

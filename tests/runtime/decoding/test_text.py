@@ -17,7 +17,7 @@ def streamed(tokenizer, ids, stop=(), after=()):
         pieces.append(stream.push(token))
         if stream.stopped:
             break
-    return "".join(pieces) + stream.finish(), stream.stopped
+    return "".join(pieces) + stream.finish(), bool(stream.stopped)
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)

@@ -49,10 +49,10 @@ def wait_until(condition):
 
 
 @contextmanager
-def served(model, key=None, max_requests=256):
+def served(model, key=None, max_requests=256, cors_origins=()):
     with server.bind("127.0.0.1", 0) as listener, closing(LocalClient(model.engine)) as engine:
         running, address = (
-            server.Server(engine, ServerSettings("tiny", key, max_requests)),
+            server.Server(engine, ServerSettings("tiny", key, max_requests, cors_origins)),
             Address(listener.getsockname()[1], key or "none"),
         )
         (thread := threading.Thread(target=running.run, args=([listener],))).start()

@@ -5,7 +5,8 @@ import tracemalloc
 
 import pytest
 
-from infopt.serve.api.protocol import MAX_CONTAINERS, MAX_DEPTH, ApiError, ChatBody, CompletionBody, parse_json
+from infopt.serve.api.completions import ChatBody, CompletionBody
+from infopt.serve.api.protocol import MAX_CONTAINERS, MAX_DEPTH, ApiError, parse_json
 
 MANY = 100_000
 HELLO = {"role": "user", "content": "Hello"}

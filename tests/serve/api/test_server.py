@@ -10,11 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import torch
 
 import infopt
 from infopt.errors import NumericalError
 from infopt.serve.api.protocol import MAX_BODY_BYTES
 from tests.serve.api.servers import command, served, served_by_command, wait_until
+from tests.tiny import source_logits, tiny_tokenizer
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello 🙂"}]
 LONG = {"prompt": "Hi", "max_tokens": 250, "ignore_eos": True, "speculate": False}
@@ -161,7 +163,7 @@ def test_models_health_and_metrics(api):
         ("completions", {"prompt": []}, 400, None, None),
         ("completions", {"prompt": "\ud800"}, 400, None, None),
         ("completions", {"prompt": [10**30]}, 400, None, None),
-        ("completions", {"prompt": "a", "echo": True}, 400, "unsupported_parameter", "echo"),
+        ("completions", {"prompt": "a", "suffix": "b"}, 400, "unsupported_parameter", "suffix"),
         ("completions", {"prompt": "a", "temprature": 1}, 400, "unsupported_parameter", "temprature"),
         ("completions", {"prompt": "a", "max_tokens": "5"}, 400, "invalid_value", "max_tokens"),
         ("completions", {"prompt": "a", "n": 129}, 400, "invalid_value", "n"),
@@ -186,7 +188,7 @@ def test_models_health_and_metrics(api):
             "invalid_value",
             "messages",
         ),
-        ("chat/completions", {"messages": CHAT, "tools": [{}]}, 400, "unsupported_parameter", "tools"),
+        ("chat/completions", {"messages": CHAT, "functions": [{}]}, 400, "unsupported_parameter", "functions"),
         ("chat/completions", {"messages": CHAT, "top_logprobs": 2}, 400, "invalid_value", "top_logprobs"),
         ("completions", " " * (MAX_BODY_BYTES + 1), 413, "body_too_large", None),
         ("completions", (b" " * 2**20,) * 5, 413, "body_too_large", None),
@@ -291,3 +293,17 @@ def test_a_port_in_use_is_a_plain_error(artifact):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         process = command("serve", artifact, "--port", taken.getsockname()[1], stderr=subprocess.PIPE)
         assert process.communicate(timeout=120)[1].startswith("error: Cannot listen") and process.returncode == 2
+
+
+@pytest.mark.parametrize("new_tokens", [0, 3])
+def test_echo_scores_the_prompt_even_from_the_cache(api, llama, new_tokens):
+    prompt = "Héllo, " * 12
+    asked = {"model": "", "prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True}
+    plain = json.loads(api.ask("/v1/completions", asked)[1])["choices"][0]["text"]
+    (choice,) = json.loads(api.ask("/v1/completions", asked | {"echo": True, "logprobs": 1})[1])["choices"]
+    ids, found = tiny_tokenizer().encode(prompt), choice["logprobs"]
+    expected = torch.tensor(source_logits(llama, ids)).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    assert choice["text"] == prompt + plain and len(found["tokens"]) == len(ids) + new_tokens
+    assert found["token_logprobs"][0] is found["top_logprobs"][0] is None
+    assert found["token_logprobs"][1 : len(ids)] == pytest.approx(expected.tolist(), abs=1e-3)
+    assert found["text_offset"][len(ids) - 1] == len(prompt) - 1

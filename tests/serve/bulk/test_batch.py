@@ -11,6 +11,8 @@ from infopt.artifact.staging import lock_for
 from infopt.cli.app import make_app
 from infopt.errors import UsageError
 from infopt.serve.bulk import rows as rows_module
+from infopt.serve.bulk.answers import answer
+from tests.scripted import WEATHER, hermes_call
 from tests.serve.api.servers import command, wait_until
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -196,3 +198,24 @@ def test_an_empty_or_oversized_input_is_refused(job, monkeypatch):
         with pytest.raises(UsageError, match=message):
             job(data)
     assert not job.output.exists()
+
+
+def test_rows_take_constraints_over_the_flags(job):
+    found = job(
+        [
+            {"prompt": "a", "schema": "CREATE TABLE t"},
+            {"prompt": "b", "regex": "no"},
+            {"url": "/v1/responses", "body": {"input": "Hi"}},
+        ],
+        *("--schema", '{"const": 7}'),
+    )
+    assert [(row["text"], row.get("extra")) for row in found[:2]] == [("7", {"schema": "CREATE TABLE t"}), ("no", None)]
+    assert found[2]["response"]["body"]["output"][0]["content"][0]["text"] == "7"
+
+
+def test_a_row_gets_its_reasoning_and_calls(scripted):
+    model = scripted("hermes", "<think>Hm.</think>" + hermes_call("weather", '{"city": "Oslo"}'))
+    row = rows_module.Row(1, "key", json.dumps({"messages": CHAT, "tools": [WEATHER]}))
+    (found,) = map(json.loads, answer(model.engine, [row], rows_module.JobSettings("", "", {}, False)))
+    assert (found["reasoning_content"], found["finish_reason"]) == ("Hm.", "tool_calls")
+    assert found["tool_calls"][0]["function"] == {"name": "weather", "arguments": '{"city": "Oslo"}'}

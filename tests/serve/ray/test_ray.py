@@ -29,6 +29,8 @@ def test_replicas_serve_from_their_own_build_and_on_loopback_alone(artifact, mod
             assert list(pool.map(complete, "abcdefgh")) == [out.text for out in model.generate_batch([*"abcdefgh"], 20)]
         with pytest.raises(openai.BadRequestError, match="has 300 tokens"):
             complete([5] * 300)
+        assert json.loads(api.ask("/tokenize", {"prompt": "ab"})[1])["tokens"] == model.engine.request("ab").tokens
+        assert json.loads(api.ask("/v1/completions", {"prompt": "a", "regex": "yes"})[1])["choices"][0]["text"] == "yes"
         assert api.metric("replicas") == REPLICAS
         assert list(Path(os.environ["INFOPT_CACHE"]).glob("builds/*/build/tvm/build.json"))
 

@@ -11,7 +11,8 @@ from infopt.runtime.decoding.replies.markers import STAND_IN
 ANY_TEXT = "/(?s:.*)/"
 MAX_CHARACTERS = 2**22
 """Of all the schemas in one grammar."""
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_COMPACT = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
+_SPACED = _COMPACT | {"item_separator": ", ", "key_separator": ": "}
 """With one way to space it, all the JSON between two values is forced, and a model cannot loop on white space."""
 _LEXEME = re.compile(r'"\w+"|.', re.DOTALL)
 
@@ -55,7 +56,7 @@ class Lark:
         return f"{self.lexeme(f'({pattern}) {quoted(text)}', is_lazy=not rest)} {self.literal(''.join(rest))}"
 
     def json(self, schema: Mapping[str, Any], is_compact: bool = False) -> str:
-        style = {"whitespace_flexible": False} if is_compact else _JSON_STYLE
+        style = _COMPACT if is_compact else _SPACED
         self._room -= len(text := json.dumps({**schema, "x-guidance": style}))
         if self._room < 0:
             raise UsageError(f"The schemas make a grammar of over {MAX_CHARACTERS:,} characters, which is the limit.")

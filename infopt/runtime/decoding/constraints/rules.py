@@ -10,6 +10,7 @@ from infopt.runtime.decoding.constraints.matcher import Grammar, Vocabulary
 from infopt.runtime.decoding.constraints.schemas import Schema, checked_schema
 from infopt.runtime.decoding.messages import plain_data
 from infopt.runtime.decoding.options import GenerationOptions
+from infopt.runtime.decoding.replies.markers import STAND_IN
 from infopt.runtime.decoding.replies.plan import ReplyPlan
 from infopt.runtime.decoding.replies.tools import ToolChoice, checked_tools, tool_choice
 from infopt.runtime.decoding.text import Tokenizer
@@ -68,7 +69,8 @@ class Rules:
     def grammar(self, plan: ReplyPlan | None, vocabulary: Callable[[], Vocabulary]) -> Grammar | None:
         """None if the reply is free. `vocabulary` takes about a second the first time."""
         has_budget = plan and plan.reasoning and self.options.reasoning_budget is not None
-        if not (self.answer or (plan and self.tools) or has_budget):
+        bars_calls = plan and self.tools and STAND_IN.match(plan.markers.format.calls[0].opening)
+        if not (self.answer or (plan and plan.calls) or bars_calls or has_budget):
             return None
         try:
             return Grammar(reply_grammar(plan, self.answer), vocabulary(), self._subject)

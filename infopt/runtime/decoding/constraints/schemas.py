@@ -61,7 +61,11 @@ def checked_schema(schema: Any, what: str) -> Schema:
                 raise UsageError(f"The '$ref' to {reference[:200]!r} points at no schema.")
     except UsageError as error:
         raise UsageError(f"{what} cannot be used. {error}") from None
-    if not any(map(_is_intersection, objects)):  # There, one part may list what another leaves out.
+    is_simple = not any(map(_is_intersection, objects))  # In those, one part may list what another leaves out.
+    for each in objects:
+        if "oneOf" in each and "anyOf" not in each:
+            _discriminate(each, root)
+    if is_simple and not any("oneOf" in each for each in objects):
         for each in objects:
             if _lists_its_properties(each):
                 each.setdefault("additionalProperties", False)
@@ -90,11 +94,7 @@ def _cleaned(schema: Any, place: str, depth: int) -> Schema:
     _check_shapes(kept, place)
     if schema.get("nullable") is True and isinstance(kept.get("type"), str):  # As in OpenAPI 3.0.
         kept["type"] = [kept["type"], "null"]
-    kept = _with_subschemas(kept, lambda each, step: _cleaned(each, f"{place}/{step[:100]}", depth + 1))
-    if shared := "oneOf" in kept and {keyword: kept[keyword] for keyword in ("type", "required") if keyword in kept}:
-        # llguidance takes `oneOf` only if it can tell the branches apart, each by itself.
-        kept["oneOf"] = [{"allOf": [each, shared]} for each in kept["oneOf"]]
-    return kept
+    return _with_subschemas(kept, lambda each, step: _cleaned(each, f"{place}/{step[:100]}", depth + 1))
 
 
 def _check_shapes(schema: dict[str, Any], place: str) -> None:
@@ -142,7 +142,22 @@ def _objects(schema: Schema) -> Iterator[dict[str, Any]]:
 def _is_intersection(schema: dict[str, Any]) -> bool:
     parts = schema.keys() & {"properties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
     is_narrowed = parts - {"properties", "patternProperties"} and schema.keys() & {"required", "minProperties"}
-    return len(parts) > 1 or len(schema.get("allOf", ())) > 1 or bool(is_narrowed) or "oneOf" in parts
+    return len(parts) > 1 or len(schema.get("allOf", ())) > 1 or bool(is_narrowed)
+
+
+def _discriminate(schema: dict[str, Any], root: Schema) -> None:
+    """Make `oneOf` an `anyOf` if a property tells its branches apart, which llguidance misses behind a `$ref`."""
+    branches = [resolved(each, root) for each in schema["oneOf"]]
+    for name in branches[0].get("properties", ()):
+        tags = [resolved(each.get("properties", {}).get(name, True), root) for each in branches]
+        listed = [tag.get("enum", [tag["const"]] if "const" in tag else [None]) for tag in tags]
+        values = [value for each in listed for value in each]
+        if all(type(value) in (str, int) for value in values) and len(set(values)) == len(values):
+            schema["anyOf"] = schema.pop("oneOf")
+            if not all(each.get("type") == "object" and name in each.get("required", ()) for each in branches):
+                schema["required"] = list(dict.fromkeys([*schema.get("required", ()), name]))
+                schema.setdefault("type", "object")
+            return
 
 
 def _lists_its_properties(schema: dict[str, Any]) -> bool:

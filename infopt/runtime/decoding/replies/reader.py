@@ -44,7 +44,7 @@ class ReplyReader:
             yield from scanner.skip_space()
 
         heads = {head: (name, form) for form in plan.calls for head, name in plan.heads(form.opening, form).items()}
-        starts = heads if plan.has_answer_grammar else [form.opening for form in plan.calls]
+        starts = heads if plan.has_answer_grammar else [plan.trigger(form) or form.opening for form in plan.calls]
         if not ((plan.tools and plan.tools.is_required) or (yield from scanner.peek(starts, True))):
             if plan.before_text:
                 yield from scanner.accept([plan.before_text], True)
