@@ -22,6 +22,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -115,30 +116,36 @@ def served_replies(client: openai.OpenAI, rows: list[dict]) -> Iterator[list[Cal
         yield [(call.function.name, json.loads(call.function.arguments)) for call in calls]
 
 
+def decode(client: openai.OpenAI, row: dict, way: str) -> tuple[float, int, list]:
+    """The seconds and the tokens after the first, and the reply. Plain decoding is given the same token ids."""
+    body, drafts = {"messages": row["messages"], "tools": row["tools"]}, {"speculate": way == "grammar and drafts"}
+    if way == "plain":
+        prompt = client.post(str(client.base_url.join("/tokenize")), body=body, cast_to=object)["tokens"]
+        create = partial(client.completions.create, prompt=prompt)
+    else:
+        create = partial(client.chat.completions.create, **body)
+    seconds = []
+    for limit in (1, 1, MAX_TOKENS):  # The first reads the prompt. The second takes what the third does to start.
+        start = time.perf_counter()
+        reply = create(model="", temperature=0, max_tokens=limit, extra_body=drafts)
+        seconds.append(time.perf_counter() - start)
+    message = getattr(reply.choices[0], "message", None)
+    said = [message.content, *(call.function for call in message.tool_calls or [])] if message else []
+    return seconds[2] - seconds[1], reply.usage.completion_tokens, said
+
+
 def speed(client: openai.OpenAI, rows: list[dict]) -> None:
-    """Each prompt is read first, so that the timed requests only decode. Plain decoding gets the same token ids."""
+    """The drafters learn from row to row, as in use, and see each row once."""
     ways = ["plain", "grammar", "grammar and drafts"]
     seconds: dict[str, list[float]] = {way: [] for way in ways}
     tokens: dict[str, list[int]] = {way: [] for way in ways}
     identical = 0
     for number, row in enumerate(rows):
-        body = {"messages": row["messages"], "tools": row["tools"]}
-        prompt = client.post(str(client.base_url.join("/tokenize")), body=body, cast_to=object)["tokens"]
-        client.completions.create(model="", prompt=prompt, max_tokens=1)
-        calls = {}
-        for way in ways[number % 3 :] + ways[: number % 3]:
-            start, drafts = time.perf_counter(), {"speculate": way == "grammar and drafts"}
-            if way == "plain":
-                options = {"temperature": 0, "max_tokens": MAX_TOKENS, "extra_body": drafts}
-                reply = client.completions.create(model="", prompt=prompt, **options)
-            else:
-                reply = ask(client, **body, extra_body=drafts)
-                message = reply.choices[0].message
-                calls[way] = [message.content, reply.usage.completion_tokens]
-                calls[way] += [call.function for call in message.tool_calls or []]
-            seconds[way].append(time.perf_counter() - start)
-            tokens[way].append(reply.usage.completion_tokens)
-        identical += calls["grammar"] == calls["grammar and drafts"]
+        found = {way: decode(client, row, way) for way in ways[number % 3 :] + ways[: number % 3]}
+        for way in ways:
+            seconds[way].append(found[way][0])
+            tokens[way].append(found[way][1])
+        identical += found["grammar"][1:] == found["grammar and drafts"][1:]
     rates = {way: [count / time for count, time in zip(tokens[way], seconds[way], strict=True)] for way in ways}
     for way in ways:
         ratios = [own / plain for own, plain in zip(rates[way], rates["plain"], strict=True)]

@@ -17,6 +17,7 @@ from infopt.errors import InfoptError
 from infopt.runtime.decoding.constraints.matcher import Lookahead
 from infopt.runtime.executor import Floats
 from infopt.runtime.speculation.drafter import Drafter, Evidence, Path, Proposal
+from infopt.runtime.speculation.grammar import GrammarGuess
 
 _BASE_SCORE = -3.5
 _INITIAL_PRECISION, _MAX_PRECISION = 4.0, 30.0
@@ -38,7 +39,7 @@ class Candidates:
 
     def proposers(self, token: int) -> list[str]:
         if self.is_forced:
-            return ["grammar"]
+            return [GrammarGuess.name]
         return [drafter.name for drafter, own in self.proposals.items() if any(each[0] == token for each in own)]
 
 
@@ -62,11 +63,11 @@ class _History:
 
 class Drafters:
     def __init__(self, drafters: Sequence[Drafter], vocabulary: int) -> None:
-        self._vocabulary = vocabulary
+        self._vocabulary, self._guess = vocabulary, GrammarGuess()
+        drafters = [*drafters, self._guess]
         self._weights: dict[Drafter, dict[Evidence, _Weight]] = {drafter: {} for drafter in drafters}
         self._cheap = [drafter for drafter in drafters if not drafter.is_costly]
         self._costly = {drafter: _History() for drafter in drafters if drafter.is_costly}
-        self._grammar: Lookahead | None = None
 
     def begin(
         self,
@@ -78,7 +79,7 @@ class Drafters:
         grammar: Lookahead | None = None,
     ) -> None:
         """`horizon` is how many more tokens are expected. A drafter's prefill has to pay off within them."""
-        self._grammar = grammar
+        self._guess.lookahead = grammar
         for drafter in self._weights:
             drafter.begin(tokens, hidden, slot)
         for drafter, history in self._costly.items():
@@ -91,7 +92,7 @@ class Drafters:
 
     def propose(self, path: Path, saving: float) -> Candidates:
         """`saving` is the seconds that a correct proposal at this node would save."""
-        if self._grammar and (forced := self._grammar.forced(path)) is not None:
+        if (grammar := self._guess.lookahead) and (forced := grammar.forced(path)) is not None:
             return Candidates({}, {forced: 1.0}, is_forced=True)
         proposals = self._proposals(self._cheap, path)
         probabilities = self._probabilities(proposals)
@@ -117,9 +118,9 @@ class Drafters:
     def _proposals(self, drafters: list[Drafter], path: Path) -> dict[Drafter, list[Proposal]]:
         """Those that the grammar allows."""
         proposals = {drafter: drafter.propose(path) for drafter in drafters}
-        if self._grammar is None:
+        if (grammar := self._guess.lookahead) is None:
             return proposals
-        allowed = self._grammar.allowed(path, {token for own in proposals.values() for token, _ in own})
+        allowed = grammar.allowed(path, {token for own in proposals.values() for token, _ in own})
         return {drafter: [each for each in own if each[0] in allowed] for drafter, own in proposals.items()}
 
     def _probabilities(self, proposals: dict[Drafter, list[Proposal]]) -> dict[int, float]:

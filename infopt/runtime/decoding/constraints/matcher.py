@@ -144,6 +144,10 @@ class Lookahead:
             self._note_forced(path, self._at(path).compute_ff_tokens())
         return self._forced[path]
 
+    def open_ending(self, path: tuple[int, ...]) -> list[int]:
+        """The tokens of text that must come next, but that the model may spell in other ways."""
+        return self._grammar.vocabulary.tokenizer.tokenize_bytes(self._at(path).compute_ff_bytes())
+
     def allowed(self, path: tuple[int, ...], tokens: Collection[int]) -> set[int]:
         matcher = self._at(path)
         return set() if matcher.is_stopped() else {token for token in tokens if matcher.validate_tokens([token])}
