@@ -12,7 +12,7 @@ from tests.backends.test_conformance import everything, path_to
 from tests.compile.export.sessions import exported, run
 from tests.compile.export.test_clients import generate
 from tests.conftest import BACKENDS
-from tests.tiny import HYBRIDS, assert_close, random_ids, source_greedy, source_logits, tiny_model, tiny_of
+from tests.tiny import HYBRIDS, assert_close, random_ids, source_greedy, source_logits, tiny_model, tiny_of, tiny_tokenizer
 
 IDS = random_ids(60)
 
@@ -24,7 +24,7 @@ def source(request):
 
 @pytest.fixture(scope="module")
 def folder(source, tmp_path_factory):
-    infopt.optimize(source, "none").save(folder := tmp_path_factory.mktemp("recurrent") / "artifact")
+    infopt.optimize(source, "none", tokenizer=tiny_tokenizer()).save(folder := tmp_path_factory.mktemp("recurrent") / "artifact")
     return folder
 
 
@@ -77,6 +77,8 @@ def test_drafts_batches_and_prefixes_give_the_sources_tokens(source, folder, bac
     again, short = model.generate_batch([IDS[:40] + expected[:9], IDS[:3]], 5, ignore_eos=True)
     assert again.token_ids == expected[9:] and again.stats.cached_tokens == 39
     assert short.token_ids == source_greedy(source, IDS[:3], 5)
+    plain, forced = (model.generate(IDS[:9], regex="(forced [a-z]){3}", speculate=each) for each in (False, True))
+    assert forced.token_ids == plain.token_ids and forced.stats.steps < 10
 
 
 def test_a_slot_goes_back_only_over_drafts_or_to_a_snapshot(folder):
