@@ -11,8 +11,9 @@ import numpy as np
 from infopt.artifact.folder import Artifact
 from infopt.errors import ContextError, UsageError
 from infopt.ir.signature import MAIN
-from infopt.runtime.decoding.constraints.matcher import Grammar, Vocabulary
+from infopt.runtime.decoding.constraints.matcher import Grammar
 from infopt.runtime.decoding.constraints.rules import Rules
+from infopt.runtime.decoding.constraints.vocabulary import Vocabulary
 from infopt.runtime.decoding.messages import Messages
 from infopt.runtime.decoding.options import GenerationOptions, default_options
 from infopt.runtime.decoding.replies.plan import ReplyPlan
@@ -78,7 +79,7 @@ class InputProcessor:
         tokenizer, most = self.require_tokenizer("Tokenizing"), max(self.max_context, _MOST_TOKENIZED)
         if isinstance(prompt, str):
             tokenizer.refuse_overlong(prompt, most)
-            return tokenizer.encode(prompt)
+            return tokenizer.encode(prompt, options.get("add_special_tokens", True))
         variables = Rules.of(checked := self._options(options), most).variables
         return tokenizer.encode_chat(prompt, True, checked.continue_final_message, most, variables)
 
@@ -116,8 +117,7 @@ class InputProcessor:
 
     @made_once
     def _grammar_vocabulary(self) -> Vocabulary:
-        tokenizer = self.require_tokenizer("A grammar")
-        return Vocabulary(tokenizer.source, tokenizer.size, self._logits)
+        return Vocabulary(self.require_tokenizer("A grammar"), self._logits)
 
     def _tokenize(self, text: str) -> list[int]:
         tokenizer = self.require_tokenizer("A text prompt")

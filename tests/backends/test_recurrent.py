@@ -12,7 +12,16 @@ from tests.backends.test_conformance import everything, path_to
 from tests.compile.export.sessions import exported, run
 from tests.compile.export.test_clients import generate
 from tests.conftest import BACKENDS
-from tests.tiny import HYBRIDS, assert_close, random_ids, source_greedy, source_logits, tiny_model, tiny_of, tiny_tokenizer
+from tests.tiny import (
+    HYBRIDS,
+    assert_close,
+    random_ids,
+    source_greedy,
+    source_logits,
+    tiny_model,
+    tiny_of,
+    tiny_tokenizer,
+)
 
 IDS = random_ids(60)
 
@@ -24,7 +33,9 @@ def source(request):
 
 @pytest.fixture(scope="module")
 def folder(source, tmp_path_factory):
-    infopt.optimize(source, "none", tokenizer=tiny_tokenizer()).save(folder := tmp_path_factory.mktemp("recurrent") / "artifact")
+    infopt.optimize(source, "none", tokenizer=tiny_tokenizer()).save(
+        folder := tmp_path_factory.mktemp("recurrent") / "artifact"
+    )
     return folder
 
 

@@ -41,13 +41,15 @@ class Tokenizer:
 
     def __init__(self, files: TextFiles) -> None:
         assert files.tokenizer is not None
-        self._files, self.source = files, files.tokenizer
+        self._files = files
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(files.tokenizer)
         except Exception as error:  # The library raises nothing narrower.
             raise ArtifactError(f"The model's tokenizer.json cannot be read: {first_line(error)}.") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        decoder = self._tokenizer.decoder
+        self._is_byte_level = decoder is not None and decoder.decode(["aĠb"]) == "a b"
 
     @property
     def has_chat_template(self) -> bool:
@@ -57,6 +59,16 @@ class Tokenizer:
     def size(self) -> int:
         return self._tokenizer.get_vocab_size()
 
+    @property
+    def added_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        return self._tokenizer.get_added_tokens_decoder()
+
+    def without_added_tokens(self) -> Any:
+        """A `tokenizers.Tokenizer` that shares this one's vocabulary, and takes all that it is given as plain text."""
+        bare: Any = tokenizers.Tokenizer(self._tokenizer.model)
+        bare.normalizer, bare.pre_tokenizer = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
+        return bare
+
     @made_once
     def reply_format(self) -> ReplyFormat:
         """An artifact that is too old to have one gets it from its template now."""
@@ -64,10 +76,10 @@ class Tokenizer:
 
     @made_once
     def markers(self) -> Markers:
-        return Markers(self.reply_format, self._tokenizer.get_added_tokens_decoder())
+        return Markers(self.reply_format, self.added_tokens)
 
     def derive_format(self, response_template: Any = None) -> ReplyFormat:
-        added = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
+        added = {token.content for token in self.added_tokens.values()}
         return self._chat.derive_format(added, response_template)
 
     def vocabulary(self) -> dict[str, int]:
@@ -113,7 +125,12 @@ class Tokenizer:
         """
         if not self.has_chat_template:
             raise UsageError("This model has no chat template. Give it plain text.")
-        if taken := (variables or {}).keys() & {"messages", "add_generation_prompt", *self._files.special_tokens}:
+        if taken := (variables or {}).keys() & {
+            "self",
+            "messages",
+            "add_generation_prompt",
+            *self._files.special_tokens,
+        }:
             raise UsageError(f"chat_template_kwargs cannot set '{min(taken)}'.")
         checked, given = checked_messages(messages, context), plain_data(variables or {}, context)
         check = functools.partial(self.refuse_overlong, context=context)
@@ -165,7 +182,7 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for, which may be part of a character."""
         piece = self._tokenizer.id_to_token(token) or ""
-        if isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel) and set(piece) <= _BYTES.keys():
+        if self._is_byte_level and set(piece) <= _BYTES.keys():
             return bytes(_BYTES[character] for character in piece)
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
@@ -199,7 +216,6 @@ class TextStream:
         self._tokenizer, self._markers = tokenizer, markers or {}
         self._stop = {each: each for each in stop}
         """Each stop string, by the ways that it may be spelled."""
-        self._stop |= {tokenizer.markers.with_stand_ins(each): each for each in stop if markers}
         self._previous = next((token for token in reversed(after) if tokenizer.special_text(token) is None), None)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stand_ins: dict[str, str] = {}
@@ -208,23 +224,37 @@ class TextStream:
         self.stopped: str | None = None
         """The stop string that was found."""
 
-    def push(self, token: int, may_stop: bool = True) -> str:
+    def push(self, token: int) -> str:
+        return self.release(self.decode(token))
+
+    def decode(self, token: int) -> str:
+        """What it adds, with stand-ins, and before any stop string is looked for."""
         if token in self._markers:
             new, self._previous = self._decoder.decode(b"", final=True) + self._markers[token], token
         elif (special := self._tokenizer.special_text(token)) is None:
             new, self._previous = self._decoder.decode(self._tokenizer.added_bytes(self._previous, token)), token
         else:
             new = self._stand_in(special)
-        text, stops = self._held + new, self._stop if may_stop else {}
+        return new
+
+    def release(self, new: str) -> str:
+        text, stops = self._held + new, self._stop
         found = {index: stops[stop] for stop in stops if (index := text.find(stop)) >= 0}
         starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in stops))
         safe = min(found) if found else next(starts, len(text))
         self._held, self.stopped = text[safe:], found.get(safe)
-        return self._visible(text[:safe])
+        return self.visible(text[:safe])
 
     def finish(self) -> str:
         """Whatever was held back."""
-        return "" if self.stopped else self._visible(self._held) + self._decoder.decode(b"", final=True)
+        return self.release_held() + ("" if self.stopped else self.decode_rest())
+
+    def decode_rest(self) -> str:
+        return self._decoder.decode(b"", final=True)
+
+    def release_held(self) -> str:
+        held, self._held = self._held, ""
+        return "" if self.stopped else self.visible(held)
 
     def _stand_in(self, special: str) -> str:
         """A special token is left out of the text, but a stop string that names it must find it."""
@@ -233,5 +263,5 @@ class TextStream:
             self._stop |= {stop.replace(special, surrogate): self._stop[stop] for stop in naming}
         return self._decoder.decode(b"", final=True) + self._stand_ins[special] if special in self._stand_ins else ""
 
-    def _visible(self, text: str) -> str:
+    def visible(self, text: str) -> str:
         return text.translate(dict.fromkeys(map(ord, self._stand_ins.values())))

@@ -219,13 +219,18 @@ class ChatBody(SamplingBody):
 
 class _TextToTokenize(Body):
     prompt: str
+    add_special_tokens: bool = True
 
     def params(self, defaults: Json) -> CompletionParams:
-        return CompletionParams([self.prompt], 1, {})
+        return CompletionParams([self.prompt], 1, {"add_special_tokens": self.add_special_tokens})
 
 
 def tokenize_body(fields: Any) -> Body:
     """A chat's body, or a text as vLLM (`prompt`) or llama.cpp (`content`) takes it."""
     if not isinstance(fields, dict) or "messages" in fields:
         return ChatBody.parse(fields)
-    return _TextToTokenize.parse({"prompt" if name == "content" else name: value for name, value in fields.items()})
+    names, defaults = (
+        {"content": "prompt", "add_special": "add_special_tokens"},
+        {"add_special_tokens": "prompt" in fields},
+    )
+    return _TextToTokenize.parse(defaults | {names.get(name, name): value for name, value in fields.items()})

@@ -52,7 +52,7 @@ class LocalClient:
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._subscribers: list[_Subscriber] = []
         self._stats = self._engine.statistics()
-        self._grammar_threads = ThreadPoolExecutor(2, "infopt-grammar")
+        self._grammar_threads = ThreadPoolExecutor(8, "infopt-grammar")
         """Grammars are compiled apart, so that slow ones never keep a request without one waiting."""
         self._thread = threading.Thread(target=self._loop, name="infopt-engine", daemon=True)
         self._thread.start()

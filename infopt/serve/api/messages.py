@@ -14,6 +14,8 @@ from infopt.serve.api.request_group import Delta, Usage
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", None: None}
+_SIGNATURE = "unsigned"
+"""Nothing checks it. Without one, some clients send the reasoning back as text."""
 
 
 def error_body(error: ApiError) -> Json:
@@ -159,17 +161,23 @@ class MessagesReply(BlockReply):
         yield {"type": "message_start", "message": self._finished(Delta(0, [], None, None), usage)}
 
     def _open(self, index: int, block: Block) -> Iterator[Json]:
-        yield {"type": "content_block_start", "index": index, "content_block": _content(block)}
+        if block.kind != "call":
+            yield {"type": "content_block_start", "index": index, "content_block": _content(block)}
 
-    def _addition(self, index: int, block: Block, text: str) -> Json:
-        deltas = {
-            "reasoning": {"type": "thinking_delta", "thinking": text},
-            "text": {"type": "text_delta", "text": text},
-            "call": {"type": "input_json_delta", "partial_json": text},
-        }
-        return {"type": "content_block_delta", "index": index, "delta": deltas[block.kind]}
+    def _addition(self, index: int, block: Block, text: str) -> Iterator[Json]:
+        if block.kind != "call":
+            field = "text" if block.kind == "text" else "thinking"
+            yield _delta(index, {"type": f"{field}_delta", field: text})
 
     def _close(self, index: int, block: Block) -> Iterator[Json]:
+        """A call is sent only now, since Anthropic's clients would complete the JSON of one that is cut off."""
+        if block.is_cut_off:
+            return
+        if block.kind == "call":
+            yield {"type": "content_block_start", "index": index, "content_block": _content(block) | {"input": {}}}
+            yield _delta(index, {"type": "input_json_delta", "partial_json": block.text})
+        elif block.kind == "reasoning":
+            yield _delta(index, {"type": "signature_delta", "signature": _SIGNATURE})
         yield {"type": "content_block_stop", "index": index}
 
     def _end(self, last: Delta, usage: Usage) -> Iterator[Json]:
@@ -177,12 +185,15 @@ class MessagesReply(BlockReply):
         yield {"type": "message_stop"}
 
 
+def _delta(index: int, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": index, "delta": delta}
+
+
 def _content(block: Block) -> Json:
-    if block.kind == "call":
-        arguments = call.arguments if (call := block.call) else {}
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    if call := block.call:
+        return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
+        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     return {"type": "text", "text": block.text}
 
 

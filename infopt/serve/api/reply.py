@@ -57,7 +57,7 @@ class BlockReply(Reply):
                 yield from self._open(len(known) - 1, opened)
             if piece.kind != "tool_name":
                 known[-1].text += piece.text
-                yield self._addition(len(known) - 1, known[-1], piece.text)
+                yield from self._addition(len(known) - 1, known[-1], piece.text)
         if update.is_last:
             yield from self._close(len(known) - 1, known[-1]) if known else ()
             yield from self._end(delta, update.usage)
@@ -72,7 +72,7 @@ class BlockReply(Reply):
     def _open(self, index: int, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _addition(self, index: int, block: Block, text: str) -> Json: ...
+    def _addition(self, index: int, block: Block, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
     def _close(self, index: int, block: Block) -> Iterator[Json]: ...

@@ -197,8 +197,8 @@ class ResponsesReply(BlockReply):
         if block.kind != "call":
             yield {"type": "response.content_part.added", **self._place(index, block), "part": _part(block)}
 
-    def _addition(self, index: int, block: Block, text: str) -> Json:
-        return {"type": f"response.{_PARTS[block.kind]}.delta", **self._place(index, block), "delta": text}
+    def _addition(self, index: int, block: Block, text: str) -> Iterator[Json]:
+        yield {"type": f"response.{_PARTS[block.kind]}.delta", **self._place(index, block), "delta": text}
 
     def _close(self, index: int, block: Block) -> Iterator[Json]:
         if block.is_cut_off:  # Clients run a call as soon as its item is done.

@@ -147,7 +147,9 @@ def test_a_call_that_is_cut_off_is_not_given_as_one(api):
     (choice,) = api.client.chat.completions.create(model="", messages=QUESTION, tools=[WEATHER], max_tokens=45).choices
     assert (choice.finish_reason, choice.message.tool_calls, choice.message.content) == ("length", None, "")
     message = api.anthropic.messages.create(model="", messages=QUESTION, tools=MESSAGES_TOOLS, max_tokens=45)
-    assert (message.stop_reason, message.content) == ("max_tokens", [])
+    with api.anthropic.messages.stream(model="", messages=QUESTION, tools=MESSAGES_TOOLS, max_tokens=45) as stream:
+        for each in (message, stream.get_final_message()):
+            assert (each.stop_reason, each.content) == ("max_tokens", [])
     asked = {"model": "", "input": "Well?", "tools": RESPONSES_TOOLS, "max_output_tokens": 45, "stream": True}
     *events, last = api.client.responses.create(**asked)
     assert (last.type, last.response.output) == ("response.incomplete", [])
@@ -191,7 +193,7 @@ def test_anthropic_errors_have_their_own_shape(api):
 
 
 def test_tokenize_gives_the_prompt_of_a_request(api, scripted):
-    for body in ({"messages": QUESTION, "tools": [WEATHER]}, {"prompt": "Hé"}, {"content": "Hé"}):
+    for body in ({"messages": QUESTION, "tools": [WEATHER]}, {"prompt": "Hé"}, {"content": "Hé", "add_special": True}):
         expected = scripted().engine.request(body.get("messages", "Hé"), tools=body.get("tools")).tokens
         assert json.loads(api.ask("/tokenize", body)[1]) == {
             "tokens": expected,

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -21,7 +22,7 @@ from infopt.runtime.decoding.constraints.schemas import (
     standing_alone,
 )
 from infopt.runtime.decoding.replies.markers import STAND_IN
-from infopt.runtime.decoding.replies.plan import ReplyPlan
+from infopt.runtime.decoding.replies.plan import BREAKS, ReplyPlan, looks_like_text
 
 _SPACE = r"/[ \t\r\n]{1,4}/"
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
@@ -55,18 +56,13 @@ def reply_grammar(plan: ReplyPlan | None, answer: Answer | None) -> str:
     space = f"{lark.lexeme(_SPACE)}?"
     ways = [] if plan.tools and plan.tools.is_required else [f"{lark.literal(plan.before_text)} {text}"]
     is_free = bool(ways) and not (answer or plan.before_text)
-    for form in plan.calls:
-        if is_free and (trigger := plan.trigger(form)):
-            opening = f"{lark.through(trigger)} {lark.literal(form.opening.removeprefix(trigger))}"
-        elif is_free:
-            opening = _at_start(lark, form.opening)
-        else:
-            opening = f"{'' if answer and ways else space} {lark.literal(form.opening)}"
-        ways.append(f"{opening} {_calls(lark, plan, form)}")
+    before_calls = "" if answer and ways else space
+    ways += [_calls(lark, plan, form, None if is_free else before_calls) for form in plan.calls]
     body = lark.either(ways)
     if plan.reasoning is None:
         return lark.finished(body)
-    thought = f"{lark.through(plan.reasoning.close)} {'' if is_free else space}"
+    gap = f"{lark.either(map(lark.literal, BREAKS))}?" if answer else "" if is_free else space
+    thought = f"{lark.through(plan.reasoning.close)} {gap}"
     if not plan.starts_reasoning:
         opening = plan.reasoning.open
         thought = f"({_at_start(lark, opening) if is_free else lark.literal(opening)} {thought})?"
@@ -80,15 +76,25 @@ def _at_start(lark: Lark, opening: str) -> str:
     return f"{start} {lark.literal(''.join(rest))}"
 
 
-def _calls(lark: Lark, plan: ReplyPlan, form: CallFormat) -> str:
+def _calls(lark: Lark, plan: ReplyPlan, form: CallFormat, before: str | None) -> str:
+    """They come after `before`. If that is None, the reply may be any text instead."""
     assert plan.tools
-    calls = []
-    for name, parameters in plan.tools.parameters.items():
-        arguments = _Tagged(lark, form.tags, parameters).arguments(name) if form.tags else lark.json(parameters)
-        calls.append(f"{lark.literal(name + form.middle)} {arguments}")
-    call = lark.either(calls)
-    more = "" if form.between is None else f"({lark.literal(form.between)} {call})*"
-    return f"{call} {more} {lark.literal(form.closing)}"
+    arguments = {
+        name: _Tagged(lark, form.tags, parameters).arguments(name) if form.tags else lark.json(parameters)
+        for name, parameters in plan.tools.parameters.items()
+    }
+
+    def call(start: str, write: Callable[[str], str] = lark.literal) -> str:
+        return lark.either(f"{write(head)} {arguments[name]}" for head, name in plan.heads(start, form).items())
+
+    if looks_like_text(form):
+        first = call(form.opening, partial(_at_start, lark)) if before is None else f"{before} {call(form.opening)}"
+    elif before is None and (trigger := plan.trigger(form)):
+        first = f"{lark.through(trigger)} {lark.literal(form.opening.removeprefix(trigger))} {call('')}"
+    else:
+        first = f"{before} {lark.literal(form.opening)} {call('')}"
+    more = "" if form.between is None else f"({lark.literal(form.between)} {call('')})*"
+    return f"{first} {more} {lark.literal(form.closing)}"
 
 
 class _Tagged:
@@ -101,7 +107,10 @@ class _Tagged:
 
     def arguments(self, tool: str) -> str:
         schema, before = resolved(self._root, self._root), self._tags.before_key
-        if stray := schema.keys() - _OBJECT_KEYWORDS:
+        known = _OBJECT_KEYWORDS
+        if isinstance(schema.get("additionalProperties"), dict) and not schema.get("properties"):
+            known = known - {"additionalProperties"}  # Only listed properties are written, so it would get none.
+        if stray := schema.keys() - known:
             raise UsageError(
                 f"The keyword '{min(stray)}' is not supported at the top of the parameters of '{tool}', "
                 "since this model does not write arguments as JSON."

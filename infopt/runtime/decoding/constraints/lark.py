@@ -6,15 +6,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from infopt.errors import UsageError
+from infopt.runtime.decoding.constraints.schemas import has_open_objects
 from infopt.runtime.decoding.replies.markers import STAND_IN
 
 ANY_TEXT = "/(?s:.*)/"
 MAX_CHARACTERS = 2**22
 """Of all the schemas in one grammar."""
-_COMPACT = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
+_COMPACT = {"whitespace_flexible": False}
 _SPACED = _COMPACT | {"item_separator": ", ", "key_separator": ": "}
 """With one way to space it, all the JSON between two values is forced, and a model cannot loop on white space."""
-_LEXEME = re.compile(r'"\w+"|.', re.DOTALL)
+_LEXEME = re.compile(r'"[\w.:/-]+"|[:,] |.', re.DOTALL)
 
 
 def quoted(text: str) -> str:
@@ -37,7 +38,7 @@ class Lark:
         return self.rule(*alternatives)
 
     def literal(self, text: str) -> str:
-        """A character at a time. The lexer never backs up, so it would commit to the longer of two similar texts."""
+        """In pieces no longer than JSON's, since the lexer commits to the longer of two similar texts."""
         return " ".join(
             f"<[{self._token_ids[each]}]>" if each in self._token_ids else quoted(each)
             for each in _LEXEME.findall(text)
@@ -56,7 +57,9 @@ class Lark:
         return f"{self.lexeme(f'({pattern}) {quoted(text)}', is_lazy=not rest)} {self.literal(''.join(rest))}"
 
     def json(self, schema: Mapping[str, Any], is_compact: bool = False) -> str:
-        style = _COMPACT if is_compact else _SPACED
+        # An escape could spell a listed key anew, as an additional one with another type.
+        escapes = {"json_allow_general_unicode_escapes": not has_open_objects(schema)}
+        style = (_COMPACT if is_compact else _SPACED) | escapes
         self._room -= len(text := json.dumps({**schema, "x-guidance": style}))
         if self._room < 0:
             raise UsageError(f"The schemas make a grammar of over {MAX_CHARACTERS:,} characters, which is the limit.")

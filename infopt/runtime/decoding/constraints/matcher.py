@@ -1,16 +1,17 @@
 """Follows a sequence through its grammar, and says which tokens may come next."""
 
-import json
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
-from infopt.errors import UsageError, first_line
-from infopt.runtime.decoding.replies.markers import MARKER, STAND_IN
+from infopt.errors import UsageError
+from infopt.runtime.decoding.constraints import trial
+from infopt.runtime.decoding.constraints.vocabulary import Vocabulary
+from infopt.runtime.decoding.replies.markers import STAND_IN
 from infopt.runtime.executor import shared_length
 
 MAX_SECONDS, SECONDS_PER_TOKEN = 0.5, 0.02
@@ -19,31 +20,13 @@ _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=8000)
 _LONGEST_DRAFT = 16
 
 
-class Vocabulary:
-    """A tokenizer as llguidance needs it, with each marker that is a token kept apart from text.
-
-    Its EOS is a token that no model has, since each request has its own.
-    """
-
-    def __init__(self, tokenizer_json: str, tokens: int, logits: int) -> None:
-        """The tokenizer has so many `tokens`, and the model gives so many `logits`."""
-        fields = json.loads(tokenizer_json)
-        for token in fields["added_tokens"]:
-            token["special"] |= bool(MARKER.fullmatch(token["content"]))
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        fields["added_tokens"].append({"id": tokens, "content": "<|end of grammar|>", "special": True, **flags})
-        try:
-            self.tokenizer = LLTokenizer(json.dumps(fields), n_vocab=max(logits, tokens + 1), eos_token=tokens)
-        except ValueError as error:
-            raise UsageError(f"Grammars do not work with this model's tokenizer: {first_line(error)}.") from None
-        self.logits, self.unused = logits, tokens
-
-
 class Grammar:
     """A compiled one. Each sample of a request gets its own `Constraint` from it."""
 
     def __init__(self, source: str, vocabulary: Vocabulary, what: str) -> None:
         self.vocabulary = vocabulary
+        if fault := trial.fault_of(source):
+            raise UsageError(f"{what} cannot be used: {fault}.")
         self._start = LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=_LIMITS)
         if not self._start.is_stopped():
             self._start.compute_bitmask()  # A grammar that allows nothing, or is too slow from the start, fails here.
@@ -94,14 +77,14 @@ class Constraint:
         with self._checked():
             if token in self._eos:
                 return self._matcher.is_accepting()
-            return token != self._grammar.vocabulary.unused and self._matcher.validate_tokens([token]) == 1
+            return self._matcher.validate_tokens([token]) == 1
 
     def mask(self) -> NDArray[np.bool_]:
         vocabulary = self._grammar.vocabulary
         with self._checked():
             is_accepting, bits = self._matcher.is_accepting(), np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, bitorder="little").view(bool)
-        allowed[vocabulary.unused], allowed[self._eos] = False, is_accepting
+        allowed[self._eos] = is_accepting
         return allowed[: vocabulary.logits]
 
     def consume(self, token: int) -> None:
@@ -172,6 +155,8 @@ def _described(fault: str) -> str:
     lines = [line.strip() for line in fault.splitlines()]
     if fault.startswith("NoExtension"):
         return "no text can match it"
+    if fault.startswith(("lexer precomputation", "lexer error")):
+        return "its regexes are too complex"
     if "oneOf constraints" in fault:
         return "'oneOf' is supported only where no value can match two of its branches. Use 'anyOf'"
     if "regex parse error" in fault:

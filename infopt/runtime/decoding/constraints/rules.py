@@ -6,8 +6,9 @@ from typing import Any, Self
 
 from infopt.errors import UsageError
 from infopt.runtime.decoding.constraints.grammar import Answer, reply_grammar
-from infopt.runtime.decoding.constraints.matcher import Grammar, Vocabulary
-from infopt.runtime.decoding.constraints.schemas import Schema, checked_schema
+from infopt.runtime.decoding.constraints.matcher import Grammar
+from infopt.runtime.decoding.constraints.schemas import Schema, checked_schema, resolved
+from infopt.runtime.decoding.constraints.vocabulary import Vocabulary
 from infopt.runtime.decoding.messages import plain_data
 from infopt.runtime.decoding.options import GenerationOptions
 from infopt.runtime.decoding.replies.markers import STAND_IN
@@ -54,7 +55,8 @@ class Rules:
         calls = []
         for each in form.calls if tools and tools.parameters else ():
             ends = [at for at, character in enumerate(each.closing) if markers.token_ids.get(character) in eos]
-            between = each.between if tools and tools.is_parallel else None
+            # A model that was never trained on calls would go on making them, since it may write nothing else.
+            between = each.between if tools and tools.is_parallel and (form.shows_tools or form.shows_calls) else None
             calls.append(replace(each, closing=each.closing[: min(ends, default=None)], between=between))
         return ReplyPlan(
             markers=markers,
@@ -67,7 +69,7 @@ class Rules:
         )
 
     def grammar(self, plan: ReplyPlan | None, vocabulary: Callable[[], Vocabulary]) -> Grammar | None:
-        """None if the reply is free. `vocabulary` takes about a second the first time."""
+        """None if the reply is free. `vocabulary` is slow the first time."""
         has_budget = plan and plan.reasoning and self.options.reasoning_budget is not None
         bars_calls = plan and self.tools and STAND_IN.match(plan.markers.format.calls[0].opening)
         if not (self.answer or (plan and plan.calls) or bars_calls or has_budget):
@@ -88,7 +90,10 @@ class Rules:
 
 def _parameters(tool: str, schema: Schema) -> Schema:
     """A tool takes an object. One that says no more than that it lists no properties takes an empty one."""
-    checked = {"type": "object"} | checked_schema(schema, f"The schema of the tool '{tool}'")
+    if (checked := checked_schema(schema, f"The schema of the tool '{tool}'")) is False:
+        raise UsageError(f"The schema of the tool '{tool}' allows no arguments.")
+    definitions = {keyword: checked[keyword] for keyword in ("$defs", "definitions") if keyword in checked}
+    checked = {"type": "object", **resolved(checked, checked), **definitions}
     if not checked.get("properties") and not checked.get("required") and checked.keys() <= _BARE:
         checked["additionalProperties"] = "properties" not in checked and bool(schema)
     return checked

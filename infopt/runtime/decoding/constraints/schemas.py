@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Self
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from infopt.errors import UsageError, unknown
 
@@ -39,6 +39,10 @@ _UNSUPPORTED = {
     *("$anchor", "$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor", "contentSchema"),
 }
 _WITHOUT_EFFECT: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [{"type": "string"}, {}, True]}
+_FREE_FORMATS = ("binary", "password", "path", "file-path", "directory-path")
+"""Any string is one of these."""
+_LARGEST = 2**53 - 1
+"""llguidance holds numbers as floats."""
 _DEFINITIONS = {"$defs", "definitions"}
 
 
@@ -59,6 +63,8 @@ def checked_schema(schema: Any, what: str) -> Schema:
         for reference in (each["$ref"] for each in objects if "$ref" in each):
             if id(_target(reference, root)) not in known:
                 raise UsageError(f"The '$ref' to {reference[:200]!r} points at no schema.")
+    except RecursionError:
+        raise UsageError(f"{what} is nested too deeply.") from None
     except UsageError as error:
         raise UsageError(f"{what} cannot be used. {error}") from None
     is_simple = not any(map(_is_intersection, objects))  # In those, one part may list what another leaves out.
@@ -92,6 +98,13 @@ def _cleaned(schema: Any, place: str, depth: int) -> Schema:
         else:
             raise unknown("keyword", keyword[:100], _ENFORCED, f" at {place}")
     _check_shapes(kept, place)
+    if kept.get("format") in _FREE_FORMATS:
+        del kept["format"]
+    if isinstance(kept.get("$ref"), str):
+        kept["$ref"] = quote(unquote(kept["$ref"]), "#/$~")
+    for keyword, sign in (("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)):
+        if type(kept.get(keyword)) in (int, float) and sign * kept[keyword] > _LARGEST:
+            kept[keyword] = sign * _LARGEST
     if schema.get("nullable") is True and isinstance(kept.get("type"), str):  # As in OpenAPI 3.0.
         kept["type"] = [kept["type"], "null"]
     return _with_subschemas(kept, lambda each, step: _cleaned(each, f"{place}/{step[:100]}", depth + 1))
@@ -108,8 +121,15 @@ def _check_shapes(schema: dict[str, Any], place: str) -> None:
             raise UsageError(f"'required' at {place} must be a list of names.")
         if keyword.endswith(("Length", "Items")) and keyword[0] == "m" and not (type(value) is int and value >= 0):
             raise UsageError(f"'{keyword}' at {place} must be a whole number, 0 or more.")
+        if keyword in ("enum", "const") and _has_huge_integer(value):
+            raise UsageError(f"'{keyword}' at {place} has a whole number past 2^53, which would be rounded.")
         if keyword == "multipleOf" and not (type(value) in (int, float) and value > 0):
             raise UsageError(f"'multipleOf' at {place} must be a number above 0.")
+
+
+def _has_huge_integer(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return (type(value) is int and abs(value) > _LARGEST) or any(map(_has_huge_integer, items))
 
 
 def _check_multiples(multiples: list[float]) -> None:
@@ -192,6 +212,12 @@ def properties(schema: Schema, root: Schema) -> dict[str, Schema]:
     listed, others = schema.get("properties", {}), schema.get("additionalProperties", True)
     found = listed | {name: others for name in schema.get("required", ()) if name not in listed}
     return {name: each for name, each in found.items() if each is not False or name in schema.get("required", ())}
+
+
+def has_open_objects(schema: Schema) -> bool:
+    """Whether one may have properties besides those that it lists."""
+    listing = (each for each in _objects(schema) if each.keys() & {"properties", "patternProperties"})
+    return any(each.get("additionalProperties") is not False for each in listing)
 
 
 def standing_alone(schema: Schema, root: Schema) -> dict[str, Any]:

@@ -34,4 +34,6 @@ def spellings(form: CallFormat, source: str) -> tuple[CallFormat, ...]:
         return form, replace(form, opening=opening, middle=middle)
     if form.opening.startswith("{") and "<|python_tag|>" in source:  # Llama 3 may announce a call with this.
         return form, replace(form, opening=f"<|python_tag|>{form.opening}")
+    if form == _CALLS["<|tool_call|>"]:  # Granite 3.1 often spells its marker out, without the bars.
+        return form, replace(form, opening=form.opening.replace("|", ""))
     return (form,)

@@ -8,6 +8,9 @@ from infopt.artifact.reply_format import CallFormat, Delimiters
 from infopt.runtime.decoding.replies.markers import MARKER, STAND_IN, Markers, common_start
 from infopt.runtime.decoding.replies.tools import ToolChoice
 
+BREAKS = ("\n", "\n\n")
+"""What may lie between the reasoning and an answer that has a grammar."""
+
 
 @dataclass(frozen=True)
 class ReplyPlan:
@@ -33,17 +36,25 @@ class ReplyPlan:
         return self.markers.stand_ins("".join(_strings([self.before_text, *parts])))
 
     def trigger(self, form: CallFormat) -> str | None:
-        """What opens a call after some text. None if a call can only start the reply, since it looks like text."""
-        if self.before_text or self.has_answer_grammar:
+        """What opens a call after some text. None if a call can only start the reply."""
+        if self.before_text or self.has_answer_grammar or looks_like_text(form):
             return None
-        if marker := STAND_IN.match(form.opening) or MARKER.match(form.opening):
-            return marker[0]
-        return form.opening if form.opening.startswith("<") else None
+        marker = STAND_IN.match(form.opening) or MARKER.match(form.opening)
+        return marker[0] if marker else form.opening
+
+    def closes_reasoning(self, stop: str) -> bool:
+        marker = self.markers.with_stand_ins(stop.strip())
+        return bool(self.reasoning and MARKER.fullmatch(stop.strip()) and self.reasoning.close.startswith(marker))
 
     def heads(self, before: str, form: CallFormat) -> dict[str, str]:
         """Each tool's name, by the text from `before` up to its arguments."""
         assert self.tools
         return {before + name + form.middle: name for name in self.tools.parameters}
+
+
+def looks_like_text(form: CallFormat) -> bool:
+    """Such a call counts as opened only once it has named a tool, since an answer in JSON may start the same way."""
+    return not (STAND_IN.match(form.opening) or MARKER.match(form.opening) or form.opening.startswith("<"))
 
 
 def end_of_call(form: CallFormat) -> str:

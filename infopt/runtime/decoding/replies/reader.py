@@ -8,7 +8,7 @@ from functools import partial
 
 from infopt.artifact.reply_format import CallFormat
 from infopt.runtime.decoding.replies.pieces import Kind, Piece
-from infopt.runtime.decoding.replies.plan import ReplyPlan, end_of_call
+from infopt.runtime.decoding.replies.plan import BREAKS, ReplyPlan, end_of_call, looks_like_text
 from infopt.runtime.decoding.replies.scanner import Reading, Scanner
 from infopt.runtime.decoding.replies.tagged import read_arguments
 from infopt.runtime.decoding.replies.writing import short_id
@@ -19,7 +19,7 @@ class ReplyReader:
         """The calls' ids come from `seed`."""
         self._plan, self._seed, self._scanner = plan, seed, Scanner()
         self._pieces: list[Piece] = []
-        self.is_reasoning, self.is_calling, self.calls = plan.starts_reasoning, False, 0
+        self.is_reasoning, self.calls = plan.starts_reasoning, 0
         self._reading = self._read()
 
     def push(self, text: str, is_last: bool = False) -> list[Piece]:
@@ -41,10 +41,13 @@ class ReplyReader:
             yield from scanner.until([plan.reasoning.close], partial(self._emit, "reasoning"), trims=True)
             scanner.take(len(plan.reasoning.close))
             self.is_reasoning = False
-            yield from scanner.skip_space()
+            yield from scanner.accept(BREAKS) if plan.has_answer_grammar else scanner.skip_space()
 
         heads = {head: (name, form) for form in plan.calls for head, name in plan.heads(form.opening, form).items()}
-        starts = heads if plan.has_answer_grammar else [plan.trigger(form) or form.opening for form in plan.calls]
+        starts = {
+            head if plan.has_answer_grammar or looks_like_text(form) else plan.trigger(form) or form.opening
+            for head, (_, form) in heads.items()
+        }
         if not ((plan.tools and plan.tools.is_required) or (yield from scanner.peek(starts, True))):
             if plan.before_text:
                 yield from scanner.accept([plan.before_text], True)
@@ -52,7 +55,6 @@ class ReplyReader:
             if not (yield from scanner.until(triggers, partial(self._emit, "text"), trims=bool(triggers))):
                 return
 
-        self.is_calling = True
         head = yield from scanner.accept(heads, True)
         while head is not None and (yield from self._call(*heads[head])):
             if (form := heads[head][1]).between is None:

@@ -26,7 +26,9 @@ def read_arguments(scanner: Scanner, tags: Tags, parameters: Schema) -> Reading[
         try:
             if around is tags.string and (plain := texts[key]):
                 text = yield from _text(scanner, around.close)
-                is_null = plain.is_nullable and around == tags.other and text in ("null", "None")
+                is_null = (
+                    plain.is_nullable and around == tags.other and text in {"null", "None"} - {*(plain.choices or ())}
+                )
                 arguments[key] = None if is_null else text
             else:
                 arguments[key] = yield from _value(scanner, tags.quote)

@@ -1,8 +1,10 @@
 """What is refused, and how clearly."""
 
 import functools
+import json
 import re
 
+import jsonschema
 import pytest
 
 from infopt.errors import UsageError
@@ -13,6 +15,11 @@ from tests.scripted import QUESTION, WEATHER, tool
 
 def within(schema):
     return {"type": "object", "properties": {"a": schema}, "required": ["a"]}
+
+
+def chain(length):
+    links = {str(number): {"items": {"$ref": f"#/$defs/{number + 1}"}} for number in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
 
 
 @pytest.mark.parametrize(
@@ -40,6 +47,8 @@ def within(schema):
         (functools.reduce(lambda inner, _: {"items": inner}, range(25), {}), "more than 24 deep"),
         (functools.reduce(lambda inner, _: {"items": inner}, range(5000), {}), "nested too deeply"),
         ({"description": "a" * 2**18}, "limit is 262,144"),
+        ({"enum": [2**53 + 1]}, "'enum' at # has a whole number past 2^53"),
+        (chain(1500), "lead too deep"),
         ({"const": float("nan")}, "JSON's types"),
         ("schema.json", "must be an object"),
     ],
@@ -56,6 +65,10 @@ def test_a_bad_schema_is_refused_by_its_keyword(scripted, schema, named):
         ({"regex": "("}, "The regex cannot be used.*unclosed group"),
         ({"regex": "\ud800"}, "regex"),
         ({"grammar": "start: missing"}, "The grammar cannot be used.*missing"),
+        ({"grammar": f"start: {'(' * 1900}{')' * 1900}"}, "The grammar cannot be used"),
+        ({"regex": "a?" * 60_000}, "takes over 2 s to compile"),
+        ({"tools": [{"type": "function", "function": {"name": "f", "parameters": {"not": {}}}}]}, "allows no"),
+        ({"chat_template_kwargs": {"self": 1}}, "cannot set 'self'"),
         ({"grammar": "?!"}, "is not GBNF either"),
         ({"regex": "a", "schema": {}}, "only one of"),
         ({"tools": [WEATHER] * (MAX_TOOLS + 1)}, "the limit is 512"),
@@ -74,6 +87,21 @@ def test_a_bad_schema_is_refused_by_its_keyword(scripted, schema, named):
 def test_other_bad_options_are_refused_before_any_step(scripted, options, named):
     with pytest.raises(UsageError, match=named):
         scripted().engine.request(QUESTION, **options)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": "number", "maximum": 1.7976931348623157e308},
+        {"type": "string", "format": "path", "maxLength": 3, "x-order": 1},
+        {"$ref": "#/$defs/Größe [m]", "$defs": {"Größe [m]": {"type": "null"}}},
+        {"enum": [f"choice {number}" for number in range(1000)]},
+    ],
+    ids=lambda schema: str(schema)[:30],
+)
+def test_what_real_schemas_have_is_taken(scripted, schema):
+    jsonschema.validate(json.loads(scripted().generate("Hi", schema=schema).text), schema)
 
 
 def test_tools_need_a_chat(scripted):

@@ -1,7 +1,9 @@
 """Tool choices, reasoning and constraints together, on a model that follows a script where it is allowed to."""
 
 import json
+from typing import Literal
 
+import pydantic
 import pytest
 
 import infopt
@@ -24,11 +26,40 @@ def test_text_may_come_before_calls_or_alone(scripted):
     assert (out.text, out.tool_calls, out.finish_reason) == (" No need. <tool\n", [], "stop")
 
 
-@pytest.mark.parametrize("name", ["hermes", "llama"])
-def test_once_a_call_opens_it_cannot_name_another_tool(scripted, name):
-    reply = hermes_call("hack", "{}") if name == "hermes" else '{"name": "hack", "parameters": {}}'
-    out = scripted(name, reply).generate(QUESTION, tools=[tool("clock")], parallel_tool_calls=False)
+def test_once_a_call_opens_it_cannot_name_another_tool(scripted):
+    out = scripted("hermes", hermes_call("hack", "{}")).generate(QUESTION, tools=TOOLS[1:], parallel_tool_calls=False)
     assert (out.text, out.tool_calls) == ("", [ToolCall("clock", {})])
+
+
+@pytest.mark.parametrize("schema", [None, {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}])
+def test_a_call_with_no_marker_is_told_from_an_answer_in_json(scripted, schema):
+    model = scripted(
+        "llama", answer := '{"name": "Al", "age": 3}', '{"name": "weather", "parameters": {"city": "Oslo"}}'
+    )
+    outs = [model.generate(QUESTION, tools=TOOLS, schema=schema, stop="weather") for _ in range(2)]
+    assert [(out.text, out.tool_calls) for out in outs] == [(answer, []), ("", CALLS[:1])]
+
+
+def test_a_recursive_class_with_awkward_values_in_a_format_with_tags(scripted):
+    class Node(pydantic.BaseModel):
+        level: Literal["None", "Low"] | None
+        child: "Node | None" = None
+
+    reply = "</think><tool_call>\n<function=f>\n<parameter=level>\nNone\n</parameter>\n</function>\n</tool_call>"
+    tools = [{"type": "function", "function": {"name": "f", "parameters": Node.model_json_schema()}}]
+    assert scripted("qwen-xml", reply).generate(QUESTION, tools=tools).tool_calls == [ToolCall("f", {"level": "None"})]
+
+
+def test_stop_strings_apply_to_the_answer_alone(scripted):
+    out = scripted("hermes", "<think>One.\n\nTwo.</think>\n\nYes.\n\nMore.").generate(QUESTION, stop="\n\n")
+    assert (out.reasoning, out.text) == ("One.\n\nTwo.", "Yes.")
+
+
+@pytest.mark.parametrize("text", ["a</s>b", "<think>", "<|turn|> e\u0301", "  x"])
+def test_forced_text_that_spells_a_marker_stays_text(scripted, text):
+    model = scripted("qwen-xml", "</think>", "</think>")
+    assert json.loads(model.generate(QUESTION, schema={"const": {text: text}}).text) == {text: text}
+    assert model.generate(QUESTION, regex=text.replace("|", r"\|")).text == text
 
 
 @pytest.mark.parametrize(
