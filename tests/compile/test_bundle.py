@@ -61,6 +61,8 @@ def test_its_commands_give_the_artifacts_tokens(bundle, python, model, tmp_path)
     expected = model.generate(CHAT, 20)
     answer = json.loads(output(python(bundle, "run", "Hello", "--max-new-tokens=20", "--json")))
     assert answer["token_ids"] == expected.token_ids
+    large = json.dumps({"enum": [f"{number:05}" for number in range(1000)]})
+    assert output(python(bundle, "run", "Hello", "--schema", large)).startswith('"00')
     assert output(python(bundle, "chat", "--max-new-tokens=2"), "Hello\n")
     (tmp_path / "in.jsonl").write_text(json.dumps({"messages": CHAT, "max_tokens": 20}))
     output(python(bundle, "batch", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl"))

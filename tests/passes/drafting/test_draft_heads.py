@@ -16,6 +16,7 @@ from infopt.runtime.speculation.costs import StepCosts
 from infopt.runtime.speculation.head import HEAD, Head
 from infopt.runtime.speculation.phrases import Phrases
 from tests.conftest import BACKENDS, counted_clock
+from tests.scripted import TEMPLATES, tokenizer_for
 from tests.tiny import (
     assert_close,
     random_ids,
@@ -220,3 +221,11 @@ def test_an_interrupted_compile_resumes_its_writing_and_its_training(artifact, m
 def test_options_that_cannot_be_met_are_refused(passes, context, message, artifact):
     with pytest.raises(UsageError, match=message):
         infopt.optimize(artifact, passes, max_context=context)
+
+
+def test_some_topics_have_tools_where_the_template_takes_them():
+    tokenizer = tokenizer_for(TEMPLATES["hermes"])
+    source = tiny_model(num_hidden_layers=1, vocab_size=len(tokenizer), max_position_embeddings=2048)
+    author = corpus._Author(Recorder(infopt.optimize(source, "none", backend="ort", tokenizer=tokenizer)), [], 0)
+    prompts = [tokenizer.decode(next(author._topic(number)).tokens) for number in range(100)]
+    assert 5 < sum(prompt.startswith("<|turn|>tools: [") for prompt in prompts) < 25

@@ -89,7 +89,7 @@ class Rules:
 
 
 def _parameters(tool: str, schema: Schema) -> Schema:
-    """A tool takes an object. One that says no more than that it lists no properties takes an empty one."""
+    """Always that of an object. With empty `properties`, or an empty schema, the tool takes no arguments."""
     if (checked := checked_schema(schema, f"The schema of the tool '{tool}'")) is False:
         raise UsageError(f"The schema of the tool '{tool}' allows no arguments.")
     definitions = {keyword: checked[keyword] for keyword in ("$defs", "definitions") if keyword in checked}
