@@ -6,6 +6,7 @@ from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
 from infopt.ir.outline import Change
 
 from .cache.compress_kv import CompressKv
+from .cache.sparse_attention import SparseAttention
 from .drafting.draft_heads import DraftHeads
 from .drafting.draft_layers import DraftLayers
 from .quantize import Quantize
@@ -33,6 +34,7 @@ __all__ = [
     "Quantize",
     "Record",
     "SkipLayers",
+    "SparseAttention",
     "Sparsify",
     "Stage",
 ]

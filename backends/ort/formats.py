@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infopt.ir import Program, QuantizedWeight, ops
+from infopt.ir.analysis import sparse_after
 
 
 def stored_bits(weight: QuantizedWeight) -> int:
@@ -36,6 +37,8 @@ def shortcomings(program: Program) -> Iterator[str]:
         yield "ONNX has no sparse kernels, so 'sparsify' costs its quality and is no faster there. TVM has them."
     if any(node.kwargs["cache"] == "int8" for node in program.nodes(ops.attention)):
         yield "The ONNX graphs keep the cache in floats, so it does not shrink there. TVM on a CPU has 8 bits."
+    if sparse_after(program):
+        yield "The ONNX graphs attend to every token, so 'sparse-attention' changes nothing there. TVM on a CPU has it."
     quantized = [weight for weight in program.weights.values() if isinstance(weight, QuantizedWeight)]
     for bits, stored in sorted({(weight.bits, stored_bits(weight)) for weight in quantized}):
         if bits != stored:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torch import fx
 
 from infopt.ir import ops
+from infopt.ir.ops.sparse_attention import tokens_read
 from infopt.ir.ports import graph_input, graph_outputs
 from infopt.ir.program import Program, attributes, operands, weight_names
 from infopt.ir.signature import GraphSignature, Routing, Signature, Window
@@ -47,7 +48,13 @@ def signature(program: Program) -> Signature:
     lookups = map(program.resolve, graph_input(program.main, "ids").users)
     vocabulary = min(given["table"].shape[0] for given in lookups if given.get("default_row") is None)
     limits = (program.max_context, program.token_budget, program.rope_switch)
-    return Signature(graphs, vocabulary, *limits, sum(recurrent_states(program).values(), NO_STATE), routing(program))
+    recurrent = sum(recurrent_states(program).values(), NO_STATE)
+    return Signature(graphs, vocabulary, *limits, recurrent, routing(program), sparse_after(program))
+
+
+def sparse_after(program: Program) -> int | None:
+    chosen = (attributes(node).get("pages") for node in program.nodes(ops.attention))
+    return min((tokens_read(pages) for pages in chosen if pages), default=None)
 
 
 def routing(program: Program) -> Routing | None:

@@ -78,6 +78,8 @@ class Signature:
     recurrent: RecurrentState = NO_STATE
     """That of all layers together."""
     routing: Routing | None = None
+    sparse_after: int | None = None
+    """With sparse attention, the length past which a token reads only a part of its sequence."""
 
     def is_long(self, length: int) -> bool:
         return self.rope_switch is not None and length > self.rope_switch

@@ -63,8 +63,8 @@ def evaluate(
             is scored. Where a chat ends without one, the compiled model writes it.
         reference: A Hub id, a folder or a loaded transformers model. The default is the artifact's source, at the
             commit that was compiled. That is refused if its weights are not those that were compiled.
-        windows: The most windows of 512 tokens to score. Under a token budget they are twice the budget, up to 4,096.
-            A chat counts as one.
+        windows: The most windows of 512 tokens to score. Under a token budget or sparse attention, they are twice
+            as long as what a token reads, up to 4,096. A chat counts as one.
     """
     if windows < 1:
         raise UsageError(f"windows must be 1 or more, not {windows}.")
@@ -91,12 +91,15 @@ def evaluate(
 
 
 def _windows(model: Model, text: str, windows: int) -> list[_Scored]:
-    budget = model.engine.executor.signature.token_budget
-    size = min(max(WINDOW_TOKENS, 2 * budget.tokens if budget else 0), _LONGEST_WINDOW)
+    signature = model.engine.executor.signature
+    budget, sparse_after = signature.token_budget, signature.sparse_after or 0
+    size = min(max(WINDOW_TOKENS, 2 * budget.tokens if budget else 0, 2 * sparse_after), _LONGEST_WINDOW)
     ids = model.engine.inputs.require_tokenizer("Evaluation").encode(text[: windows * size * _CHARACTERS_PER_TOKEN])
     size = min(size, model.max_context, len(ids) - 1)
     if budget and size <= budget.tokens:
         _log.warning("Windows of %d tokens fit the cache's budget, so its evictions are not measured.", size)
+    if size <= sparse_after:
+        _log.warning("Windows of %d tokens are read whole, so sparse attention is not measured.", size)
     if size < 8:
         raise UsageError(f"The text has {len(ids)} tokens, too few to score. A few thousand give a steady figure.")
     return [(ids[start : start + size + 1], size // 2) for start in range(0, len(ids) - size, size)[:windows]]

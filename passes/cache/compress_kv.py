@@ -5,9 +5,8 @@ This keeps the cache in int8, and can hold it to a budget of tokens: the first f
 """
 
 import logging
-from typing import Any, Literal
+from typing import Literal
 
-import torch
 from pydantic import Field
 
 from infopt.calibration.context import Context, Record
@@ -17,15 +16,11 @@ from infopt.ir import Program, ops
 from infopt.ir.outline import Change
 from infopt.ir.signature import TokenBudget
 from infopt.ir.verifier import recurrent_states
-from infopt.runtime.decoding.bans import NO_BANS
-from infopt.runtime.model import Model
 
+from .comparison import compare
 from .key_outliers import narrow_caches
 
 _log = logging.getLogger("infopt")
-
-_SCORED, _TEXTS = 256, 4
-"""The KL is over the last so many tokens of so many texts."""
 
 
 class CompressKv(Pass):
@@ -60,6 +55,9 @@ class CompressKv(Pass):
         elif budget.first + budget.recent > (most := budget.tokens - budget.evicted_together):
             raise UsageError(f"With compress-kv:tokens={self.tokens}, first and recent may add up to {most} at most.")
 
+    def preview(self, program: Program) -> None:
+        program.token_budget = self._budget()
+
     def foresee(self, program: Program) -> Change:
         return Change(cache_bits=self.bits)
 
@@ -76,11 +74,8 @@ class CompressKv(Pass):
         program.token_budget = self._budget()
         with context.progress.working("Building it with the compressed cache"):
             after = context.compile(program)
-        texts = self._texts(before, context)
-        divergences = [_divergence(before, after, ids) for ids in context.progress.track(texts, "Comparing")]
         return {
-            "added_kl": sum(divergences) / len(texts),
-            "kl_context": max(map(len, texts)),
+            **compare(before, after, self.tokens, context),
             "bytes_per_token_before": before.engine.executor.entry_bytes,
             "bytes_per_token_after": after.engine.executor.entry_bytes,
             "wider_layers": [*wider],
@@ -88,27 +83,3 @@ class CompressKv(Pass):
 
     def _budget(self) -> TokenBudget | None:
         return TokenBudget(self.tokens, self.first, self.recent or self.tokens // 2) if self.tokens else None
-
-    def _texts(self, model: Model, context: Context) -> list[list[int]]:
-        """Calibration text. To try a budget, the model writes on until that is twice as long as the budget."""
-        texts = context.calibration[-_TEXTS:]
-        if not self.tokens:
-            return texts
-        length = min(2 * self.tokens, model.max_context)
-        starts = [ids[: length - 1] for ids in texts]
-        with context.progress.working(f"Writing texts of {length:,} tokens"):
-            options: dict[str, Any] = {
-                "temperature": 1,
-                "top_k": 0,
-                "top_p": 1,
-                "ignore_eos": True,
-                "seed": context.seed,
-            }
-            written = model.generate_batch(starts, length - min(map(len, starts)), **options, **NO_BANS)
-        return [(start + each.token_ids)[:length] for start, each in zip(starts, written, strict=True)]
-
-
-def _divergence(before: Model, after: Model, ids: list[int]) -> float:
-    last = min(_SCORED, -(-len(ids) // 2))
-    p, q = (torch.from_numpy(model.logits(ids, last)).log_softmax(-1) for model in (before, after))
-    return max(float((p.exp() * (p - q)).sum(-1).mean()), 0)

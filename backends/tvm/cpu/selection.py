@@ -21,13 +21,14 @@ from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
 
 from ..pages import PAGE, Pool
 from .kernels import recurrent, routing, rowwise
-from .kernels.attention import Attention, Columns
-from .kernels.dsl import Array
+from .kernels.attention import Attention
+from .kernels.dsl import Array, Columns
 from .kernels.experts import ExpertMatmul
 from .kernels.formats import Floats, FloatSheet, Packed, PackedSheet, rounded_width
 from .kernels.functions import POINTWISE
 from .kernels.isa import Isa
 from .kernels.matmul import FloatMatmul, PackedMatmul, output_starts
+from .kernels.page_choice import ChoosePages, table_length
 from .kernels.sparse import PARTIAL_ROWS, SparseMatmul
 from .kernels.top_k import TopK
 from .plan import Place
@@ -332,13 +333,24 @@ class _Selector:
             head_size=width // given["heads"],
             sinks=self.format(sinks) if sinks else None,
             pool_heads=shared.pools[pool].heads,
+            chosen_pages=given.get("pages"),
         )
         first = sum(len(earlier.page_arrays) for earlier in shared.pools[:pool])
         caches = [Cache(first + number) for number in range(len(shared.pools[pool].page_arrays))]
-        tables = (shared.pages, shared.places, shared.paths, shared.too_old[Window.of(**given)])
+        pages = self.choose_pages(query, caches, given) if kernel.chosen_pages else shared.pages
+        tables = (pages, shared.places, shared.paths, shared.too_old[Window.of(**given)])
         rows, weights = [each.tensor for each in (*inputs, result)], self.stored(sinks) if sinks else []
         self.calls.append(Call(kernel, ("threads", "tokens", first_head, *rows, *tables, *caches, *weights)))
         return result
+
+    def choose_pages(self, query: Value, caches: list[Cache], given: dict[str, Any]) -> Tensor:
+        shared, (pool, first_head) = self.interface, self.interface.layers[given["layer"]]
+        tables = Tensor((MAX_STEP_TOKENS * given["kv_heads"] * table_length(given["pages"]),), "int32")
+        own = {name: given[name] for name in ("heads", "kv_heads", "scale", "pages", "columns")}
+        kernel = ChoosePages(**own, spread=self.format(given["spread"]), pool=shared.pools[pool], query=query.columns)
+        tensors, spread = (query.tensor, tables, shared.pages, shared.places), self.stored(given["spread"])
+        self.calls.append(Call(kernel, ("threads", "tokens", first_head, *tensors, *caches, *spread)))
+        return tables
 
     def format(self, name: str) -> Any:
         return format_of(self.program.weights[name])

@@ -58,6 +58,7 @@ class TvmCudaBackend(Backend):
     def build(self, program: "Program", folder: Path, sample: Sample, progress: Progress) -> None:
         from infopt.calibration.ranges import needing_float32, peaks
         from infopt.ir import ops
+        from infopt.ir.analysis import sparse_after
 
         from .lower import lower
         from .weights import DeviceWeights
@@ -65,6 +66,8 @@ class TvmCudaBackend(Backend):
         self.require_build_tools()
         if any(node.kwargs["cache"] == "int8" for node in program.nodes(ops.attention)):
             _log.warning("The CUDA kernels have no 8-bit cache, so it is kept in float16.")
+        if sparse_after(program):
+            _log.warning("The CUDA kernels attend to every token, so 'sparse-attention' changes nothing there.")
         with progress.working("Building CUDA kernels"):
             weights = DeviceWeights(program)
             module, plan = lower(program, weights, needing_float32(program, peaks(program, sample())))

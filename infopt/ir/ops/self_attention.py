@@ -9,6 +9,7 @@ from torch import Tensor
 from infopt.ir.ops.columns import Piece, rearrange
 from infopt.ir.ops.matrices import embedding
 from infopt.ir.ops.pointwise import gain
+from infopt.ir.ops.sparse_attention import skipped_keys, tokens_read
 from infopt.ir.ops.spec import Symbol, op, require, require_index, require_vector
 from infopt.ir.signature import Window
 from infopt.ir.state import KVCache
@@ -41,6 +42,11 @@ def _attention_width(query: int, key: int, value: int, positions: int, heads: in
     require(len(given.get("slopes") or range(heads)) == heads, f"it needs a slope for each of {heads} heads")
     require(not (given.get("slopes") and given["softcap"]), "it has both slopes and a soft cap")
     require_vector(given.get("sinks"), heads)
+    if given.get("pages") is not None:
+        require(not any(map(given.get, ("window", "chunk", "slopes"))), "it has pages and a window, chunks or slopes")
+        fits = given["pages"] > 0 and 0 < (given.get("columns") or 0) <= query // heads
+        require(fits and given.get("spread"), f"it needs 1 or more pages, 1 to {query // heads} columns, and a spread")
+        require_vector(given["spread"], key)
     return query
 
 
@@ -92,6 +98,9 @@ def attention(
     chunk: int | None = None,
     slopes: Sequence[float] | None = None,
     sinks: Weight | None = None,
+    pages: int | None = None,
+    columns: int | None = None,
+    spread: Weight | None = None,
 ) -> Tensor:
     """Causal attention within each run of consecutive positions, so that sequences can be laid end to end.
 
@@ -102,6 +111,8 @@ def attention(
         chunk: A token sees the positions of its own chunk, and chunks have this length.
         slopes: ALiBi. Each head's scores fall by its slope for each position that a key lies back.
         sinks: For each head, one more score, which takes its share of the softmax and adds no value.
+        pages: Makes it sparse: of its older pages of keys, a token reads only so many. `sparse_attention` says which,
+            from so many `columns` of the keys and the `spread` of each.
     """
     starts, reach = (positions.diff() != 1).nonzero().flatten() + 1, Window.of(window, chunk)
     by_head, results = (kv_heads, heads // kv_heads, 1, 1), []
@@ -114,6 +125,9 @@ def attention(
         if slopes:
             scores = scores - scores.new_tensor(slopes).view(by_head) * (own[:, None] - own)
         scores = scores.masked_fill((own > own[:, None]) | (own < reach.first_seen(own[:, None])), -torch.inf)
+        if pages and columns and spread and len(tokens) > tokens_read(pages):
+            is_skipped = skipped_keys(q * scale, k, spread.dense().view(kv_heads, -1), pages, columns)
+            scores = scores.masked_fill(is_skipped, -torch.inf)
         if sinks:
             scores = torch.cat([scores, sinks.dense().view(by_head).expand(-1, -1, len(tokens), 1)], -1)
         results.append(torch.einsum("hgts,shd->thgd", scores.softmax(-1)[..., : len(tokens)], v))

@@ -8,12 +8,14 @@ What a token sees is cut into segments of a fixed length. Each has a softmax of 
 (Flash-Decoding, Dao et al., 2023). So threads can share out one head's context without changing a bit.
 
 In int8, each key and each value has a scale of its own. It goes into the score or the weight, not the inner loops.
+
+Sparse attention is the same kernel on shorter page tables, which `page_choice` writes for each token and head.
 """
 
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,13 +26,30 @@ from infopt.runtime.executor import MAX_STEP_TOKENS
 from ...pages import PAGE, Pool
 from ..plan import Place
 from . import dsl, functions
-from .dsl import Array, Buffer, Expr, Register, bitcast, cast, fma, let, like, load, loop, splat, store, sweep, when
+from .dsl import (
+    Array,
+    Buffer,
+    Columns,
+    Expr,
+    Register,
+    bitcast,
+    cast,
+    fma,
+    let,
+    like,
+    load,
+    loop,
+    splat,
+    store,
+    sweep,
+    when,
+)
 from .formats import Floats
 from .isa import Isa
+from .page_choice import skipped_pages, table_length
 from .sharing import shared_loop, small_or_shared
+from .sums import MOST_SUMS, Sums
 
-_SUMS = 96
-"""Floats that fit in twelve AVX2 registers."""
 _FLOAT16_MAX = 65504.0
 _SERIAL_TOKENS = 8
 _SEGMENT = 8 * PAGE
@@ -38,14 +57,6 @@ _TASKS_PER_THREAD = 4
 """With fewer heads and tokens than this for each thread, the threads share out the segments too."""
 _TRAILER = 16
 """Columns after a partial result's weighted values. The first two are its greatest score and its weights' total."""
-
-
-@dataclass(frozen=True)
-class Columns:
-    """Where a value lies: from column `start` of rows that are `stride` wide."""
-
-    stride: int
-    start: int
 
 
 @dataclass(frozen=True)
@@ -80,35 +91,15 @@ class _Segment:
     entry: Expr
     """The token's own."""
     paths: Buffer
+    skipped: Expr
+    """The entries that its page table leaves out. The other fields count without them, but `paths` with them."""
 
     def on_path(self, step: Expr) -> Expr:
-        return let(dsl.index(load(self.paths, self.token, step - self.run)))
+        return let(dsl.index(load(self.paths, self.token, step - self.run)) - self.skipped)
 
 
 def _head_part(rows: Buffer, token: Expr, start: Expr, column: Expr, count: int) -> Expr:
     return load(rows, token, start + column, count=count)
-
-
-class _Sums:
-    """`rows` running sums, each `width` wide and held in pieces of one register."""
-
-    def __init__(self, rows: int, width: int, lanes: int) -> None:
-        self.rows, self.width = rows, width
-        counts = {offset: min(lanes, width - offset) for offset in range(0, width, lanes)}
-        self._pieces = {offset: [Register(splat(0, count)) for _ in range(rows)] for offset, count in counts.items()}
-
-    def add(self, factors: list[Expr], cache: Buffer, line: tuple[Expr, ...], start: Expr | int) -> None:
-        """Add a line of the cache, from column `start`, to each row with that row's factor."""
-        for offset, totals in self._pieces.items():
-            count = dsl.lanes(totals[0].value)
-            piece = let(cast(load(cache, *line, start + offset, count=count), "float32"))
-            for factor, total in zip(factors, totals, strict=True):
-                total.value = fma(splat(factor, count), piece, total.value)
-
-    def __iter__(self) -> Iterator[tuple[int, int, Expr]]:
-        """Each piece, after its row and first column."""
-        for offset, totals in self._pieces.items():
-            yield from ((row, offset, total.value) for row, total in enumerate(totals))
 
 
 @dataclass(frozen=True)
@@ -116,7 +107,7 @@ class Attention:
     """`(threads, tokens, first_head, query, key, value, result, pages, places, paths, too_old, *pool, sinks)`.
 
     The four tables are described in `plan.Io`. The layer's heads start at `first_head` of the pool's `pool_heads`.
-    The last argument is left out if there are no `sinks`.
+    The last argument is left out if there are no `sinks`. With `chosen_pages`, `pages` has the tables of `ChoosePages`.
     """
 
     heads: int
@@ -127,6 +118,7 @@ class Attention:
     sinks: Floats | None
     cache: str
     pool_heads: int
+    chosen_pages: int | None
     query: Columns
     key: Columns
     value: Columns
@@ -144,11 +136,16 @@ class Attention:
         query, key, value, result, pages, places, paths, too_old, keys, values, *rest = buffers
         scales, sinks = rest[0] if self.cache == "int8" else None, rest[-1] if self.sinks else None
 
+        def skipped(token: Expr) -> Expr:
+            return skipped_pages(places, token, self.chosen_pages) * PAGE if self.chosen_pages else dsl.index(0)
+
         def place(token: Expr, field: Place) -> Expr:
-            return let(dsl.index(load(places, token, int(field))))
+            return let(dsl.index(load(places, token, int(field))) - skipped(token))
 
         def sequence(token: Expr, head: Expr) -> _Sequence:
-            return _Sequence(keys, values, scales, pages, place(token, Place.TABLE), let(first_head + head), isa.lanes)
+            own = self.chosen_pages
+            table = let((token * self.kv_heads + head) * table_length(own)) if own else place(token, Place.TABLE)
+            return _Sequence(keys, values, scales, pages, table, let(first_head + head), isa.lanes)
 
         for head in small_or_shared(self.kv_heads, threads, is_small=tokens <= _SERIAL_TOKENS):
             with loop(tokens) as token:
@@ -161,7 +158,8 @@ class Attention:
         def segment(token: Expr, number: Expr) -> _Segment:
             base, first = let(number * _SEGMENT), dsl.index(load(too_old, token))
             start, stop = let(tirx.max(base, first)), let(tirx.min(base + _SEGMENT, place(token, Place.LENGTH)))
-            return _Segment(token, base, start, stop, place(token, Place.RUN), place(token, Place.ENTRY), paths)
+            run, entry = place(token, Place.RUN), place(token, Place.ENTRY)
+            return _Segment(token, base, start, stop, run, entry, paths, skipped(token))
 
         pairs, most, shape = let(self.kv_heads * tokens), Register(dsl.index(1)), self._partial_shape
         with when(tirx.all(threads > 1, pairs < threads * _TASKS_PER_THREAD)), loop(tokens) as token:
@@ -204,9 +202,9 @@ class Attention:
         """One segment's partial result for each query of the group."""
         has_scales, base, run = cache.scales is not None, segment.base, segment.run
         # After a row of scores for each query, int8 has one of the values' scales. A path may lead past the segment.
-        scores = dsl.scratch(min(self._group, _SUMS // PAGE) + has_scales, _SEGMENT + MAX_STEP_TOKENS + 2 * PAGE)
+        scores = dsl.scratch(min(self._group, MOST_SUMS // PAGE) + has_scales, _SEGMENT + MAX_STEP_TOKENS + 2 * PAGE)
         on_path = (let(tirx.max(segment.start, run)), segment.stop)
-        for member, count in sweep(self._group, _SUMS // PAGE):
+        for member, count in sweep(self._group, MOST_SUMS // PAGE):
             columns = [let((head * self._group + member + offset) * self.head_size) for offset in range(count)]
             self._score(cache, segment, scores, query, columns)
             with loop(*on_path) as step:
@@ -216,8 +214,8 @@ class Attention:
                 greatest, total = self._exponentiate(scores, row, count, segment.start - base, segment.stop - base)
                 store(partials, member + row, self.head_size, value=greatest)
                 store(partials, member + row, self.head_size + 1, value=total)
-            for start, width in sweep(self.head_size, _SUMS // count // 32 * 32):
-                sums = _Sums(count, width, cache.lanes)
+            for start, width in sweep(self.head_size, MOST_SUMS // count // 32 * 32):
+                sums = Sums(count, width, cache.lanes)
                 self._mix_run(cache, segment, scores, sums, start)
                 with loop(*on_path) as step:
                     page, line = cache.locate(segment.on_path(step))
@@ -293,7 +291,7 @@ class Attention:
         with loop(tirx.truncdiv(segment.start, PAGE), end + 1) as number:
             at = let(number * PAGE - segment.base)
             page, following = cache.page(number), cache.page(tirx.min(number + 1, last))
-            sums = _Sums(len(columns), PAGE, cache.lanes)
+            sums = Sums(len(columns), PAGE, cache.lanes)
             with loop(self.head_size) as column:
                 dsl.prefetch(dsl.address(cache.keys, following, cache.head, column, 0))
                 factors = [load(query, token, self.query.start + start + column) for start in columns]
@@ -325,7 +323,7 @@ class Attention:
             store(scores, row, first + step * 16, value=weights)
         return shift, dsl.fold(operator.add, total.value)
 
-    def _mix_run(self, cache: _Sequence, segment: _Segment, scores: Buffer, sums: _Sums, start: Expr) -> None:
+    def _mix_run(self, cache: _Sequence, segment: _Segment, scores: Buffer, sums: Sums, start: Expr) -> None:
         """Add the values of the segment's consecutive entries, a page at a time."""
         first, stop = segment.start, let(tirx.min(segment.stop, segment.run))
         last = let(tirx.truncdiv(segment.entry, PAGE))

@@ -41,6 +41,14 @@ def _parameter(array: Array | None) -> Expr:
     return T.buffer(shape, array.dtype, layout=None)
 
 
+@dataclass(frozen=True)
+class Columns:
+    """Where a value lies: from column `start` of rows that are `stride` wide."""
+
+    stride: int
+    start: int
+
+
 # Values
 
 

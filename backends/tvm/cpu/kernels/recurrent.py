@@ -15,8 +15,7 @@ from tvm import tirx
 
 from ..schedule import COPIES, Spans, Updates
 from . import dsl, functions
-from .attention import Columns
-from .dsl import Array, Buffer, Expr, Register, fma, index, let, load, loop, splat, store, sweep, when
+from .dsl import Array, Buffer, Columns, Expr, Register, fma, index, let, load, loop, splat, store, sweep, when
 from .formats import Floats
 from .isa import Isa
 from .sharing import small_or_shared
