@@ -90,13 +90,6 @@ class Stream:
         forked._stand_ins = dict(self._stand_ins)  # noqa: SLF001
         return forked
 
-    def fork_batch(self, number: int, tap: Tap) -> Self:
-        """The same for one of the batches, with a tap of its own."""
-        forked = self.fork()
-        forked._values = {node: [batches[number]] for node, batches in self._values.items()}  # noqa: SLF001
-        forked.positions, forked._tap = [self.positions[number]], tap  # noqa: SLF001
-        return forked
-
     def bypass(self, sublayer: Sublayer, stand_in: Tensor) -> None:
         """Do not compute a sublayer that lies ahead. Have it add the vector `stand_in` to every token instead."""
         self._stand_ins |= dict.fromkeys(sublayer.own_nodes, stand_in)

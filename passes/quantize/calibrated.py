@@ -21,8 +21,7 @@ from .experts import insert_own_transforms, quantize_stack
 from .folding import fold_gains
 from .gptq import Gptq
 from .moments import second_moments
-from .transform import Transform, mixed_block
-from .two_sided import Projections, attention_projections, round_two_sided
+from .transform import Transform
 
 Group = list[fx.Node]
 """Linears that read one value, or a stack of experts by itself."""
@@ -35,18 +34,15 @@ def quantize_calibrated(program: Program, bits: Mapping[str, int], group_size: i
     """Quantize the weights in `bits` that one group of the main graph's linears reads. Others are left as they are."""
     stream, study = Stream(program, context.calibration), Study(program, context)
     topic: list[object] = ["quantize", group_size]
-    projections = attention_projections(program)
     for group in context.progress.track(own_groups(program, bits), "Quantizing"):
         names = weights_of(group)
         width = bits[names[0]]
         topic += [*names, width]
-        work = partial(
-            _quantize_group, program, group, projections.get(group[0]), stream, width, group_size, context.seed
-        )
+        work = partial(_quantize_group, program, group, stream, width, group_size, context.seed)
         stored = safetensors.torch.load(study.remember(topic, work))
-        transform = Transform(stored["gain"], _mixed_block(group, group_size))
+        transform = Transform(stored["gain"], _is_sparse(group))
         if transform.gain.ndim == 2:
-            insert_own_transforms(program, group[0], transform)
+            insert_own_transforms(program, group[0], transform.gain)
         else:
             transform.insert_before(group, gain := WeightName(f"{names[0]}.gain"))
             program.weights[gain] = FloatWeight(transform.gain)
@@ -83,7 +79,7 @@ def prepare(program: Program, group: Group, stream: Stream, group_size: int, see
     hessian = second_moments([x[:, :inputs] for x in stream.values(operands(group[0])[0])])
     parts = (part for name in weights_of(group) for part in matrix_parts(program, name))
     energy = torch.stack([part.square().sum(0) for part in parts]).sum(0)
-    transform = Transform.fit(hessian, energy, _mixed_block(group, group_size), seed)
+    transform = Transform.fit(hessian, energy, _is_sparse(group), seed)
     return transform, Gptq(transform.of_hessian(hessian), group_size)
 
 
@@ -94,34 +90,17 @@ def matrix_parts(program: Program, name: str) -> Iterator[Tensor]:
     return (part.to(statistics_device()).contiguous().float() for part in weight.tensor.split(rows))
 
 
-def _mixed_block(group: Group, group_size: int) -> int:
-    """Mixing would fill in an input's zeros, so a sparse one gets the gain alone."""
-    return 1 if operands(group[0])[0].target is ops.sparsify else mixed_block(group_size)
+def _is_sparse(group: Group) -> bool:
+    return operands(group[0])[0].target is ops.sparsify
 
 
-def _quantize_group(
-    program: Program,
-    group: Group,
-    projections: Projections | None,
-    stream: Stream,
-    bits: int,
-    group_size: int,
-    seed: int,
-) -> bytes:
+def _quantize_group(program: Program, group: Group, stream: Stream, bits: int, group_size: int, seed: int) -> bytes:
     if group[0].target is ops.expert_linear:
         gain, stack = quantize_stack(program, group[0], stream, bits, group_size, seed)
         return safetensors.torch.save({"gain": gain.cpu(), **stack.tensors(*weights_of(group))})
     transform, gptq = prepare(program, group, stream, group_size, seed)
-    weights: dict[str, QuantizedWeight] = {}
-    if projections:
-        names = weights_of([*projections.linears])
-        matrix = torch.cat([transform.of_weights(part) for name in names for part in matrix_parts(program, name)])
-        levels, scales = round_two_sided(gptq, matrix, projections.output_moments(stream, seed), bits)
-        outputs = [program.weights[name].shape[0] for name in names]
-        rounded = zip(levels.split(outputs), scales.split(outputs), strict=True)
-        weights = {name: gptq.pack(own, bits) for name, own in zip(names, rounded, strict=True)}
-    for name in [name for name in weights_of(group) if name not in weights]:
+    tensors = {"gain": transform.gain.cpu()}
+    for name in weights_of(group):
         parts = [gptq.quantize(transform.of_weights(part), bits) for part in matrix_parts(program, name)]
-        weights[name] = QuantizedWeight.stack(parts)
-    tensors = {key: tensor for name, weight in weights.items() for key, tensor in weight.tensors(name).items()}
-    return safetensors.torch.save({"gain": transform.gain.cpu(), **tensors})
+        tensors |= QuantizedWeight.stack(parts).tensors(name)
+    return safetensors.torch.save(tensors)

@@ -18,7 +18,7 @@ from infopt.ir.weights import unstack
 
 from .gptq import Gptq
 from .moments import second_moments, token_weights
-from .transform import Transform, mixed_block
+from .transform import Transform
 
 _PRIOR = 0.5
 """Tokens, for each of an expert's inputs."""
@@ -37,7 +37,7 @@ def quantize_stack(
     if is_shared := batches[0].shape[1] == inputs:
         prior = second_moments(batches)
         energy = torch.stack([each.dense().square().sum(0) for each in stack]).sum(0).to(prior.device)
-        transform = Transform.fit(prior, energy, mixed_block(group_size), seed)
+        transform = Transform.fit(prior, energy, False, seed)
     rows, weights = torch.cat(batches).view(-1, inputs), shares.abs() / shares.abs().mean().clamp(min=1e-20)
     if not is_shared:  # Other experts' neurons say nothing of this one's, but for their size.
         prior = torch.eye(inputs, device=rows.device) * rows.square().mean(1).median()
@@ -48,7 +48,7 @@ def quantize_stack(
         seen = rows[token if is_shared else token * choices.shape[1] + choice]
         hessian = _moments(seen, weights[token, choice], prior)
         if not is_shared:
-            transform = Transform.fit(hessian, matrix.square().sum(0), mixed_block(group_size), seed)
+            transform = Transform.fit(hessian, matrix.square().sum(0), False, seed)
         gains.append(transform.gain)
         parts.append(Gptq(transform.of_hessian(hessian), group_size).quantize(transform.of_weights(matrix), bits))
     return gains[0] if is_shared else torch.stack(gains), QuantizedWeight.stack(parts)
@@ -62,14 +62,14 @@ def _moments(x: Tensor, shares: Tensor, prior: Tensor) -> Tensor:
     return mirrored(total).add_(prior, alpha=pseudo_tokens).div_(shares.sum() + pseudo_tokens)
 
 
-def insert_own_transforms(program: Program, node: fx.Node, transforms: Transform) -> None:
-    """Make each expert of a stack read its input in its own basis. The gain has a row for each."""
+def insert_own_transforms(program: Program, node: fx.Node, gains: Tensor) -> None:
+    """Make each expert of a stack read its input in its own basis."""
     (source, choices), graph, name = operands(node), node.graph, WeightName(f"{attributes(node)['weight']}.gains")
-    program.weights[name] = FloatWeight(transforms.gain)
+    program.weights[name] = FloatWeight(gains)
     with graph.inserting_before(node):
         own_gains = graph.call_function(ops.expert_rows, (choices,), {"table": name})
         moved = graph.call_function(ops.mul, (source, own_gains))
-        node.update_arg(0, graph.call_function(ops.hadamard, (moved,), {"size": transforms.size}))
+        node.update_arg(0, graph.call_function(ops.hadamard, (moved,), {"size": Transform(gains[0], False).size}))
 
 
 def split_busy(program: Program, mixture: Mixture, busy: Sequence[int]) -> list[str]:

@@ -20,9 +20,6 @@ _SPREAD = (-1.25, 1.0)
 """Where the scales tried put the end of the range, in levels past a group's largest weight."""
 _LEAF = 8
 
-Rounded = tuple[Tensor, Tensor]
-"""A matrix's int8 levels `[outputs, inputs]`, and its scales `[outputs, groups]`."""
-
 
 class Gptq:
     """For all matrices that read one input, whose second moments are `hessian`. Inputs with more energy go first."""
@@ -31,17 +28,11 @@ class Gptq:
         energy = hessian.diagonal()
         inputs = torch.arange(len(energy), device=energy.device)
         groups = [group[energy[group].argsort(descending=True, stable=True)] for group in inputs.split(group_size)]
-        self.group_size, self._groups = group_size, sorted(groups, key=lambda group: -float(energy[group].mean()))
+        self._group_size, self._groups = group_size, sorted(groups, key=lambda group: -float(energy[group].mean()))
         self._order = torch.cat(self._groups)
         self._feedback, self._costs = _factorize(hessian[self._order][:, self._order])
 
     def quantize(self, matrix: Tensor, bits: int) -> QuantizedWeight:
-        return self.pack(self.round(matrix, bits), bits)
-
-    def pack(self, rounded: Rounded, bits: int) -> QuantizedWeight:
-        return QuantizedWeight.from_levels(rounded[0].cpu(), rounded[1].cpu(), bits, self.group_size)
-
-    def round(self, matrix: Tensor, bits: int) -> Rounded:
         # An input to a row, so that each step works on contiguous memory. Until it is rounded, a weight is all error.
         errors = matrix.T[self._order]
         levels, scales = torch.empty_like(errors, dtype=torch.int8), errors.new_empty(len(self._groups), len(matrix))
@@ -51,17 +42,13 @@ class Gptq:
             targets = errors[own].addmm(self._feedback[own, :start], errors[:start])
             chosen, step = _round_group(targets, errors[own], self._feedback[own, own], self._costs[own], bits)
             errors[own] -= chosen * step
-            levels[own], scales[int(group[0]) // self.group_size], start = chosen, step, own.stop
-        return levels[self._order.argsort()].T, scales.T
+            levels[own], scales[int(group[0]) // self._group_size], start = chosen, step, own.stop
+        in_place = levels[self._order.argsort()]
+        return QuantizedWeight.from_levels(in_place.T.cpu(), scales.T.cpu(), bits, self._group_size)
 
     def error_variances(self, matrix: Tensor) -> Tensor:
         """What `quantize` would leave in each output, up to a factor that depends only on the width."""
         return matrix.square() @ self._costs[self._order.argsort()]
-
-
-def dequantized(rounded: Rounded, group_size: int) -> Tensor:
-    levels, scales = rounded
-    return levels * scales.repeat_interleave(group_size, 1)[:, : levels.shape[1]]
 
 
 def _round_group(targets: Tensor, weights: Tensor, feedback: Tensor, costs: Tensor, bits: int) -> tuple[Tensor, Tensor]:

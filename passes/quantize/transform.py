@@ -1,8 +1,8 @@
 """Changes the basis of a group's input so that its weights, and the input itself, round with less error.
 
-`x @ W.T` equals `hadamard(x * gain) @ hadamard(W / gain).T`, since the Hadamard transform is orthogonal. The gain evens
-out the weights' columns, and moves some precision to the channels with most energy (AWQ, Lin et al., 2023). The
-transform then spreads each block's outliers evenly over it (QuIP#, Tseng et al., 2024; QuaRot, Ashkboos et al., 2024).
+`x @ W.T` equals `hadamard(x * gain) @ hadamard(W / gain).T`, since the Hadamard transform is orthogonal. The gain moves
+precision to the channels that carry most energy (AWQ, Lin et al., 2023). The transform then spreads each block's
+outliers evenly over it (QuIP#, Tseng et al., 2024; QuaRot, Ashkboos et al., 2024).
 """
 
 import math
@@ -16,40 +16,29 @@ from infopt.ir.program import operands
 
 from .gptq import damped_cholesky
 
-_WIDEST_BLOCK = 64
-_INPUT_POWER, _UNMIXED_INPUT_POWER = 1 / 16, 1 / 4
-"""How far the gain follows the inputs' energy. Once they are mixed, error feedback does most of that work better."""
+_BLOCK = 64
 _GAIN_LIMIT = 16.0
 """Bounds the gain of channels that the calibration data hardly uses, which other text may."""
-
-
-def mixed_block(group_size: int) -> int:
-    """Mixing across groups would even out differences that their scales can follow for free."""
-    return min(group_size, _WIDEST_BLOCK)
 
 
 @dataclass(frozen=True)
 class Transform:
     gain: Tensor
-    block: int
-    """The most channels that are mixed together."""
+    is_sparse: bool
+    """Mixing would fill in an input's zeros, so a sparse one gets the gain alone."""
 
     @classmethod
-    def fit(cls, hessian: Tensor, weight_energy: Tensor, block: int, seed: int) -> "Transform":
-        """The two powers add up to a half, so it is all one whether a channel's scale lies in its weights or its input.
-
-        Random signs keep a block's common offset from piling up.
-        """
+    def fit(cls, hessian: Tensor, weight_energy: Tensor, is_sparse: bool, seed: int) -> "Transform":
+        """The fourth root balances the two energies. Random signs keep a block's common offset from piling up."""
         weights, inputs = (x + 1e-4 * x.median() + 1e-30 for x in (weight_energy, _unexplained_energy(hessian)))
-        power = _INPUT_POWER if math.gcd(len(weights), block) > 1 else _UNMIXED_INPUT_POWER
-        gain = (1 / 2 - power) * weights.log() - power * inputs.log()
+        gain = (weights.log() - inputs.log()) / 4
         gain = (gain - gain.median()).exp().clamp(1 / _GAIN_LIMIT**2, _GAIN_LIMIT)
         signs = torch.randint(2, gain.shape, generator=torch.Generator().manual_seed(seed)) * 2 - 1
-        return cls(gain * signs.to(gain.device), block)
+        return cls(gain * signs.to(gain.device), is_sparse)
 
     @property
     def size(self) -> int:
-        return math.gcd(self.gain.shape[-1], self.block)
+        return 1 if self.is_sparse else math.gcd(len(self.gain), _BLOCK)
 
     def of_weights(self, matrix: Tensor) -> Tensor:
         return ops.hadamard(matrix / self.gain, size=self.size)

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from infopt.passes.quantize.gptq import _DAMPING, Gptq, dequantized
+from infopt.passes.quantize.gptq import _DAMPING, Gptq
 from infopt.passes.quantize.rounding import round_to_nearest
-from infopt.passes.quantize.two_sided import round_two_sided
 
 import infopt
 from infopt.artifact.programs import read_program
@@ -38,27 +37,6 @@ def test_gptq_is_the_published_algorithm_at_better_scales():
     plain = published_gptq(hessian, matrix, round_to_nearest(FloatWeight(matrix), 4, 32).group_scales(), order)
     ours, theirs = (torch.trace((each - matrix) @ hessian @ (each - matrix).T) for each in (found.dense(), plain))
     assert ours < 0.85 * theirs
-
-
-@pytest.mark.parametrize("block", [8, 40])  # An output to each turn, and three with a shorter last turn.
-def test_two_sided_rounding_cancels_errors_between_the_outputs_of_a_block(block):
-    hessian, matrix = correlated_problem()
-    gradients = torch.randn(200 // block, 3, block) * torch.randn(block).exp()
-    moments, gptq = gradients.mT @ gradients, Gptq(hessian, 32)
-    plain, found = (
-        dequantized(each, 32) for each in (gptq.round(matrix, 4), round_two_sided(gptq, matrix, moments, 4))
-    )
-    ours, theirs = (
-        torch.trace(torch.block_diag(*moments) @ e @ hessian @ e.T) for e in (found - matrix, plain - matrix)
-    )
-    assert ours < 0.6 * theirs
-
-
-def test_two_sided_rounding_is_gptq_where_outputs_are_unrelated():
-    hessian, matrix = correlated_problem()
-    moments, gptq = torch.randn(5, 40).exp().diag_embed(), Gptq(hessian, 32)
-    same_rows = (round_two_sided(gptq, matrix, moments, 4)[0] == gptq.round(matrix, 4)[0]).all(1)
-    assert same_rows.sum() >= 199
 
 
 @pytest.mark.parametrize(
