@@ -72,15 +72,18 @@ def test_both_backends_match_the_rewritten_program(seed, tmp_path):
         infopt.optimize(source, [*passes, Keep()], backend="ort", calibration=DATA).save(tmp_path)
 
     program, names = Keep.programs.pop(), {each.split(":")[0] for each in passes}
-    tolerance = 0.05 if "quantize" in names else 1e-4
+    # The oracle does not round activations to int8. That moves a typical token by 0.01 to 0.02, and a rare one by 0.05.
+    typical, worst = (0.03, 0.1) if "quantize" in names else (1e-4, 1e-4)
     for backend in BACKENDS:
         model = infopt.load(tmp_path, backend=backend)
         for graph in program.graphs.keys() - {"head"}:
             found = model._executor.step([Span(0, ids, range(30), prompt=30)], graph=graph).logits
             model._executor.keep(0, ())
-            assert token_errors(found, program.run(torch.tensor(ids), graph=graph, prompt=30)[1]).max() < tolerance
+            errors = token_errors(found, program.run(torch.tensor(ids), graph=graph, prompt=30)[1])
+            assert np.median(errors) < typical
+            assert errors.max() < worst
         if "sparsify" in names:  # Rounding takes an activation across its threshold now and then.
-            assert np.median(token_errors(model.logits(ids), program.run(torch.tensor(ids))[1])) < 3 * tolerance
+            assert np.median(token_errors(model.logits(ids), program.run(torch.tensor(ids))[1])) < 1.5 * worst
         # TVM gives a token the same logits in a step of any size. ONNX Runtime sums in another order, which moves them
         # by 1e-6, or by 0.02 once an activation rounds to another int8. Speculation may then take a near tie's loser.
         slack = {"tvm": 0, "ort": 0.04 if "quantize" in names else 2e-5}[backend]
