@@ -6,7 +6,9 @@ The format allows no gaps and the library aligns to 8 bytes only, hence the padd
 import json
 import math
 import mmap
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 ALIGNMENT = 64
+_WRITE_BYTES = 2**24
+"""Linux caches a file in huge pages only where one write covers them."""
 _PADDING = "__padding__."
 _CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint8": "U8", "uint32": "U32"}
 _NUMPY_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "U8": np.uint8, "U32": np.uint32}
@@ -42,7 +46,7 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
         offset += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
-    with path.open("wb") as file:
+    with path.open("wb", buffering=_WRITE_BYTES) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for tensor in padded.values():
             file.write(raw_bytes(tensor))
@@ -52,7 +56,11 @@ def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
     """Arrays over the file, with bfloat16 as uint16. The map is copy-on-write, since TVM refuses read-only memory."""
     try:
         with path.open("rb") as file:
-            return _arrays(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), path)
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        if sys.platform == "linux":
+            with suppress(OSError):  # Only a hint. Huge pages save a step about 5% in address translation.
+                data.madvise(mmap.MADV_HUGEPAGE)
+        return _arrays(data, path)
     except OSError as error:
         raise ArtifactError(f"Cannot map {path} into memory: {error.strerror}.") from error
     except (ValueError, LookupError, TypeError, AttributeError) as error:
