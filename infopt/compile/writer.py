@@ -15,7 +15,7 @@ from infopt.artifact.staging import require_space
 from infopt.artifact.text_files import TextFiles
 from infopt.compile.building import write_build
 from infopt.compile.pipeline.run import Dump, fuse
-from infopt.ir import Program
+from infopt.ir import Program, head
 from infopt.ir.analysis import bytes_per_step, signature
 from infopt.runtime.backend import Backend, Sample
 from infopt.support.progress import Progress
@@ -67,9 +67,10 @@ def _report(program: Program, passes: list[PassReport]) -> Report:
     by_format: Counter[str] = Counter()
     for weight in program.weights.values():
         by_format[weight.format] += weight.nbytes
+    screen = head(program.main).kwargs.get("screen")  # A second copy of the head.
     return Report(
         passes=passes,
-        parameters=sum(prod(weight.shape) for weight in program.weights.values()),
+        parameters=sum(prod(weight.shape) for name, weight in program.weights.items() if name != screen),
         bytes_by_format=dict(by_format.most_common()),
         bytes_per_step=bytes_per_step(program, program.main),
     )

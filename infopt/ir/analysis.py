@@ -32,7 +32,7 @@ def calls(graph: fx.Graph) -> list[fx.Node]:
 def head(graph: fx.Graph) -> fx.Node:
     """The linear that makes the logits."""
     node = graph_outputs(graph)["logits"]
-    while node.target is not ops.linear:
+    while node.target not in (ops.linear, ops.two_stage_linear):
         node = operands(node)[0]
     return node
 
@@ -76,8 +76,9 @@ def shares_read(program: Program, graph: fx.Graph) -> dict[str, float]:
     width, found = widths(program, graph), dict[str, float]()
     for node in calls(graph):
         declare = ops.spec_of(node).share_read
-        share = declare(*map(width.get, operands(node)), **node.kwargs) if declare else 1
-        found |= {name: max(share, found.get(name, 0)) for name in weight_names(node)}
+        declared = declare(*map(width.get, operands(node)), **program.resolve(node)) if declare else {}
+        shares = {attributes(node)[slot]: share for slot, share in declared.items()}
+        found |= {name: max(shares.get(name, 1), found.get(name, 0)) for name in weight_names(node)}
     return found
 
 

@@ -17,7 +17,10 @@ from infopt.ir.verifier import kv_caches, recurrent_states
 from infopt.ir.weights import Encoding
 
 Role = Literal["attn", "recurrent", "mlp", "experts", "head", "lookup", "other"]
-"""What a matrix is for. A table that is tied to the head is the head, and a shared expert is an MLP."""
+"""What a matrix is for. A table that is tied to the head is the head, and a shared expert is an MLP.
+
+Of a two-stage head, the screen is the head. Its full table is hardly read, and counts as a lookup.
+"""
 
 
 @dataclass(frozen=True)
@@ -118,4 +121,5 @@ def roles(program: Program) -> dict[str, Role]:
     for each in sublayers(graph):
         found |= {attributes(x)["weight"]: "mlp" if each.kind == "experts" else each.kind for x in each.matrices}
     found |= {attributes(node)["weight"]: "experts" for node in graph.nodes if node.target is ops.expert_linear}
-    return found | {attributes(head(graph))["weight"]: "head"}
+    given = attributes(head(graph))
+    return found | {given["weight"]: "lookup"} | {given.get("screen", given["weight"]): "head"}

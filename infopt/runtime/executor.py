@@ -8,10 +8,10 @@ A recurrent state cannot be cut like that list. A slot that has one goes back on
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from infopt.runtime.state.recurrent import Recurrence, RecurrentStates
 MAX_STEP_TOKENS = 256
 MAX_TOP_K = 64
 
+T = TypeVar("T")
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 
@@ -59,12 +60,17 @@ class Result:
     """With `top_k`, the tokens that `logits` belong to."""
     expert_bytes: int | None = None
     """Of the experts that the step read, if the backend counts them."""
+    exact_logits: Callable[[Floats], Floats] | None = None
+    """After a two-stage head, which is exact only for the likeliest tokens: exact logits for a row of `hidden`."""
 
     def split(self, counts: Sequence[int]) -> list["Result"]:
         """Into results with so many rows each."""
         parts = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(counts, initial=0)))
         ids = self.token_ids
-        return [Result(self.hidden[rows], self.logits[rows], None if ids is None else ids[rows]) for rows in parts]
+        return [
+            Result(self.hidden[rows], self.logits[rows], None if ids is None else ids[rows], None, self.exact_logits)
+            for rows in parts
+        ]
 
 
 @dataclass(frozen=True)
@@ -107,6 +113,8 @@ class Executor(ABC):
 
     shares_prefixes: ClassVar[bool] = False
     """Whether a copied prefix takes no memory until it is changed."""
+    has_two_stage_head = False
+    """If so, it implements `_exact_logits`."""
 
     def __init__(self, signature: Signature, entry_bytes: int) -> None:
         self.signature, self.entry_bytes = signature, entry_bytes
@@ -173,10 +181,7 @@ class Executor(ABC):
         try:
             if self.recurrent and caching:
                 placements = list(map(self._with_recurrence, spans, placements))
-            run = partial(self._run, graph, placements, min(top_k, self.signature.graphs[graph].logits))
-            for file in self.mapped_files:
-                run = partial(file.guard, run)
-            result = run()
+            result = self._guarded(self._run, graph, placements, min(top_k, self.signature.graphs[graph].logits))
             # Rounding to int8 may turn a NaN into a number, so the hidden states are checked as well.
             if not (np.isfinite(result.hidden).all() and np.isfinite(result.logits).all()):
                 raise NumericalError("The model computed NaN or infinite logits. Its weights or activations overflow.")
@@ -187,6 +192,8 @@ class Executor(ABC):
                     self.truncate(placement.slot, self.recurrent.discard(placement.slot))
             raise
         self._positions.update({placement.slot: placement.entry_positions for placement in caching})
+        if self.has_two_stage_head and not top_k and graph == MAIN:
+            return replace(result, exact_logits=partial(self._guarded, self._exact_logits))
         return result
 
     def keep(self, slot: int, entries: Sequence[int] | Integers) -> None:
@@ -245,6 +252,12 @@ class Executor(ABC):
             raise UsageError(f"Cannot read entries {start} to {stop} of slot {slot}'s {self.length(slot)}.")
         return self._read(slot, np.arange(start, stop))
 
+    def _guarded(self, function: Callable[..., T], *arguments: object) -> T:
+        run = partial(function, *arguments)
+        for file in self.mapped_files:
+            run = partial(file.guard, run)
+        return run()
+
     def _place(self, span: Span, graph: str) -> Placement:
         count, limits, takes = len(span.tokens), self.signature, self.signature.graphs[graph]
         before = self._positions.get(span.slot, _NO_ENTRIES) if takes.uses_cache else _NO_ENTRIES
@@ -288,6 +301,9 @@ class Executor(ABC):
         """A backend that keeps books of its own should start them anew instead."""
         for slot in self._positions:
             self._truncate(slot, 0)
+
+    def _exact_logits(self, hidden: Floats) -> Floats:
+        raise NotImplementedError
 
     @abstractmethod
     def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:

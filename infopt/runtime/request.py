@@ -140,6 +140,8 @@ class Request:
         elif self.constraint.forced:
             token = self._take_forced(self.constraint)
         else:
+            if result.exact_logits and not self.constraint.allows(int(logits.argmax())):
+                logits = result.exact_logits(self.hidden)  # The allowed tokens may all have been scored coarsely.
             token = self._sampler.choose_allowed(logits, self.tokens, self.constraint)
         if self.reports_logprobs and token not in self._eos:
             self.logprobs.append(Logprob.of(token, logits, self._options.logprobs or 0))

@@ -2,7 +2,7 @@
 
 Each row of a matrix is cut into groups of inputs. A group keeps one float16 scale and an integer for each weight.
 `rounding` needs no data. `calibrated` changes each input's basis (`transform`, `folding`) and rounds with error
-feedback (`gptq`), at widths that `budget` may choose. `experts` does the same for routed experts.
+feedback (`gptq`, `drift`), at widths that `budget` may choose. `experts` does the same for routed experts.
 """
 
 from collections import Counter
@@ -30,7 +30,7 @@ from infopt.ir.weights import InputMajor, IntegerEncoding, input_major
 from infopt.ir.weights.packing import PLANES
 from infopt.support.options import Many
 
-from .budget import Sensitivities, measure_sensitivities, spend
+from .budget import Sensitivities, count, measure_sensitivities, spend
 from .calibrated import matrix_groups, quantize_calibrated, weights_of
 from .choices import Shares, options
 from .experts import split_busy
@@ -39,6 +39,8 @@ from .rounding import round_to_nearest
 _SHORTEST_SIDE = 16
 """A matrix with a shorter side, such as a gate, stays float: it is tiny, and every output depends on it."""
 _BUSY_SHARE = 0.25
+_SCREEN_GROUP, _LEAST_SCREENED = 64, 8192
+"""A smaller vocabulary gains too little from a two-stage head."""
 
 
 class Quantize(Pass):
@@ -61,6 +63,8 @@ class Quantize(Pass):
     """Weights to keep in float: parts of names such as down_proj or layers.0, patterns with *, embedding, head."""
     busy_bits: int | None = None
     """Bits for the quarter of each layer's routed experts that add most. The default is the same as for the rest."""
+    screen_bits: Literal["auto", 0, 3, 4] = Field(default="auto", validate_default=True)
+    """Bits for a coarse head that picks the tokens to score, or 0 for none. auto is 4 with gptq up to 5 bits."""
 
     # A saved recipe names what ran, so that it means the same whatever `auto` comes to mean.
 
@@ -76,6 +80,17 @@ class Quantize(Pass):
     @classmethod
     def _resolve_table_bits(cls, table_bits: int | str, others: ValidationInfo) -> int | str:
         return (6 if others.data.get("bits", 8) <= 6 else 8) if table_bits == "auto" else table_bits
+
+    @field_validator("screen_bits")
+    @classmethod
+    def _resolve_screen_bits(cls, screen_bits: int | str, others: ValidationInfo) -> int | str:
+        bits, is_calibrated = others.data.get("bits", 8), others.data.get("method") == "gptq"
+        table_bits = others.data.get("table_bits", 8)
+        if isinstance(screen_bits, str):
+            return 4 if is_calibrated and bits <= 5 and table_bits >= 6 else 0
+        if screen_bits and not (is_calibrated and screen_bits < table_bits):
+            raise ValueError("a two-stage head needs method=gptq, and fewer bits than table_bits")
+        return screen_bits
 
     @field_validator("widths")
     @classmethod
@@ -103,8 +118,10 @@ class Quantize(Pass):
         def evenly(names: list[str]) -> Sensitivities:
             return {(name,): prod(program.weights[name].shape) for name in names}
 
-        widths = self._widths(program, self._chosen(program)[0], evenly)
+        chosen = self._chosen(program)[0]
+        widths = self._widths(program, chosen, evenly)
         change = Shares(program, roles(program)).change(widths, self.group_size, self.method == "gptq")
+        change = self._with_screen(program, chosen, change)
         if not self.busy_bits:
             return change
         experts = Counter({form: share * (1 - _BUSY_SHARE) for form, share in change.formats["experts"].items()})
@@ -119,10 +136,12 @@ class Quantize(Pass):
         tables = [name for name in chosen if name in (*_embeddings(program), _head(program))]
         offered = list(options(program, measure_sensitivities(program, chosen, context), tables))
         most = max(limits.kl, min(kl for _, kl, _ in offered))
+        steps = ((cls(**given), kl, widths) for given, kl, widths in offered if kl <= most)
         return [
-            Choice(cls(**given), kl, shares.change(widths, given["group_size"], calibrates=True))
-            for given, kl, widths in offered
-            if kl <= most
+            Choice(
+                step, kl, step._with_screen(program, chosen, shares.change(widths, step.group_size, calibrates=True))
+            )
+            for step, kl, widths in steps
         ]
 
     def run(self, program: Program, context: Context) -> Record:
@@ -137,7 +156,7 @@ class Quantize(Pass):
         sheets = [weights_of(group) for group in linear_groups(program.main)]
         sheets = [x for x in sheets if x[0] in chosen and isinstance(program.weights[x[0]].layout, InputMajor)]
         if self.method == "gptq":
-            quantize_calibrated(program, bits, self.group_size, context)
+            quantize_calibrated(program, bits, self.group_size, context, self._screen(program, chosen))
         # After gptq, that leaves an embedding of its own: a lookup has no inputs to calibrate on.
         left = {name: weight for name in chosen if isinstance(weight := program.weights[name], FloatWeight)}
         for name in context.progress.track(left, "Rounding") if left else ():
@@ -152,11 +171,24 @@ class Quantize(Pass):
         program.prune()
         return {
             "quantized": len(chosen),
-            "by_width": {str(width): count for width, count in sorted(Counter(bits.values()).items())},
+            "by_width": {str(width): n for width, n in sorted(Counter(bits.values()).items())},
+            "two_stage_head": head(program.main).target is ops.two_stage_linear,
             "excluded": list(excluded),
             "bytes_before": before,
             "bytes_after": program.size,
         }
+
+    def _screen(self, program: Program, chosen: list[str]) -> IntegerEncoding | None:
+        """None unless the head can be two-stage."""
+        given = program.resolve(head(program.main))
+        suits = _head(program) in chosen and given["weight"].shape[0] >= _LEAST_SCREENED and not given.get("bias")
+        return IntegerEncoding(int(self.screen_bits), _SCREEN_GROUP) if self.screen_bits and suits else None
+
+    def _with_screen(self, program: Program, chosen: list[str], change: Change) -> Change:
+        if (screen := self._screen(program, chosen)) is None:
+            return change
+        table = count(program, _head(program)) * IntegerEncoding(int(self.table_bits), self.group_size).bytes_per_weight
+        return replace(change, formats={**change.formats, "head": {screen: 1}}, added_bytes=round(table))
 
     def _split_experts(self, program: Program, chosen: list[str], context: Context) -> list[str]:
         measured = expert_importances(program, Study(program, context))

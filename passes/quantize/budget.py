@@ -20,6 +20,7 @@ from infopt.ir.program import attributes
 from infopt.ir.weights.packing import BLOCK, PLANES
 
 from .calibrated import matrix_parts, own_groups, prepare, weights_of
+from .gptq import Gptq
 
 _TOKENS = 4096
 
@@ -60,7 +61,8 @@ def _estimate(program: Program, chosen: Collection[str], context: Context) -> Se
     energies = {node: torch.cat(stream.values(node)).square().mean(0) for node in sorted(lookups)}
     stream, found, gains = Stream(program, sequences), Sensitivities(), {}
     for group in context.progress.track(groups, "Estimating rounding errors"):
-        transform, gptq = prepare(program, group, stream, BLOCK, context.seed)
+        transform, hessian = prepare(program, group, stream, context.seed)
+        gptq = Gptq(hessian, BLOCK)
         parts = (part for name in weights_of(group) for part in matrix_parts(program, name))
         variances = torch.cat([gptq.error_variances(transform.of_weights(part)) for part in parts])
         names = tuple(weights_of(group))

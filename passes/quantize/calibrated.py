@@ -4,6 +4,7 @@ Each group's result is cached under all that came before it, so an interrupted c
 """
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 
 import safetensors.torch
@@ -13,10 +14,12 @@ from torch import Tensor, fx
 from infopt.calibration.context import Context
 from infopt.calibration.stream import Stream, statistics_device
 from infopt.calibration.study import Study
-from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, linear_groups, ops
+from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, head, linear_groups, ops
 from infopt.ir.program import attributes, operands
+from infopt.ir.weights import IntegerEncoding
 from infopt.ir.weights.packing import TILE
 
+from .drift import Drift
 from .experts import insert_own_transforms, quantize_stack
 from .folding import fold_gains
 from .gptq import Gptq
@@ -28,31 +31,41 @@ Group = list[fx.Node]
 
 _PART_ELEMENTS = 2**23
 """A large matrix is widened and rounded this much at a time."""
+_SCREEN = ".screen"
 
 
-def quantize_calibrated(program: Program, bits: Mapping[str, int], group_size: int, context: Context) -> None:
-    """Quantize the weights in `bits` that one group of the main graph's linears reads. Others are left as they are."""
+def quantize_calibrated(
+    program: Program, bits: Mapping[str, int], group_size: int, context: Context, screen: IntegerEncoding | None = None
+) -> None:
+    """Quantize the weights in `bits` that one group of the main graph's linears reads. Others are left as they are.
+
+    With a `screen`, the head is rounded to that encoding too, and becomes two-stage.
+    """
     stream, study = Stream(program, context.calibration), Study(program, context)
+    quantizer = _Quantizer(program, stream, Drift(program, context.calibration), context.seed)
     topic: list[object] = ["quantize", group_size]
     for group in context.progress.track(own_groups(program, bits), "Quantizing"):
         names = weights_of(group)
-        width = bits[names[0]]
-        topic += [*names, width]
-        work = partial(_quantize_group, program, group, stream, width, group_size, context.seed)
-        stored = safetensors.torch.load(study.remember(topic, work))
+        encodings = dict.fromkeys(names, IntegerEncoding(bits[names[0]], group_size))
+        if screen and group == [head(program.main)]:
+            encodings[names[0] + _SCREEN] = screen
+        topic += encodings.items()
+        stored = safetensors.torch.load(study.remember(topic, partial(quantizer.quantize, group, encodings)))
         transform = Transform(stored["gain"], _is_sparse(group))
         if transform.gain.ndim == 2:
             insert_own_transforms(program, group[0], transform.gain)
         else:
             transform.insert_before(group, gain := WeightName(f"{names[0]}.gain"))
             program.weights[gain] = FloatWeight(transform.gain)
-        for name in names:
-            outputs, inputs = program.weights[name].shape
+        for name in encodings:
+            outputs, inputs = program.weights[name.removesuffix(_SCREEN)].shape
             codes, scales = stored[f"{name}.codes"], stored[f"{name}.scales"]
             program.weights[name] = QuantizedWeight((outputs, inputs), codes, scales)
         for lookup in program.nodes(ops.embedding):
             if attributes(lookup)["table"] in names:
                 transform.undo_after(lookup, gain)
+        if (name := names[0] + _SCREEN) in encodings:
+            _make_two_stage(group[0], WeightName(name))
     fold_gains(program)
 
 
@@ -73,34 +86,66 @@ def own_groups(program: Program, chosen: Collection[str]) -> list[Group]:
     return [group for group in groups if all(x in chosen and readers.count(x) == 1 for x in weights_of(group))]
 
 
-def prepare(program: Program, group: Group, stream: Stream, group_size: int, seed: int) -> tuple[Transform, Gptq]:
-    """Experts that each have an input of their own are taken as one, with one choice of each token."""
+def prepare(program: Program, group: Group, stream: Stream, seed: int) -> tuple[Transform, Tensor]:
+    """The group's transform, and the second moments of its inputs after that.
+
+    Experts that each have an input of their own are taken as one, with one choice of each token.
+    """
     inputs = program.resolve(group[0])["weight"].shape[1]
     hessian = second_moments([x[:, :inputs] for x in stream.values(operands(group[0])[0])])
     parts = (part for name in weights_of(group) for part in matrix_parts(program, name))
     energy = torch.stack([part.square().sum(0) for part in parts]).sum(0)
     transform = Transform.fit(hessian, energy, _is_sparse(group), seed)
-    return transform, Gptq(transform.of_hessian(hessian), group_size)
+    return transform, transform.of_hessian(hessian)
 
 
 def matrix_parts(program: Program, name: str) -> Iterator[Tensor]:
     weight = program.weights[name]
     assert isinstance(weight, FloatWeight)
-    rows = max(1, _PART_ELEMENTS // weight.shape[1] // TILE) * TILE
-    return (part.to(statistics_device()).contiguous().float() for part in weight.tensor.split(rows))
+    return (part.to(statistics_device()).contiguous().float() for part in _in_parts(weight.tensor))
+
+
+def _in_parts(matrix: Tensor) -> tuple[Tensor, ...]:
+    return matrix.split(max(1, _PART_ELEMENTS // matrix.shape[1] // TILE) * TILE)
 
 
 def _is_sparse(group: Group) -> bool:
     return operands(group[0])[0].target is ops.sparsify
 
 
-def _quantize_group(program: Program, group: Group, stream: Stream, bits: int, group_size: int, seed: int) -> bytes:
-    if group[0].target is ops.expert_linear:
-        gain, stack = quantize_stack(program, group[0], stream, bits, group_size, seed)
-        return safetensors.torch.save({"gain": gain.cpu(), **stack.tensors(*weights_of(group))})
-    transform, gptq = prepare(program, group, stream, group_size, seed)
-    tensors = {"gain": transform.gain.cpu()}
-    for name in weights_of(group):
-        parts = [gptq.quantize(transform.of_weights(part), bits) for part in matrix_parts(program, name)]
-        tensors |= QuantizedWeight.stack(parts).tensors(name)
-    return safetensors.torch.save(tensors)
+def _make_two_stage(linear: fx.Node, screen: WeightName) -> None:
+    graph, given = linear.graph, {"weight": attributes(linear)["weight"], "screen": screen}
+    with graph.inserting_before(linear):
+        linear.replace_all_uses_with(graph.call_function(ops.two_stage_linear, linear.args, given))
+    graph.erase_node(linear)
+
+
+@dataclass(frozen=True)
+class _Quantizer:
+    program: Program
+    stream: Stream
+    drift: Drift
+    seed: int
+
+    def quantize(self, group: Group, encodings: Mapping[str, IntegerEncoding]) -> bytes:
+        """The group's gain and the tensors of each weight in `encodings`, as safetensors."""
+        program, first = self.program, group[0]
+        if first.target is ops.expert_linear:
+            ((name, form),) = encodings.items()
+            gain, stack = quantize_stack(program, first, self.stream, form.bits, form.group_size, self.seed)
+            return safetensors.torch.save({"gain": gain.cpu(), **stack.tensors(name)})
+        # The float model goes first, so that its widest activations are gone before the quantized one's are made.
+        aims = self.drift.aim(first, self.stream) if len(group) == 1 and first in self.drift.writers else None
+        transform, hessian = prepare(program, group, self.stream, self.seed)
+        tensors = {"gain": transform.gain.cpu()}
+        rounders = {size: Gptq(hessian, size) for size in {form.group_size for form in encodings.values()}}
+        for name, form in encodings.items():
+            parts = map(transform.of_weights, matrix_parts(program, name.removesuffix(_SCREEN)))
+            if aims:
+                correction = self.drift.correction(
+                    first, self.stream.values(operands(first)[0]), aims, transform, hessian
+                )
+                parts = map(torch.add, parts, _in_parts(correction))
+            rounded = [rounders[form.group_size].quantize(part, form.bits) for part in parts]
+            tensors |= QuantizedWeight.stack(rounded).tensors(name)
+        return safetensors.torch.save(tensors)

@@ -51,7 +51,7 @@ def _scale_outputs(program: Program, linear: fx.Node, gain: Tensor) -> Quantized
     """None if the weight is float or shared, or if float16 cannot hold its new scales."""
     name = attributes(linear)["weight"]
     weight = program.weights[name]
-    readers = sum(name in weight_names(node) for node in program.nodes(ops.linear, ops.embedding))
+    readers = sum(name in weight_names(node) for node in program.nodes(ops.linear, ops.two_stage_linear, ops.embedding))
     if not isinstance(weight, QuantizedWeight) or readers > 1:
         return None
     exact = weight.scales.float() * functional.pad(gain, (0, -len(gain) % TILE)).view(-1, 1, TILE)

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infopt.ir.signature import Signature
-from infopt.runtime.executor import Placement, Result
+from infopt.ir.signature import MAIN, Signature
+from infopt.runtime.executor import Floats, Placement, Result
 from infopt.runtime.memory import lazy_zeros
 from infopt.runtime.state.recurrent import Recurrence
 
 from .. import ffi
 from ..cache import PagedCache, PagedExecutor
 from . import schedule
-from .plan import MAX_THREADS, Place, Plan, Stored
+from .plan import EXACT_HEAD, MAX_THREADS, Place, Plan, Stored
 from .thread_pool import ThreadPool
 
 
@@ -29,7 +29,8 @@ class TvmExecutor(PagedExecutor):
         super().__init__(signature, PagedCache(plan.pools))
         self._plan, self._threads = plan, min(threads, MAX_THREADS)
         self._machine, self._thread_pool = ffi.virtual_machine(module, ffi.CPU), ThreadPool(module, self._threads)
-        self._functions = {name: ffi.module_function(self._machine, name) for name in signature.graphs}
+        self._functions = {name: ffi.module_function(self._machine, name) for name in plan.outputs}
+        self.has_two_stage_head = EXACT_HEAD in plan.outputs
         self._arrays = [
             tensors[slot.name] if isinstance(slot, Stored) else lazy_zeros(slot.shape, slot.dtype)
             for slot in plan.tensors
@@ -70,6 +71,12 @@ class TvmExecutor(PagedExecutor):
             return Result(hidden, arrays[outputs.logits][:rows, : sizes.logits].copy(), None, expert_bytes)
         top_logits, top_ids = (arrays[index][:rows, :top_k] for index in (io.top_logits, io.top_ids))
         return Result(hidden, top_logits.copy(), top_ids.astype(int), expert_bytes)
+
+    def _exact_logits(self, hidden: Floats) -> Floats:
+        self._arrays[self._plan.io.states][0, : len(hidden)] = hidden
+        self._thread_pool.prepare()
+        self._functions[EXACT_HEAD](self._tensors, self._cache_tensors(), self._threads, 1, 1, 1, 0)
+        return self._arrays[self._plan.outputs[EXACT_HEAD].logits][0, : self.signature.graphs[MAIN].logits].copy()
 
     def _describe_recurrence(self, recurrence: Recurrence, span: int, first_token: int, first: int) -> int:
         """List a span's updates from `first` on, and return where they stop."""

@@ -10,6 +10,7 @@ from tvm import relax, tirx
 
 from infopt.ir import Program
 
+from .exact_head import with_exact_head
 from .kernels.isa import Isa
 from .kernels.rowwise import Operand, RowKernel
 from .plan import Io, Outputs, Plan, Scratch, Stored
@@ -21,6 +22,7 @@ _WIDEST_LOCAL = 32_768
 
 
 def lower(program: Program, isa: Isa) -> tuple[tvm.IRModule, Plan]:
+    program = with_exact_head(program)
     interface, memory, emitter = Interface.of(program), _Memory(), _Emitter(isa)
     outputs = {}
     for name in program.graphs:

@@ -29,6 +29,7 @@ from .kernels.functions import POINTWISE
 from .kernels.isa import Isa
 from .kernels.matmul import FloatMatmul, PackedMatmul, output_starts
 from .kernels.page_choice import ChoosePages, table_length
+from .kernels.rescore import Rescore
 from .kernels.sparse import PARTIAL_ROWS, SparseMatmul
 from .kernels.top_k import TopK
 from .plan import Place
@@ -179,6 +180,8 @@ class _Selector:
                 return self.linears(x, [given["weight"]], [given["bias"]])[0]
             case ops.linears:
                 return self.linears(x, given["weights"], given["biases"])
+            case ops.two_stage_linear:
+                return self.two_stage_linear(x, **given)
             case ops.norm:
                 return self.norm(x, width, **given)
             case ops.add_norm:
@@ -254,6 +257,13 @@ class _Selector:
             self.with_vector(result, bias, operator.add) if bias else result
             for result, bias in zip(results, biases, strict=True)
         )
+
+    def two_stage_linear(self, x: Value, weight: str, screen: str) -> Value:
+        form = self.format(weight)
+        rounded, (y,) = self.matmul_input(x, form.shape[1], form), self.linears(x, [screen], [None])
+        tensors = (rounded.tensor, y.tensor, *self.stored(weight))
+        self.calls.append(Call(Rescore(form, rounded.columns.stride), ("threads", x.count, *tensors)))
+        return y
 
     def matmul_input(self, x: Value, width: int, form: Floats | Packed) -> Value:
         if isinstance(form, Packed):

@@ -31,6 +31,7 @@ from infopt.ir.ops.pointwise import (
 from infopt.ir.ops.recurrent import causal_conv, linear_attention
 from infopt.ir.ops.self_attention import attention, rotary
 from infopt.ir.ops.spec import SPECS, spec_of
+from infopt.ir.ops.two_stage import two_stage_linear
 
 CANONICAL = tuple(op for op, each in SPECS.items() if not each.is_fused)
 """What capture produces, passes rewrite and artifacts store."""
@@ -81,4 +82,5 @@ __all__ = [
     "sum_runs",
     "take",
     "top_k",
+    "two_stage_linear",
 ]

@@ -43,7 +43,7 @@ def _expert_rows_width(choices: int, table: Weight) -> int:
     return choices * table.shape[1]
 
 
-@op(_expert_rows_width, share_read=lambda *_, **__: 0)
+@op(_expert_rows_width, share_read=lambda *_, **__: {"table": 0})
 def expert_rows(choices: Tensor, *, table: Weight) -> Tensor:
     """Each chosen expert's row of the table, such as its bias. A choice of -1 gives the last row."""
     return table.rows(choices.long()).flatten(1)
@@ -62,8 +62,8 @@ def _expert_linear_width(x: int, choices: int, weight: Weight, experts: int, amo
     return choices * whole_runs(weight.shape[0], experts)
 
 
-def _share_chosen(x: int, choices: int, among: int, **_: Any) -> float:
-    return choices / among
+def _share_chosen(x: int, choices: int, among: int, **_: Any) -> dict[str, float]:
+    return {"weight": choices / among}
 
 
 @op(_expert_linear_width, share_read=_share_chosen)

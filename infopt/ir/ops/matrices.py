@@ -23,7 +23,7 @@ def _embedding_width(index: int, table: Weight, default_row: int | None = None, 
     return width
 
 
-@op(_embedding_width, share_read=lambda *_, **__: 0)
+@op(_embedding_width, share_read=lambda *_, **__: {"table": 0})
 def embedding(index: Tensor, *, table: Weight, offset: int, default_row: int | None = None) -> Tensor:
     """If there is a `default_row`, it serves every index past the table's end."""
     row = index + offset

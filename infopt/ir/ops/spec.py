@@ -27,8 +27,8 @@ class OpSpec:
     """What it keeps from one step to the next."""
     is_by_column: bool = False
     """Whether each neuron and each head stays in its own columns, so that pruning can cut them."""
-    share_read: Callable[..., float] | None = None
-    """How much of its weights one token reads, if not all. A step's cost is the bytes that it reads."""
+    share_read: Callable[..., dict[str, float]] | None = None
+    """By attribute, how much of a weight one token reads, if not all. A step's cost is the bytes that it reads."""
     is_fused: bool = False
     """Made on the way to a backend, and never stored."""
     decomposition: Op | None = None

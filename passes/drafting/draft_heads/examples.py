@@ -13,7 +13,7 @@ from infopt.calibration.stream import statistics_device
 from infopt.ir import FloatWeight, Program, head, ops
 from infopt.ir.analysis import ancestors
 from infopt.ir.ports import graph_input, graph_outputs
-from infopt.ir.program import attributes
+from infopt.ir.program import attributes, operands
 
 TEMPERATURE = 0.5
 """Of the predictions that are learned. The likeliest token matters most, whether decoding is greedy or not."""
@@ -93,13 +93,13 @@ def token_lookup(program: Program) -> fx.Node:
 def _output_layer(program: Program, tokens: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """Its matrix and bias for these tokens, as they act on a hidden state through any change of basis."""
     hidden, layer = graph_outputs(program.main)["hidden"], head(program.main)
-    narrowed = Program(program.graphs, dict(program.weights), 0)
-    for name in filter(None, attributes(layer).values()):
-        narrowed.weights[name] = FloatWeight(program.weights[name].rows(tokens))
+    weights = (program.resolve(layer).get(slot) for slot in ("weight", "bias"))
+    weight, bias = (each and FloatWeight(each.rows(tokens)) for each in weights)
     values = {hidden: torch.cat([torch.eye(width), torch.zeros(1, width)])}
-    for node in sorted(ancestors([layer], stop=[hidden])):
-        values[node] = narrowed.evaluate(node, values)
-    return (values[layer][:-1] - values[layer][-1]).T, values[layer][-1]
+    for node in sorted(ancestors(operands(layer), stop=[hidden])):
+        values[node] = program.evaluate(node, values)
+    logits = ops.linear(values[operands(layer)[0]], weight=weight, bias=bias)
+    return (logits[:-1] - logits[-1]).T, logits[-1]
 
 
 def _finishing(program: Program) -> list[tuple[Any, dict[str, Any]]]:

@@ -111,12 +111,7 @@ class ExpertMatmul:
         pairs: tuple[Expr, Expr],
         rows: Callable[[Expr], tuple[Row, Row]],
     ) -> None:
-        number = tirx.truncdiv(row, TILE)
-        codes, scales = (
-            dsl.buffer_at(dsl.address(buffer, number, *[0] * (len(x.shape) - 1)), x.shape[1:], x.dtype)
-            for buffer, x in zip(stored, form.arrays, strict=True)
-        )
-        for tile, pair, count in Tile(form, isa, codes, scales).groups(*pairs):
+        for tile, pair, count in Tile.of(form, isa, stored, tirx.truncdiv(row, TILE)).groups(*pairs):
             inputs, results = zip(*(rows(pair + each) for each in range(count)), strict=True)
             sums = dsl.scratch(count, TILE)  # The results lie too far apart to share the cache well.
             tile.multiply(inputs, [Row(sums, index(each), 0) for each in range(count)])

@@ -88,6 +88,14 @@ class Tile:
     unpacked: Buffer | None = None
     """The codes again, a byte each."""
 
+    @classmethod
+    def of(cls, form: Packed, isa: Isa, stored: Sequence[Buffer], number: Expr) -> "Tile":
+        codes, scales = (
+            dsl.buffer_at(dsl.address(buffer, number, *[0] * (len(x.shape) - 1)), x.shape[1:], x.dtype)
+            for buffer, x in zip(stored, form.arrays, strict=True)
+        )
+        return cls(form, isa, codes, scales)
+
     @property
     def _outputs(self) -> range:
         """The first output of each register."""
@@ -134,8 +142,8 @@ class Tile:
             group = let(tirx.truncdiv(block, form.group_size // BLOCK))
             ahead = _PREFETCH_BYTES if self.unpacked is None else self._blocks * form.bits * LINE  # The next tile.
             for line in range(form.bits):
-                dsl.prefetch(dsl.address(self.codes, block, line, 0) + ahead)
-            dsl.prefetch(dsl.address(self.scales, group, 0) + _PREFETCH_BYTES // 4)
+                dsl.prefetch(dsl.address(self.codes, block, line, 0) + ahead, False)
+            dsl.prefetch(dsl.address(self.scales, group, 0) + _PREFETCH_BYTES // 4, False)
             activations = Block(self.isa, form.bits, block)
             dots = activations.dots(partial(self._quad, block), inputs)
             steps = {o: let(cast(load(self.scales, group, o, count=lanes), "float32")) for o in self._outputs}

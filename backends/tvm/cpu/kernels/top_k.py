@@ -8,7 +8,7 @@ from tvm import tirx
 from infopt.runtime.executor import MAX_TOP_K
 
 from . import dsl
-from .dsl import Array, Buffer, Expr, Register, cast, fma, let, like, load, loop, splat, store, sweep, when
+from .dsl import Array, Buffer, Expr, Register, Row, cast, fma, let, like, load, loop, splat, store, sweep, when
 from .isa import Isa
 from .sharing import shared_loop
 
@@ -38,18 +38,19 @@ class TopK:
                     greatest = dsl.fold(tirx.Max, chunk) if count == _LANES else splat(float("inf"), 1)
                     with when(greatest > load(values, row, k - 1)):
                         with loop(start, start + count) as token:
-                            _insert(values, ids, row, k, let(load(logits, row, token)), token)
+                            insert(Row(values, row), Row(ids, row), k, let(load(logits, row, token)), token)
                 store(
                     values, row, 0, value=load(values, row, 0) + dsl.fold(operator.add, load(poison, 0, count=_LANES))
                 )
 
 
-def _insert(values: Buffer, ids: Buffer, row: Expr, k: Expr, logit: Expr, token: Expr) -> None:
-    with when(logit > load(values, row, k - 1)):
+def insert(values: Row, ids: Row, k: Expr, value: Expr, number: Expr) -> None:
+    """Into a list of the `k` greatest in falling order, if it belongs there."""
+    with when(value > values.read(k - 1)):
         rank = Register(k - 1)
-        with dsl.repeat_while(tirx.all(rank.value > 0, logit > load(values, row, tirx.max(rank.value - 1, 0)))):
-            for buffer in (values, ids):
-                store(buffer, row, rank.value, value=load(buffer, row, rank.value - 1))
+        with dsl.repeat_while(tirx.all(rank.value > 0, value > values.read(tirx.max(rank.value - 1, 0)))):
+            for row in (values, ids):
+                row.write(rank.value, row.read(rank.value - 1))
             rank.value -= 1
-        store(values, row, rank.value, value=logit)
-        store(ids, row, rank.value, value=cast(token, "int32"))
+        values.write(rank.value, value)
+        ids.write(rank.value, cast(number, "int32"))

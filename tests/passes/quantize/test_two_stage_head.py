@@ -1,0 +1,92 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import infopt
+from infopt.artifact.programs import read_program
+from infopt.ir import head, ops
+from infopt.ir.outline import Outline
+from infopt.ir.weights import FloatWeight
+from infopt.passes import Quantize
+from infopt.passes.quantize.rounding import round_to_nearest
+from infopt.runtime.executor import Span
+from tests.tiny import DATA, random_ids, tiny_model
+
+VOCABULARY = 8203
+
+
+def source(family="llama", **given):
+    return tiny_model(family, vocab_size=VOCABULARY, num_hidden_layers=1, **given)
+
+
+@pytest.fixture(scope="module", params=["llama", "gemma2"], ids=["untied", "tied and capped"])
+def folder(request, tmp_path_factory):
+    model = source(request.param, tie_word_embeddings=request.param == "gemma2")
+    infopt.optimize(model, "quantize:bits=4", calibration=DATA).save(path := tmp_path_factory.mktemp("two-stage"))
+    return path
+
+
+def test_the_definition_is_exact_in_the_best_tiles_and_coarse_elsewhere():
+    generator = torch.Generator().manual_seed(0)
+    table, x = torch.randn(1500, 64, generator=generator), torch.randn(3, 64, generator=generator)
+    weight, screen = (round_to_nearest(FloatWeight(table), bits, 32) for bits in (8, 3))
+    exact, coarse = ((x @ each.dense().T).numpy() for each in (weight, screen))
+    expected = coarse.copy()
+    for row in range(3):
+        for start in sorted(range(0, 1500, 16), key=lambda start: -coarse[row, start : start + 16].max())[:64]:
+            expected[row, start : start + 16] = exact[row, start : start + 16]
+    np.testing.assert_allclose(ops.two_stage_linear(x, weight=weight, screen=screen), expected, atol=1e-4)
+
+
+def test_tvm_scores_the_likeliest_tokens_with_the_full_table(folder):
+    executor = infopt.load(folder).engine.executor
+    result = executor.step([Span(0, random_ids(9), range(9))])
+    exact = np.stack([result.exact_logits(hidden) for hidden in result.hidden])
+    is_exact = result.logits == exact
+    tiles = [is_exact[:, start : start + 16].all(1) for start in range(0, VOCABULARY, 16)]
+    assert (np.sum(tiles, 0) == 64).all()
+    assert np.take_along_axis(is_exact, np.argsort(-exact)[:, :10], 1).all()
+
+    expected = read_program(folder).run(torch.tensor(random_ids(9)))[1].numpy()
+    assert (result.logits - expected).std() < 0.04 * expected.std() < (exact - expected).std()
+
+
+def test_a_token_has_the_same_logits_in_a_step_of_any_size(folder):
+    executor, ids = infopt.load(folder).engine.executor, random_ids(6)
+    together = executor.step([Span(0, ids, range(6))]).logits
+    assert np.array_equal(together, np.concatenate([executor.step([Span(1, [token])]).logits for token in ids]))
+
+
+def test_onnx_runtime_scores_every_token_with_the_full_table(folder):
+    result = infopt.load(folder).engine.executor.step([Span(0, random_ids(9))])
+    exact, found = result.exact_logits(result.hidden[0]), infopt.load(folder, backend="ort").logits(random_ids(9))[-1]
+    assert (found - exact).std() < 0.04 * exact.std() < (found - result.logits[0]).std()
+
+
+def test_the_report_counts_the_screen_as_read_but_not_as_parameters(folder):
+    program, report = read_program(folder), json.loads((folder / "infopt.json").read_text())["report"]
+    table, screen = (program.resolve(head(program.main))[slot] for slot in ("weight", "screen"))
+    assert report["bytes_per_step"] < program.size - 0.85 * table.nbytes
+    assert report["parameters"] == sum(np.prod(x.shape) for x in program.weights.values() if x is not screen)
+    assert ("head", screen.encoding) in Outline.of(program).weights
+
+
+@pytest.mark.parametrize(
+    ("options", "bits"),
+    [({}, 0), ({"bits": 4}, 4), ({"bits": 6}, 0), ({"bits": 4, "method": "rtn"}, 0), ({"bits": 4, "table_bits": 4}, 0)],
+)
+def test_the_default(options, bits):
+    assert Quantize(**options).screen_bits == bits
+
+
+def test_it_needs_calibration():
+    with pytest.raises(infopt.InfoptError, match="needs method=gptq"):
+        Quantize(bits=4, method="rtn", screen_bits=4)
+
+
+@pytest.mark.parametrize(("family", "options"), [("phi", ""), ("llama", ":exclude=head"), ("llama", ":screen_bits=0")])
+def test_a_head_with_a_bias_or_in_float_stays_as_it_is(family, options, tmp_path):
+    infopt.optimize(source(family), f"quantize:bits=4{options}", backend="ort", calibration=DATA).save(tmp_path)
+    assert head(read_program(tmp_path).main).target is ops.linear
