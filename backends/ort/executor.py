@@ -67,11 +67,16 @@ class OrtExecutor(Executor):
             "top_logits": ((some_rows, k), np.float32),
             "top_ids": ((some_rows, k), np.int64),
         }
-        results = session.run(batch, outputs, ("hidden", "top_logits", "top_ids") if top_k else ("hidden", "logits"))
+        names = ["hidden", "top_logits", "top_ids"] if top_k else ["hidden", "logits"]
+        if sizes.has_features:
+            outputs["features"] = ((tokens, sizes.hidden), np.float32)
+            names.append("features")
+        results = session.run(batch, outputs, names)
+        features = results.pop().copy() if sizes.has_features else None
         if runs:
             runs.finish()
         hidden, logits, *token_ids = (array[:rows].copy() for array in results)
-        return Result(hidden, logits, token_ids[0] if token_ids else None)
+        return Result(hidden, logits, token_ids[0] if token_ids else None, features=features)
 
     def _describe_batch(self, session: Session, placements: list[Placement], spans: list[slice]) -> range:
         """Fill the attention op's inputs, and return its rows of the cache. Those between the step's slots are idle.

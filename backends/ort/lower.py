@@ -16,6 +16,7 @@ from infopt.calibration.stream import Sequences
 from infopt.errors import UnsupportedModelError
 from infopt.ir import Program, ops
 from infopt.ir.analysis import windows
+from infopt.ir.ports import FEATURES, graph_features
 from infopt.ir.program import attributes, operands
 from infopt.ir.signature import Window
 
@@ -73,6 +74,9 @@ class _Step(Lowering):
         writer.output("logits", logits, FLOAT, "rows", self.logits_size)
         writer.output("top_logits", writer.op("Add", top_logits, poison), FLOAT, "rows", "top")
         writer.output("top_ids", top_ids, INT64, "rows", "top")
+        if features := graph_features(self.graph):
+            copy = writer.op("Identity", self.read(features, FLOAT))
+            writer.output(FEATURES, copy, FLOAT, "tokens", self.hidden_size)
         writer.save(file)
         return Graph(file, self._layers, self._writes, tuple(self._recurrent.sizes))
 

@@ -14,7 +14,7 @@ from infopt.artifact.weights import describe_weight, make_weight
 from infopt.errors import InvalidProgramError
 from infopt.ir import Program, WeightName, ops, verify
 from infopt.ir.ops.spec import SPECS
-from infopt.ir.ports import OUTPUTS, graph_outputs, new_graph
+from infopt.ir.ports import FEATURES, OUTPUTS, all_outputs, new_graph
 from infopt.ir.program import operands
 from infopt.ir.signature import TokenBudget
 
@@ -61,7 +61,7 @@ def _describe_graph(graph: fx.Graph) -> dict[str, Any]:
             given = {key: _describe_attribute(x) for key, x in node.kwargs.items()}
             inputs = [operand.name for operand in operands(node)]
             nodes.append({"name": node.name, "op": node.target.__name__, "inputs": inputs, "attributes": given})
-    return {"nodes": nodes, "outputs": {port: result.name for port, result in graph_outputs(graph).items()}}
+    return {"nodes": nodes, "outputs": {port: result.name for port, result in all_outputs(graph).items()}}
 
 
 def _make_graph(description: dict[str, Any]) -> fx.Graph:
@@ -72,7 +72,8 @@ def _make_graph(description: dict[str, Any]) -> fx.Graph:
         inputs = tuple(made[name] for name in node["inputs"])
         made[node["name"]] = graph.call_function(known[node["op"]], inputs, given, name=node["name"])
     outputs = description["outputs"]
-    names = outputs if isinstance(outputs, list) else [outputs[port] for port in OUTPUTS]  # Format 1 has a list.
+    ports = (*OUTPUTS, FEATURES) if FEATURES in outputs else OUTPUTS
+    names = outputs if isinstance(outputs, list) else [outputs[port] for port in ports]  # Format 1 has a list.
     graph.output(tuple(made[name] for name in names))
     return graph
 

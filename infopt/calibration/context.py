@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import JsonValue
 
+from infopt.artifact.manifest import Source
 from infopt.support.cache import ResultCache
 from infopt.support.progress import Progress
 
@@ -29,6 +30,8 @@ class Context:
     """Makes a runnable model of a program, so that a pass can generate text or measure speed."""
     make_calibration: Callable[[], list[list[int]]] = field(repr=False)
     make_prompts: Callable[[], list[list[int]]] = field(repr=False)
+    source: Source = field(default_factory=lambda: Source(name="", model_type=""))
+    """Where the model came from."""
 
     def with_progress(self, progress: Progress) -> "Context":
         return replace(self, progress=progress, make_calibration=lambda: self.calibration)

@@ -195,6 +195,8 @@ class Compilation:
         context, name = self._context(start), start.source.name or f"A {start.source.model_type} model"
         before = Run(start.program, start.passes, {} if self.report else None)
         check_passes(self._passes, start.program)
+        for each in self._passes:
+            each.check_source(start.source)
         for caveat in filter(None, (each.caveat(start.program) for each in self._passes)):
             _log.warning(caveat)
         if self._auto and deadline:
@@ -298,7 +300,8 @@ class Compilation:
             return self._calibration.sequences(start.text, context, backend.label)
 
         prompts = partial(self._calibration.prompts, start.text, start.program)
-        context = Context(start.program, self.seed, ResultCache(), self.progress, compile_program, calibrate, prompts)
+        given = (start.program, self.seed, ResultCache(), self.progress, compile_program, calibrate, prompts)
+        context = Context(*given, start.source)
         return context
 
 

@@ -102,7 +102,7 @@ def _write_tokenizer(text: TextFiles, max_context: int, folder: Path) -> None:
 
 
 def _left_out(program: Program, text: TextFiles) -> Iterator[str]:
-    if program.draft_tables:
+    if HEAD in program.graphs:
         yield "The draft head is exported as a second graph, which no stock runtime uses. Its phrase table is left out."
     for name in sorted(program.graphs.keys() - {MAIN, HEAD}):
         yield f"The draft graph '{name}' is left out, since it needs infopt's runtime. The output is the same."

@@ -6,7 +6,7 @@ from torch import fx
 
 from infopt.ir import ops
 from infopt.ir.ops.sparse_attention import tokens_read
-from infopt.ir.ports import graph_input, graph_outputs
+from infopt.ir.ports import graph_features, graph_input, graph_outputs
 from infopt.ir.program import Program, attributes, operands, weight_names
 from infopt.ir.signature import GraphSignature, Routing, Signature, Window
 from infopt.ir.state import NO_STATE
@@ -44,7 +44,7 @@ def signature(program: Program) -> Signature:
         hidden, logits = map(widths(program, graph).__getitem__, graph_outputs(graph).values())
         has_state = any(ops.spec_of(node).state for node in calls(graph))
         takes_states, is_sparse = (bool(graph_input(graph, each).users) for each in ("states", "generated"))
-        graphs[name] = GraphSignature(hidden, logits, takes_states, has_state, is_sparse)
+        graphs[name] = GraphSignature(hidden, logits, takes_states, has_state, is_sparse, bool(graph_features(graph)))
     lookups = map(program.resolve, graph_input(program.main, "ids").users)
     vocabulary = min(given["table"].shape[0] for given in lookups if given.get("default_row") is None)
     limits = (program.max_context, program.token_budget, program.rope_switch)

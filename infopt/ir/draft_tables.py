@@ -1,7 +1,7 @@
 """What `draft-heads` stores beside its graph."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,3 +27,8 @@ class DraftTables:
     """The likeliest to follow it, in falling order."""
     percents: NDArray[np.uint8]
     """Their mean probabilities. A place with no token has 0."""
+
+    @classmethod
+    def without_phrases(cls, vocabulary: NDArray[np.int32]) -> Self:
+        rows = np.zeros((0, 1), np.int32), np.zeros((0, 1), np.uint8)
+        return cls(vocabulary, np.zeros(0, np.int64), np.zeros(0, np.uint8), *rows)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import fx
 
-from infopt.ir.ports import graph_outputs
+from infopt.ir.ports import all_outputs
 from infopt.ir.program import Program
 from infopt.ir.verifier import widths
 from infopt.ir.weights import WeightName
@@ -17,7 +17,7 @@ def listing(program: Program) -> str:
         inputs = [str(node.target) for node in graph.find_nodes(op="placeholder") if node.users]
         lines.append(f"graph {name}({', '.join(inputs)}):")
         lines += [f"  {node}: {width[node]} = {_call(program, node)}" for node in graph.nodes if callable(node.target)]
-        lines.append(f"  return {', '.join(f'{port}={node}' for port, node in graph_outputs(graph).items())}\n")
+        lines.append(f"  return {', '.join(f'{port}={node}' for port, node in all_outputs(graph).items())}\n")
     return "\n".join(lines)
 
 

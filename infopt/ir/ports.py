@@ -1,5 +1,7 @@
 """The named inputs and outputs of a graph. A backend feeds only the inputs that a graph reads."""
 
+from typing import Any
+
 from torch import fx
 
 INPUTS = {
@@ -17,6 +19,9 @@ INPUTS = {
 """Each one's type."""
 
 OUTPUTS = ("hidden", "logits")
+FEATURES = "features"
+"""A third output that the main graph may have, for a draft head to attend to. It is as wide as the hidden states,
+and has a row for every token."""
 
 
 def new_graph() -> fx.Graph:
@@ -35,4 +40,21 @@ def graph_input(graph: fx.Graph, name: str) -> fx.Node:
 
 
 def graph_outputs(graph: fx.Graph) -> dict[str, fx.Node]:
-    return dict(zip(OUTPUTS, *graph.output_node().args, strict=True))  # type: ignore[arg-type]
+    return dict(zip(OUTPUTS, _results(graph), strict=False))
+
+
+def all_outputs(graph: fx.Graph) -> dict[str, fx.Node]:
+    """With the features, if there are any."""
+    return dict(zip((*OUTPUTS, FEATURES), _results(graph), strict=False))
+
+
+def graph_features(graph: fx.Graph) -> fx.Node | None:
+    return all_outputs(graph).get(FEATURES)
+
+
+def set_features(graph: fx.Graph, features: fx.Node) -> None:
+    graph.output_node().args = ((*graph_outputs(graph).values(), features),)
+
+
+def _results(graph: fx.Graph) -> Any:
+    return graph.output_node().args[0]

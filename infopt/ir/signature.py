@@ -17,6 +17,7 @@ class GraphSignature:
     uses_cache: bool
     is_sparse: bool = False
     """Whether generated tokens are computed otherwise than a prompt's."""
+    has_features: bool = False
 
 
 @dataclass(frozen=True, order=True)

@@ -8,7 +8,7 @@ from torch import fx
 
 from infopt.errors import InvalidProgramError, first_line
 from infopt.ir.ops.spec import INDEX, SPECS, Op, require, spec_of
-from infopt.ir.ports import INPUTS, OUTPUTS, graph_outputs
+from infopt.ir.ports import INPUTS, OUTPUTS, graph_features, graph_outputs
 from infopt.ir.program import Program, operands, weight_names
 from infopt.ir.signature import MAIN
 from infopt.ir.state import KVCache, RecurrentState
@@ -20,11 +20,19 @@ def verify(program: Program) -> None:
     for name, graph in program.graphs.items():
         inputs, last = graph.find_nodes(op="placeholder"), next(reversed(graph.nodes))
         require(INPUTS.keys() >= {x.target for x in inputs}, f"graph '{name}' may have only the inputs {[*INPUTS]}")
-        is_whole = last.op == "output" and len(operands(last)) == len(OUTPUTS)
+        is_whole = last.op == "output" and len(OUTPUTS) <= len(operands(last)) <= len(OUTPUTS) + (name == MAIN)
         require(is_whole, f"graph '{name}' must end by returning hidden states and logits")
     kv_caches(program)
-    if any(name != MAIN and _states(program, graph) for name, graph in program.graphs.items()):
-        require(not recurrent_states(program), f"with recurrent layers, only the graph '{MAIN}' may keep a state")
+    if features := graph_features(program.main):
+        width, hidden = widths(program, program.main), graph_outputs(program.main)["hidden"]
+        require(width[features] == width[hidden], "the features must be as wide as the hidden states")
+    if recurrent_states(program):  # Nothing could take back what another graph did to the model's state.
+        own = set(_states(program, program.main).values())
+        others = (x for name, graph in program.graphs.items() if name != MAIN for x in _states(program, graph).values())
+        are_apart = all(isinstance(state, KVCache) and state not in own for state in others)
+        require(
+            are_apart, f"with recurrent layers, only the graph '{MAIN}' may keep a state, but for a cache of its own"
+        )
 
 
 def kv_caches(program: Program) -> dict[int, KVCache]:

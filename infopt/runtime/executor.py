@@ -8,7 +8,7 @@ A recurrent state cannot be cut like that list. A slot that has one goes back on
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, TypeVar
@@ -47,6 +47,9 @@ class Span:
     """How many of the first tokens belong to a prompt. A sparse graph computes those densely."""
     drafts: int | None = None
     """How many of the sequence's last tokens may yet be taken back. By default, all of a tree and none of a chain."""
+    rewinds: int | None = None
+    """For a draft graph with cache layers of its own. The span starts so many entries before the slot's end, and writes
+    over those. The slot keeps its length."""
 
 
 @dataclass(frozen=True)
@@ -62,15 +65,22 @@ class Result:
     """Of the experts that the step read, if the backend counts them."""
     exact_logits: Callable[[Floats], Floats] | None = None
     """After a two-stage head, which is exact only for the likeliest tokens: exact logits for a row of `hidden`."""
+    features: Floats | None = None
+    """If the graph gives them: what a draft head attends to, with a row for every token, wanted or not."""
 
-    def split(self, counts: Sequence[int]) -> list["Result"]:
-        """Into results with so many rows each."""
-        parts = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(counts, initial=0)))
-        ids = self.token_ids
-        return [
-            Result(self.hidden[rows], self.logits[rows], None if ids is None else ids[rows], None, self.exact_logits)
-            for rows in parts
-        ]
+    def split(self, spans: Sequence[Span]) -> list["Result"]:
+        """Into one for each of the step's spans."""
+        rows, tokens = _slices(len(span.wanted) for span in spans), _slices(len(span.tokens) for span in spans)
+        return list(map(self._part, rows, tokens))
+
+    def _part(self, rows: slice, tokens: slice) -> "Result":
+        ids = None if self.token_ids is None else self.token_ids[rows]
+        features = None if self.features is None else self.features[tokens]
+        return Result(self.hidden[rows], self.logits[rows], ids, None, self.exact_logits, features)
+
+
+def _slices(counts: Iterable[int]) -> Iterator[slice]:
+    return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(counts, initial=0)))
 
 
 @dataclass(frozen=True)
@@ -179,7 +189,7 @@ class Executor(ABC):
         placements = [self._place(span, graph) for span in spans]
         caching = placements if self.signature.graphs[graph].uses_cache else []
         try:
-            if self.recurrent and caching:
+            if self.recurrent and graph == MAIN:
                 placements = list(map(self._with_recurrence, spans, placements))
             result = self._guarded(self._run, graph, placements, min(top_k, self.signature.graphs[graph].logits))
             # Rounding to int8 may turn a NaN into a number, so the hidden states are checked as well.
@@ -187,11 +197,15 @@ class Executor(ABC):
                 raise NumericalError("The model computed NaN or infinite logits. Its weights or activations overflow.")
         except Exception:  # An interrupt may have cut off the bookkeeping itself, which only `clear` mends.
             for placement in caching:
-                self._truncate(placement.slot, placement.cached)
-                if self.recurrent:  # Its state may be half written.
+                self._truncate(placement.slot, self.length(placement.slot))
+                if self.recurrent and graph == MAIN:  # Its state may be half written.
                     self.truncate(placement.slot, self.recurrent.discard(placement.slot))
             raise
-        self._positions.update({placement.slot: placement.entry_positions for placement in caching})
+        for span, placement in zip(spans, caching, strict=False):
+            if span.rewinds is None:
+                self._positions[span.slot] = placement.entry_positions
+            else:
+                self._truncate(span.slot, self.length(span.slot))
         if self.has_two_stage_head and not top_k and graph == MAIN:
             return replace(result, exact_logits=partial(self._guarded, self._exact_logits))
         return result
@@ -261,6 +275,12 @@ class Executor(ABC):
     def _place(self, span: Span, graph: str) -> Placement:
         count, limits, takes = len(span.tokens), self.signature, self.signature.graphs[graph]
         before = self._positions.get(span.slot, _NO_ENTRIES) if takes.uses_cache else _NO_ENTRIES
+        if span.rewinds is not None:
+            if graph == MAIN or not 0 <= span.rewinds <= len(before):
+                raise UsageError(
+                    f"Only a draft graph may rewind, and by no more than its slot's {len(before)} entries."
+                )
+            before = before[: len(before) - span.rewinds]
         if not count or span.slot < 0:
             raise UsageError("A span needs a token, and a slot of 0 or more.")
         if min(span.tokens) < 0 or max(span.tokens) >= limits.vocabulary:

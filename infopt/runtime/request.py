@@ -108,8 +108,12 @@ class Request:
         return min(self.room, 32 + self._choices)
 
     @property
+    def speculates(self) -> bool:
+        return self._options.speculate
+
+    @property
     def wants_drafts(self) -> bool:
-        return self._options.speculate and self._choices > 0
+        return self.speculates and self._choices > 0
 
     def message_ends(self) -> list[int]:
         """The lengths of the prompt's prefixes that end in an EOS, as a chat's messages do."""

@@ -218,6 +218,9 @@ class Scheduler:
                 is_decoding = request.wants_drafts
                 request.advance(result, row - 1)
                 request.drafting.plain_seconds += is_decoding * (time.perf_counter() - began)
+        for span, own in zip(spans, result.split(spans), strict=True) if result.features is not None else ():
+            assert own.features is not None
+            self._speculator.read_features(span.slot, requests[span.slot], own.features)
 
     def _in_turn(self, requests: dict[int, Request], pending: dict[int, int]) -> list[int]:
         """By turns the shortest prompt goes first, for a quick answer, or the oldest, so that none starves, or that of

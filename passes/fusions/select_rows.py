@@ -6,7 +6,7 @@ from torch import fx
 from infopt.compile.pipeline.base import Fusion
 from infopt.ir import Program, ops
 from infopt.ir.analysis import ancestors, calls
-from infopt.ir.ports import graph_input
+from infopt.ir.ports import graph_features, graph_input, set_features
 
 
 class SelectRows(Fusion):
@@ -17,7 +17,8 @@ class SelectRows(Fusion):
     def rewrite(self, graph: fx.Graph, program: Program) -> None:
         mixing = [node for node in calls(graph) if ops.spec_of(node).mixes_tokens]
         indexed = [user for name in ("ids", "positions") for user in graph_input(graph, name).users]
-        every_token = ancestors([*mixing, *indexed, *graph.find_nodes(op="placeholder")])
+        features = graph_features(graph)
+        every_token = ancestors([*mixing, *indexed, *filter(None, [features]), *graph.find_nodes(op="placeholder")])
         late = [node for node in graph.nodes if node not in every_token]
         # Whatever needs every token goes first, so that each selection has its source before it.
         for node in late[:-1]:
@@ -30,3 +31,5 @@ class SelectRows(Fusion):
                         if source not in selected:
                             selected[source] = graph.call_function(ops.rows, (source, graph_input(graph, "wanted")))
                         node.replace_input_with(source, selected[source])
+        if features:
+            set_features(graph, features)

@@ -67,10 +67,12 @@ class TvmExecutor(PagedExecutor):
         outputs = self._plan.outputs[graph]
         hidden = arrays[outputs.hidden][:rows, : sizes.hidden].copy()
         expert_bytes = int(arrays[io.expert_bytes][0]) or None
+        features = None if outputs.features is None else arrays[outputs.features][:tokens, : sizes.hidden].copy()
         if not top_k:
-            return Result(hidden, arrays[outputs.logits][:rows, : sizes.logits].copy(), None, expert_bytes)
+            logits = arrays[outputs.logits][:rows, : sizes.logits].copy()
+            return Result(hidden, logits, None, expert_bytes, features=features)
         top_logits, top_ids = (arrays[index][:rows, :top_k] for index in (io.top_logits, io.top_ids))
-        return Result(hidden, top_logits.copy(), top_ids.astype(int), expert_bytes)
+        return Result(hidden, top_logits.copy(), top_ids.astype(int), expert_bytes, features=features)
 
     def _exact_logits(self, hidden: Floats) -> Floats:
         self._arrays[self._plan.io.states][0, : len(hidden)] = hidden

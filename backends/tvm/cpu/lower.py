@@ -28,9 +28,9 @@ def lower(program: Program, isa: Isa) -> tuple[tvm.IRModule, Plan]:
     for name in program.graphs:
         selection = select(program, interface, isa, name)
         calls = list(_fuse_rows(selection))
-        memory.assign(calls, keep=(selection.hidden, selection.logits))
+        memory.assign(calls, keep=selection.outputs)
         emitter.function(name, calls, memory)
-        outputs[name] = Outputs(memory.slot(selection.hidden), memory.slot(selection.logits))
+        outputs[name] = Outputs(*map(memory.slot, selection.outputs))
     names = ("pages", "places", "paths", "spans", "updates", "expert_bytes", "top_logits", "top_ids")
     named = {name: getattr(interface, name) for name in names}
     io = Io(
@@ -47,7 +47,7 @@ def _tensors(call: Call | RowCall) -> list[Tensor]:
 
 def _fuse_rows(selection: Selection) -> Iterator[Call]:
     """Make one kernel of each run of row ops over the same rows."""
-    uses = Counter([selection.hidden, *(tensor for call in selection.calls for tensor in _tensors(call))])
+    uses = Counter([*selection.outputs, *(tensor for call in selection.calls for tensor in _tensors(call))])
     for count, grouped in itertools.groupby(selection.calls, lambda call: isinstance(call, RowCall) and call.count):
         run: list[Any] = list(grouped)
         if not count:
@@ -87,7 +87,7 @@ class _Memory:
             self._given[key] = spare[-1] if spare else len(self.slots) - 1
         return self._given[key]
 
-    def assign(self, calls: list[Call], keep: tuple[Tensor, ...]) -> None:
+    def assign(self, calls: list[Call], keep: list[Tensor]) -> None:
         last_use = {tensor: index for index, call in enumerate(calls) for tensor in _tensors(call)}
         for index, call in enumerate(calls):
             for tensor, slot in {tensor: self.slot(tensor) for tensor in _tensors(call)}.items():

@@ -74,6 +74,7 @@ class Io:
 class Outputs:
     hidden: int
     logits: int
+    features: int | None = None
 
 
 class Plan(BaseModel, frozen=True):

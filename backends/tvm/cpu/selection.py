@@ -10,7 +10,7 @@ from torch import fx
 
 from infopt.ir import MAIN, Program, ops, widths
 from infopt.ir.analysis import windows
-from infopt.ir.ports import INPUTS, graph_outputs
+from infopt.ir.ports import INPUTS, all_outputs, graph_outputs
 from infopt.ir.program import attributes, operands, weight_names
 from infopt.ir.signature import Window
 from infopt.ir.state import NO_STATE, RecurrentState
@@ -98,6 +98,11 @@ class Selection:
     calls: list[Call | RowCall]
     hidden: Tensor
     logits: Tensor
+    features: Tensor | None = None
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [self.hidden, self.logits, *filter(None, [self.features])]
 
 
 def _per_token(*inner: int, dtype: str = "int32") -> Tensor:
@@ -163,12 +168,14 @@ class _Selector:
                 values[node] = Value(self.interface.inputs[str(node.target)], count)
             elif node.op == "call_function":
                 values[node] = self.node(node, *fx.map_arg(node.args, values.__getitem__))
-        results = graph_outputs(self.graph)
-        hidden, logits = (self.from_start(values[node], self.widths[node]).tensor for node in results.values())
+        results = all_outputs(self.graph)
+        hidden, logits, *features = (
+            self.from_start(values[node], self.widths[node]).tensor for node in results.values()
+        )
         top = (self.interface.top_logits, self.interface.top_ids)
         kernel = TopK(self.widths[results["logits"]], logits.shape[1])
         self.calls.append(Call(kernel, ("threads", "rows", "k", logits, *top)))
-        return Selection(self.calls, hidden, logits)
+        return Selection(self.calls, hidden, logits, *features)
 
     def node(self, node: fx.Node, *inputs: Any) -> Value | tuple[Value, ...]:
         given, width, x = attributes(node), self.widths[node], inputs[0]

@@ -101,11 +101,14 @@ class CudaExecutor(PagedExecutor):
         inputs = [tokens, np.array(wanted or [0]), states, *(_padded(lists, count) for lists in seen.values())]
         step, rows = self._function(plan.step_name(graph, Size.of(count))), len(wanted)
         uploaded = (self._upload(*each) for each in enumerate(inputs))
-        hidden, logits = ffi.items(step(*uploaded, self._cache.arrays, self._weights))
+        hidden, logits, *others = ffi.items(step(*uploaded, self._cache.arrays, self._weights))
+        features = others[0].numpy() if others else None
         if not top_k:
-            return Result(hidden.numpy()[:rows], logits.numpy()[:rows])
-        top = ffi.items(self._function(plan.top_name(graph))(logits))
-        return Result(hidden.numpy()[:rows], *(x.numpy()[:rows, :top_k] for x in top))
+            return Result(hidden.numpy()[:rows], logits.numpy()[:rows], features=features)
+        top_logits, top_ids = (
+            x.numpy()[:rows, :top_k] for x in ffi.items(self._function(plan.top_name(graph))(logits))
+        )
+        return Result(hidden.numpy()[:rows], top_logits, top_ids, features=features)
 
 
 def _seen(placement: Placement, entries: Integers, window: Window) -> list[Integers]:

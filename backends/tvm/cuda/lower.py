@@ -11,7 +11,7 @@ from tvm import relax, tirx
 
 from infopt.ir import Program, ops, widths
 from infopt.ir.analysis import signature, windows
-from infopt.ir.ports import graph_outputs
+from infopt.ir.ports import all_outputs
 from infopt.ir.program import attributes
 from infopt.ir.signature import MAIN, Window
 from infopt.ir.verifier import kv_caches
@@ -132,7 +132,7 @@ class _Step:
                 result = self.node(node, width[node], *fx.map_arg(node.args, values.__getitem__))
                 is_shared = len(node.users) > 1 and not isinstance(result, tuple)
                 values[node] = self.emit.launch(result) if is_shared else result
-        return [self.emit.launch(values[node]) for node in graph_outputs(graph).values()]
+        return [self.emit.launch(values[node]) for node in all_outputs(graph).values()]
 
     def node(self, node: fx.Node, width: Any, x: Any, *others: Any) -> Tensor | tuple[Tensor, ...]:
         given, weights = attributes(node), self.weights

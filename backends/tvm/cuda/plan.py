@@ -35,7 +35,7 @@ class Column(IntEnum):
 
 
 class Plan(BaseModel, frozen=True):
-    """A graph's function takes `(tokens, wanted, states, *seen, caches, weights)`, and gives hidden states and logits.
+    """A graph's function takes `(tokens, wanted, states, *seen, caches, weights)`, and gives the graph's outputs.
 
     `seen` has a table for each window, which lists the entries that each token sees, and is padded with -1.
     """

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, ClassVar
 
+from infopt.artifact.manifest import Source
 from infopt.calibration.context import Context, Record
 from infopt.errors import UsageError
 from infopt.support.options import Options
@@ -61,6 +62,9 @@ class Pass(Options, ABC):
 
     def check(self, program: "Program") -> None:
         """Raise `UsageError` if the options cannot be met. Every pass is checked before the first is run."""
+
+    def check_source(self, source: Source) -> None:
+        """The same, for a pass that will read more of the checkpoint than the program holds."""
 
     def caveat(self, program: "Program") -> str | None:
         """A sentence on the kinds of layer that it will leave as they are, which is shown before any pass runs."""

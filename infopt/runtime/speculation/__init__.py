@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from infopt.runtime.executor import Executor, Result, Span
+from infopt.runtime.executor import Executor, Floats, Result, Span
 from infopt.runtime.request import Request, top_k_for
 from infopt.runtime.speculation.controller import Controller
 from infopt.runtime.speculation.drafter import DRAFT_TOP_K, Drafter, top_predictions
@@ -58,7 +58,7 @@ class Speculator:
             top_k = top_k_for(requests.values())
             spans = list(map(_span, requests, requests.values(), trees))
             result = self._executor.step(spans, top_k and max(top_k, DRAFT_TOP_K))
-            results = result.split([len(span.wanted) for span in spans])
+            results = result.split(spans)
             verified = list(zip(requests, requests.values(), trees, results, strict=True))
             for each in verified:
                 self._observe(*each)
@@ -67,6 +67,8 @@ class Speculator:
                 paths.append(taken := self._follow(request, nodes, own))
                 self._keep(slot, cached[slot], taken)
                 del cached[slot]
+                if own.features is not None:
+                    self.read_features(slot, request, own.features[taken])
         except Exception:  # A later step, or a prompt that shares a prefix, must not see rejected tokens.
             for slot, length in cached.items():
                 self._executor.truncate(slot, length)
@@ -83,6 +85,12 @@ class Speculator:
                 plain_seconds=len(taken) * seconds / controller.costs.relative[size] + choosing,
             )
         return True
+
+    def read_features(self, slot: int, request: Request, features: Floats) -> None:
+        """Those of the entries that the request's slot has just gained."""
+        if request.speculates and not request.is_done:
+            for drafter in self._plugins:
+                drafter.read_features(request.tokens, slot, features)
 
     def _grow(self, slot: int, request: Request, room: int, sequences: int) -> list[Node]:
         if not request.wants_drafts:

@@ -83,6 +83,9 @@ class Drafter(ABC):
     def observe(self, tokens: list[int], slot: int, predictions: dict[Path, Prediction]) -> None:  # noqa: B027
         """Receive the model's prediction at each node of a sequence's tree, unless a grammar forced the next token."""
 
+    def read_features(self, tokens: list[int], slot: int, features: Floats) -> None:  # noqa: B027
+        """Receive the model's features for the entries that a slot has just gained, if its graph gives any."""
+
     def reset(self) -> None:  # noqa: B027
         """Forget all sequences and whatever was learned from them."""
 

@@ -5,7 +5,7 @@ from typing import Self
 
 from infopt.errors import NumericalError
 from infopt.ir.draft_tables import DraftTables
-from infopt.runtime.executor import Executor, Floats, Span
+from infopt.runtime.executor import Executor, Floats, Result, Span
 from infopt.runtime.speculation.drafter import DRAFT_TOP_K, Drafter, Evidence, Path, Proposal, Target
 
 HEAD = "head"
@@ -17,18 +17,53 @@ _GRADES = 2
 """Evidence values for each unit of log odds."""
 
 
-class Head(Drafter):
-    name = "head"
+class GraphDrafter(Drafter):
+    """What the drafters for each kind of head share."""
+
     is_costly = True
 
     def __init__(self, executor: Executor, tables: DraftTables) -> None:
         self._executor, self._vocabulary = executor, tables.vocabulary.data
+
+    @classmethod
+    def _if_present(cls, target: Target, graph: str) -> Self | None:
+        tables = target.draft_tables if graph in target.executor.signature.graphs else None
+        return cls(target.executor, tables) if tables else None
+
+    def prior(self, evidence: Evidence) -> float:
+        (grade,) = evidence
+        return 2.7 + 0.6 * grade / _GRADES
+
+    def _step(self, graph: str, span: Span) -> Result:
+        try:
+            return self._executor.step([span], _COMPARED, graph)
+        except NumericalError as error:
+            raise NumericalError("The draft head computed NaN or infinite logits. Turn speculation off.") from error
+
+    def _guess(self, graph: str, span: Span) -> tuple[Floats, list[Proposal]]:
+        """The head's state after the span, and the tokens that it expects there."""
+        result = self._step(graph, span)
+        assert result.token_ids is not None
+        (logits,), (indexes,) = result.logits.tolist(), result.token_ids.tolist()
+        weights = [math.exp(logit - logits[0]) for logit in logits]
+        total = sum(weights)
+        return result.hidden, [
+            (self._vocabulary[index], (round(_GRADES * math.log(weight / (1.01 * total - weight))),))
+            for index, weight in zip(indexes[:DRAFT_TOP_K], weights, strict=False)
+            if weight > 0.03 * total
+        ]
+
+
+class Head(GraphDrafter):
+    name = "head"
+
+    def __init__(self, executor: Executor, tables: DraftTables) -> None:
+        super().__init__(executor, tables)
         self.reset()
 
     @classmethod
     def create(cls, target: Target) -> Self | None:
-        tables = target.draft_tables if HEAD in target.executor.signature.graphs else None
-        return cls(target.executor, tables) if tables else None
+        return cls._if_present(target, HEAD)
 
     def reset(self) -> None:
         self._root = 0
@@ -42,20 +77,5 @@ class Head(Drafter):
         parent, token = (path[:-1], path[-1]) if path else (None, self._root)
         if parent not in self._states:
             self.propose(path[:-1])
-        try:
-            result = self._executor.step([Span(0, [token], states=self._states[parent])], _COMPARED, HEAD)
-        except NumericalError as error:
-            raise NumericalError("The draft head computed NaN or infinite logits. Turn speculation off.") from error
-        assert result.token_ids is not None
-        self._states[path], (logits,), (indexes,) = result.hidden, result.logits.tolist(), result.token_ids.tolist()
-        weights = [math.exp(logit - logits[0]) for logit in logits]
-        total = sum(weights)
-        return [
-            (self._vocabulary[index], (round(_GRADES * math.log(weight / (1.01 * total - weight))),))
-            for index, weight in zip(indexes[:DRAFT_TOP_K], weights, strict=False)
-            if weight > 0.03 * total
-        ]
-
-    def prior(self, evidence: Evidence) -> float:
-        (grade,) = evidence
-        return 2.7 + 0.6 * grade / _GRADES
+        self._states[path], proposals = self._guess(HEAD, Span(0, [token], states=self._states[parent]))
+        return proposals

@@ -22,7 +22,8 @@ class Phrases(Drafter):
 
     @classmethod
     def create(cls, target: Target) -> Self | None:
-        return cls(target.draft_tables) if target.draft_tables else None
+        tables = target.draft_tables
+        return cls(tables) if tables and len(tables.contexts) else None
 
     def reset(self) -> None:
         self._end: Path = ()

@@ -3,7 +3,7 @@
 This adds a small graph that predicts the next hidden state from the last one and the token just chosen, and so can be
 applied repeatedly (Hydra, Ankner et al., 2024; EAGLE, Li et al., 2024). Its logits cover the commonest tokens only
 (FR-Spec, Zhao et al., 2025). The model writes a `corpus`, which gives `examples` for `training` the `network` that
-becomes the `graph`, and a table of `phrases`.
+becomes the `graph`, and a table of `phrases`. A head that others trained can be `imported` instead.
 """
 
 import logging
@@ -11,9 +11,10 @@ import time
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 from torch import Tensor
 
+from infopt.artifact.manifest import Source
 from infopt.calibration.context import Context, Record
 from infopt.calibration.recorder import Transcript
 from infopt.calibration.stream import statistics_device
@@ -27,6 +28,7 @@ from infopt.support.hashing import content_key
 from .corpus import write_corpus
 from .examples import TEMPERATURE, Examples
 from .graph import head_bytes, head_graph
+from .imported import OWN, MultiTokenLayer, import_head, open_head, require_whole_cache
 from .phrases import count_phrases
 from .training import count_stages, train
 
@@ -43,21 +45,41 @@ _LEAST_MINUTES, _SPARE_MINUTES = 8, 3
 
 
 class DraftHeads(Pass):
-    """Train a small head, on text that the model writes, to draft tokens for speculation. The output is unchanged."""
+    """Train or import a small head to draft tokens for speculation. The output is unchanged."""
 
     name = "draft-heads"
     stage = Stage.DRAFTING
 
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    source: str | None = Field(default=None, alias="from", min_length=1)
+    """A head to import instead: the folder or Hub id of an EAGLE-3 or Medusa one, or `model` for its own MTP layer."""
     minutes: float = Field(default=20, gt=0, le=24 * 60)
     """The time to spend on writing and training."""
-    vocabulary: int = Field(default=8192, ge=16)
-    """How many tokens the head can guess. The commonest are chosen, and more make each guess slower."""
+    vocabulary: int = Field(default=None, ge=16, validate_default=True)  # type: ignore[assignment]
+    """How many of the commonest tokens the head can guess: 8192, or 32768 if imported. More make each guess slower."""
+
+    @field_validator("vocabulary", mode="before")
+    @classmethod
+    def _resolve_vocabulary(cls, vocabulary: object, others: ValidationInfo) -> object:
+        return (32_768 if others.data.get("source") else 8192) if vocabulary is None else vocabulary
 
     def check(self, program: Program) -> None:
         if program.max_context < _LEAST_CONTEXT:
             raise UsageError(f"The pass 'draft-heads' needs a context of {_LEAST_CONTEXT} tokens or more.")
+        if self.source and self.source != OWN:
+            open_head(self.source).check(program)
+        elif self.source:
+            require_whole_cache(program)
 
-    def foresee(self, program: Program) -> Change:
+    def check_source(self, source: Source) -> None:
+        if self.source == OWN:
+            MultiTokenLayer(source)
+
+    def foresee(self, program: Program) -> Change | None:
+        return None if self.source else self._trained_change(program)
+
+    def _trained_change(self, program: Program) -> Change:
         tokens, hidden = program.resolve(head(program.main))["weight"].shape
         return Change(added_bytes=head_bytes(hidden, min(self.vocabulary, tokens)), calibrates=True)
 
@@ -68,9 +90,19 @@ class DraftHeads(Pass):
                 f"It needs {_LEAST_MINUTES + _SPARE_MINUTES} minutes, and {max(limits.minutes, 0):.0f} were left. "
                 "It can be added to the artifact."
             )
-        return [Choice(step := cls(minutes=minutes), 0, step.foresee(program))]
+        step = cls(minutes=minutes)
+        return [Choice(step, 0, step._trained_change(program))]
 
     def run(self, program: Program, context: Context) -> Record:
+        if self.source is None:
+            return self._train(program, context)
+        imported = MultiTokenLayer(context.source) if self.source == OWN else open_head(self.source)
+        accuracy = import_head(program, imported, self.vocabulary, context)
+        if accuracy < _POOR:
+            _log.warning("The draft head guesses only %.0f%% of tokens. Was it trained for this model?", 100 * accuracy)
+        return {"kind": imported.kind, "accuracy": round(accuracy, 3)}
+
+    def _train(self, program: Program, context: Context) -> Record:
         budget, device = 60 * self.minutes, statistics_device().type
         text, spent = write_corpus(program, _WRITING[device] * budget, context)
         if (count := np.count_nonzero(text.places)) < _LEAST_EXAMPLES:

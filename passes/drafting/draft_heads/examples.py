@@ -1,19 +1,18 @@
 """The model's text as the head sees it: hidden states and embeddings in bases where they are easy to learn from."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.nn import functional
 
 from infopt.calibration.recorder import Transcript
 from infopt.calibration.stream import statistics_device
-from infopt.ir import FloatWeight, Program, head, ops
-from infopt.ir.analysis import ancestors
-from infopt.ir.ports import graph_input, graph_outputs
-from infopt.ir.program import attributes, operands
+from infopt.ir import Program, ops
+
+from .shared_ends import finishing_ops, output_layer, token_lookup
 
 TEMPERATURE = 0.5
 """Of the predictions that are learned. The likeliest token matters most, whether decoding is greedy or not."""
@@ -74,34 +73,11 @@ class Examples:
         self.top_ids = indexes[top_ids].clamp(min=0).to(device)
         """As indexes into `vocabulary`. Those outside it have a share of 0."""
 
-        weight, bias = (each.to(device) for each in _output_layer(program, self.vocabulary, hidden.shape[1]))
-        self.finishing = _finishing(program)
-        """The ops between the model's output layer and its logits, such as a soft cap."""
+        weight, bias = (each.to(device) for each in output_layer(program, self.vocabulary, hidden.shape[1]))
+        self.finishing = finishing_ops(program)
         if not self.finishing:
             weight -= weight.mean(0)  # What all tokens share changes no probability.
         self.output_weight, self.output_bias = weight @ self.state_basis.back.T, bias + weight @ self.state_basis.mean
 
     def inputs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return self.states[rows].float(), self._embedded[self._which[rows]].float()
-
-
-def token_lookup(program: Program) -> fx.Node:
-    """The narrowest, since a model may also have a wide table with a part for each layer."""
-    return min(graph_input(program.main, "ids").users, key=lambda node: program.resolve(node)["table"].shape[1])
-
-
-def _output_layer(program: Program, tokens: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """Its matrix and bias for these tokens, as they act on a hidden state through any change of basis."""
-    hidden, layer = graph_outputs(program.main)["hidden"], head(program.main)
-    weights = (program.resolve(layer).get(slot) for slot in ("weight", "bias"))
-    weight, bias = (each and FloatWeight(each.rows(tokens)) for each in weights)
-    values = {hidden: torch.cat([torch.eye(width), torch.zeros(1, width)])}
-    for node in sorted(ancestors(operands(layer), stop=[hidden])):
-        values[node] = program.evaluate(node, values)
-    logits = ops.linear(values[operands(layer)[0]], weight=weight, bias=bias)
-    return (logits[:-1] - logits[-1]).T, logits[-1]
-
-
-def _finishing(program: Program) -> list[tuple[Any, dict[str, Any]]]:
-    nodes = ancestors([graph_outputs(program.main)["logits"]], stop=[head(program.main)])
-    return [(node.target, attributes(node)) for node in sorted(nodes)]

@@ -12,8 +12,9 @@ from infopt.ir.weights import FloatEncoding, IntegerEncoding
 from infopt.ir.weights.packing import BLOCK
 
 from ...quantize.gptq import Gptq
-from .examples import EPS, Basis, Examples, token_lookup
+from .examples import EPS, Basis, Examples
 from .network import BLOCKS, WIDTH, Block, Network
+from .shared_ends import token_lookup
 
 _BITS, _STATE_BITS = 4, 8
 """Hidden states have channels far larger than the rest, so the linears that read and write them keep more."""
