@@ -28,7 +28,7 @@ _OLDEST_VERSION = (1, 32)
 
 class OrtBackend(Backend):
     name = "ort"
-    native_ops = frozenset(NATIVE_OPS)
+    native_ops = frozenset({*NATIVE_OPS, "two_stage_linear"})
 
     def __init__(self) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -85,6 +85,7 @@ class OrtCudaBackend(OrtBackend):
     """Its graphs are the same for every architecture."""
 
     device = "cuda"
+    native_ops = frozenset(NATIVE_OPS)
     missing_ops = CPU_ONLY_OPS
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infopt.ir.signature import Signature, Window
+from infopt.ir.signature import EXACT_HEAD, MAIN, GraphSignature, Signature, Window
 from infopt.runtime.executor import Executor, Floats, Integers, Placement, Result
 
 from .cache import DenseCache
@@ -28,6 +28,7 @@ class OrtExecutor(Executor):
     ) -> None:
         super().__init__(signature, cache.entry_bytes)
         self._windows, self._cache, self._sessions = windows, cache, sessions
+        self.has_two_stage_head = EXACT_HEAD in sessions
 
     def _session(self, graph: str, placements: list[Placement]) -> Session:
         return self._sessions[graph]
@@ -61,12 +62,7 @@ class OrtExecutor(Executor):
         recurrences = [placement.recurrence for placement in placements if placement.recurrence]
         runs = Runs(session, recurrences, tokens) if recurrences else None
 
-        outputs: dict[str, Any] = {
-            "hidden": ((some_rows, sizes.hidden), np.float32),
-            "logits": ((some_rows, sizes.logits), np.float32),
-            "top_logits": ((some_rows, k), np.float32),
-            "top_ids": ((some_rows, k), np.int64),
-        }
+        outputs = _outputs(sizes, some_rows, k)
         names = ["hidden", "top_logits", "top_ids"] if top_k else ["hidden", "logits"]
         if sizes.has_features:
             outputs["features"] = ((tokens, sizes.hidden), np.float32)
@@ -77,6 +73,11 @@ class OrtExecutor(Executor):
             runs.finish()
         hidden, logits, *token_ids = (array[:rows].copy() for array in results)
         return Result(hidden, logits, token_ids[0] if token_ids else None, features=features)
+
+    def _exact_logits(self, hidden: Floats) -> Floats:
+        session = self._sessions[EXACT_HEAD]
+        session.array("states", (1, len(hidden)), np.float32)[0], session.array("k", (1,))[0] = hidden, 1
+        return session.run(range(0), _outputs(self.signature.graphs[MAIN], 1, 1), ["logits"])[0][0].copy()
 
     def _describe_batch(self, session: Session, placements: list[Placement], spans: list[slice]) -> range:
         """Fill the attention op's inputs, and return its rows of the cache. Those between the step's slots are idle.
@@ -121,6 +122,15 @@ class OrtExecutor(Executor):
 
     def _read(self, slot: int, entries: Integers) -> list[Floats]:
         return self._cache.read(slot, entries)
+
+
+def _outputs(sizes: GraphSignature, rows: int, k: int) -> dict[str, Any]:
+    return {
+        "hidden": ((rows, sizes.hidden), np.float32),
+        "logits": ((rows, sizes.logits), np.float32),
+        "top_logits": ((rows, k), np.float32),
+        "top_ids": ((rows, k), np.int64),
+    }
 
 
 def _mask(bias: NDArray[Any], placement: Placement, window: Window) -> None:

@@ -16,6 +16,7 @@ from infopt.calibration.stream import Sequences
 from infopt.errors import UnsupportedModelError
 from infopt.ir import Program, ops
 from infopt.ir.analysis import windows
+from infopt.ir.exact_head import with_exact_head
 from infopt.ir.ports import FEATURES, graph_features
 from infopt.ir.program import attributes, operands
 from infopt.ir.signature import Window
@@ -30,7 +31,7 @@ from .writer import FLOAT, FLOAT16, INT32, INT64, DataFile, Writer
 
 
 def lower_for_cpu(program: Program, folder: Path) -> Plan:
-    data, graphs = DataFile(folder / DATA), {}
+    program, data, graphs = with_exact_head(program), DataFile(folder / DATA), {}
     for number, (name, graph) in enumerate(program.graphs.items()):
         writer = Writer(data)
         graphs[name] = _Step(program, graph, writer, FusedOps(program, writer, 1)).save(f"{number}.onnx")

@@ -98,6 +98,8 @@ class Lowering(ABC):
             case ops.linears:
                 self.joined[node] = dialect.linear(x, given["weights"], given["biases"])
                 return dialect.split(self.joined[node], width)
+            case ops.two_stage_linear:
+                return dialect.two_stage_linear(x, **given)
             case ops.norm:
                 return dialect.norm(x, width, **given)
             case ops.add_norm:

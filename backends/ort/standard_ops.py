@@ -11,6 +11,7 @@ from onnx_ir import Value
 
 from infopt.ir import Program, QuantizedWeight, ops
 from infopt.ir.ops.columns import source_columns
+from infopt.ir.ops.two_stage import RESCORED
 from infopt.support.hashing import content_key
 
 from . import formats
@@ -102,6 +103,13 @@ class StandardOps:
         stored = writer.weight(f"{name}.levels.T", transposed)
         matrix = writer.op("DequantizeLinear", stored, scales, axis=0, block_size=parts[0].group_size)
         return self.plus(writer.op("MatMul", x, matrix), bias)
+
+    def two_stage_linear(self, x: Value, weight: str, screen: str) -> Value:
+        op, constant, rough = self.writer.op, self.writer.constant, self.linear(x, [screen], [None])
+        _, chosen = self.writer.ops(2, "TopK", rough, constant([RESCORED]), sorted=0)
+        rows = type(self)(self.program, self.writer, self.axes + 1, self.dtype).lookup(chosen, weight, None)
+        exact = self.flat(op("MatMul", rows, op("Unsqueeze", x, constant([-1]))))
+        return op("ScatterElements", rough, chosen, exact, axis=-1)
 
     def block_linear(self, x: Value, name: str) -> Value:
         rows = self.writer.op(

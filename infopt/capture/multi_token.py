@@ -70,7 +70,7 @@ def _folder(checkpoint: Checkpoint) -> Path:
     """`MtpModel` takes no revision."""
     if checkpoint.commit is None:
         return Path(checkpoint.name)
-    patterns = {"allow_patterns": "model*.safetensors*", "ignore_patterns": "*/*"}
+    patterns: dict[str, Any] = {"allow_patterns": "model*.safetensors*", "ignore_patterns": "*/*"}
     return Path(huggingface_hub.snapshot_download(checkpoint.name, revision=checkpoint.commit, **patterns))
 
 

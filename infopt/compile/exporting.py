@@ -5,7 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
@@ -31,6 +31,9 @@ RECORD = "infopt-export.json"
 
 
 class Format(ABC):
+    native_ops: ClassVar[frozenset[str]] = frozenset()
+    """As for a backend."""
+
     @abstractmethod
     def write(self, program: Program, settings: dict[str, Any], folder: Path) -> list[str]:
         """Write a fused program and its config, and return a sentence on each thing that the format cannot carry.
@@ -60,7 +63,8 @@ def export(path: PathLike, output: PathLike, *, format: str = "genai", force: bo
     artifact, destination = Artifact.open(path), _checked_destination(output, force)
     if destination.resolve().is_relative_to(artifact.folder):
         raise UsageError("The output must lie outside the artifact.")
-    manifest, text, program = artifact.manifest, artifact.text_files, fuse(read_program(artifact.folder))
+    manifest, text = artifact.manifest, artifact.text_files
+    program = fuse(read_program(artifact.folder), native_ops=chosen.native_ops)
     with staged(destination) as folder:
         settings = _settings(manifest, text)
         notes = [*chosen.write(program, settings, folder), *_left_out(program, text)]

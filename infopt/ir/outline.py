@@ -122,4 +122,6 @@ def roles(program: Program) -> dict[str, Role]:
         found |= {attributes(x)["weight"]: "mlp" if each.kind == "experts" else each.kind for x in each.matrices}
     found |= {attributes(node)["weight"]: "experts" for node in graph.nodes if node.target is ops.expert_linear}
     given = attributes(head(graph))
-    return found | {given["weight"]: "lookup"} | {given.get("screen", given["weight"]): "head"}
+    found[given["weight"]] = "lookup"
+    found[given.get("screen", given["weight"])] = "head"
+    return found

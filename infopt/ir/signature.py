@@ -7,6 +7,8 @@ from infopt.ir.state import NO_STATE, RecurrentState
 
 MAIN = "main"
 """The name of the graph that computes the model's own output."""
+EXACT_HEAD = "exact_head"
+"""That of one which a backend adds beside a two-stage head. It is not stored."""
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,8 @@ class Drift:
         given = device_attributes(self._program, linear)
         weight, bias = given["weight"].dense(), given["bias"].dense() if given["bias"] else 0
         gaps = _limited([aim - product(x, weight) - bias for x, aim in zip(inputs, aims, strict=True)])
-        halves = _cross_moments(gaps, inputs, transform.of_inputs)
-        return _shrunk_regression(*halves, damped_cholesky(hessian, _RIDGE))
+        even, odd = _cross_moments(gaps, inputs, transform.of_inputs)
+        return _shrunk_regression(even, odd, damped_cholesky(hessian, _RIDGE))
 
 
 def _residual(linear: fx.Node) -> tuple[fx.Node, float] | None:

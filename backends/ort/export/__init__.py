@@ -65,6 +65,7 @@ class Standard(Format):
 
 class GenAi(Standard):
     dialect, decoder = FusedOps, FusedDecoder
+    native_ops = frozenset({"two_stage_linear"})
 
     def configure(self, decoder: Decoder, settings: dict[str, Any], folder: Path) -> list[str]:
         config, notes = _config(decoder, settings), super().configure(decoder, settings, folder)

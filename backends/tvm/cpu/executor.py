@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infopt.ir.signature import MAIN, Signature
+from infopt.ir.signature import EXACT_HEAD, MAIN, Signature
 from infopt.runtime.executor import Floats, Placement, Result
 from infopt.runtime.memory import lazy_zeros
 from infopt.runtime.state.recurrent import Recurrence
@@ -14,7 +14,7 @@ from infopt.runtime.state.recurrent import Recurrence
 from .. import ffi
 from ..cache import PagedCache, PagedExecutor
 from . import schedule
-from .plan import EXACT_HEAD, MAX_THREADS, Place, Plan, Stored
+from .plan import MAX_THREADS, Place, Plan, Stored
 from .thread_pool import ThreadPool
 
 

@@ -9,8 +9,8 @@ import tvm
 from tvm import relax, tirx
 
 from infopt.ir import Program
+from infopt.ir.exact_head import with_exact_head
 
-from .exact_head import with_exact_head
 from .kernels.isa import Isa
 from .kernels.rowwise import Operand, RowKernel
 from .plan import Io, Outputs, Plan, Scratch, Stored

@@ -16,8 +16,6 @@ from ..executable import PLAN
 from ..pages import Pool
 
 MAX_THREADS = 256
-EXACT_HEAD = "exact_head"
-"""The graph that `exact_head.py` adds."""
 
 
 class Place(IntEnum):

@@ -10,6 +10,7 @@ from torch import fx
 
 from infopt.ir import MAIN, Program, ops, widths
 from infopt.ir.analysis import windows
+from infopt.ir.ops.two_stage import RESCORED
 from infopt.ir.ports import INPUTS, all_outputs, graph_outputs
 from infopt.ir.program import attributes, operands, weight_names
 from infopt.ir.signature import Window
@@ -268,7 +269,10 @@ class _Selector:
     def two_stage_linear(self, x: Value, weight: str, screen: str) -> Value:
         form = self.format(weight)
         rounded, (y,) = self.matmul_input(x, form.shape[1], form), self.linears(x, [screen], [None])
-        tensors = (rounded.tensor, y.tensor, *self.stored(weight))
+        greatest, chosen = (Tensor((MAX_STEP_TOKENS, MAX_TOP_K), dtype) for dtype in ("float32", "int32"))
+        choosing = TopK(form.shape[0], y.columns.stride)
+        self.calls.append(Call(choosing, ("threads", x.count, RESCORED, y.tensor, greatest, chosen)))
+        tensors = (rounded.tensor, chosen, y.tensor, *self.stored(weight))
         self.calls.append(Call(Rescore(form, rounded.columns.stride), ("threads", x.count, *tensors)))
         return y
 

@@ -56,7 +56,7 @@ class DraftHeads(Pass):
     """A head to import instead: the folder or Hub id of an EAGLE-3 or Medusa one, or `model` for its own MTP layer."""
     minutes: float = Field(default=20, gt=0, le=24 * 60)
     """The time to spend on writing and training."""
-    vocabulary: int = Field(default=None, ge=16, validate_default=True)  # type: ignore[assignment]
+    vocabulary: int = Field(default=None, ge=16, validate_default=True)
     """How many of the commonest tokens the head can guess: 8192, or 32768 if imported. More make each guess slower."""
 
     @field_validator("vocabulary", mode="before")

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnx_ir
 import pytest
 import torch
 from infopt.passes import Quantize
@@ -12,7 +13,8 @@ from infopt.ir import head, ops
 from infopt.ir.outline import Outline
 from infopt.ir.weights import FloatWeight
 from infopt.runtime.executor import Span
-from tests.tiny import DATA, random_ids, tiny_model
+from tests.conftest import BACKENDS
+from tests.tiny import DATA, random_ids, tiny_model, tiny_tokenizer
 
 VOCABULARY = 8203
 
@@ -28,26 +30,24 @@ def folder(request, tmp_path_factory):
     return path
 
 
-def test_the_definition_is_exact_in_the_best_tiles_and_coarse_elsewhere():
+def test_the_definition_is_exact_for_the_best_outputs_and_coarse_elsewhere():
     generator = torch.Generator().manual_seed(0)
     table, x = torch.randn(1500, 64, generator=generator), torch.randn(3, 64, generator=generator)
     weight, screen = (round_to_nearest(FloatWeight(table), bits, 32) for bits in (8, 3))
     exact, coarse = ((x @ each.dense().T).numpy() for each in (weight, screen))
     expected = coarse.copy()
     for row in range(3):
-        for start in sorted(range(0, 1500, 16), key=lambda start: -coarse[row, start : start + 16].max())[:64]:
-            expected[row, start : start + 16] = exact[row, start : start + 16]
+        best = np.argpartition(coarse[row], -64)[-64:]
+        expected[row, best] = exact[row, best]
     np.testing.assert_allclose(ops.two_stage_linear(x, weight=weight, screen=screen), expected, atol=1e-4)
 
 
-def test_tvm_scores_the_likeliest_tokens_with_the_full_table(folder):
-    executor = infopt.load(folder).engine.executor
-    result = executor.step([Span(0, random_ids(9), range(9))])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_likeliest_tokens_are_scored_with_the_full_table(folder, backend):
+    result = infopt.load(folder, backend=backend).engine.executor.step([Span(0, random_ids(9), range(9))])
     exact = np.stack([result.exact_logits(hidden) for hidden in result.hidden])
-    is_exact = result.logits == exact
-    tiles = [is_exact[:, start : start + 16].all(1) for start in range(0, VOCABULARY, 16)]
-    assert (np.sum(tiles, 0) == 64).all()
-    assert np.take_along_axis(is_exact, np.argsort(-exact)[:, :10], 1).all()
+    best = np.argsort(-exact)[:, :10]
+    assert np.take_along_axis(result.logits - exact, best, 1).std() < 0.01 * exact.std()
 
     expected = read_program(folder).run(torch.tensor(random_ids(9)))[1].numpy()
     assert (result.logits - expected).std() < 0.04 * expected.std() < (exact - expected).std()
@@ -59,10 +59,23 @@ def test_a_token_has_the_same_logits_in_a_step_of_any_size(folder):
     assert np.array_equal(together, np.concatenate([executor.step([Span(1, [token])]).logits for token in ids]))
 
 
-def test_onnx_runtime_scores_every_token_with_the_full_table(folder):
-    result = infopt.load(folder).engine.executor.step([Span(0, random_ids(9))])
-    exact, found = result.exact_logits(result.hidden[0]), infopt.load(folder, backend="ort").logits(random_ids(9))[-1]
-    assert (found - exact).std() < 0.04 * exact.std() < (found - result.logits[0]).std()
+@pytest.mark.parametrize("form", ["genai", "standard"])
+def test_only_the_export_for_genai_keeps_both_stages(folder, form, tmp_path):
+    infopt.export(folder, tmp_path, format=form)
+    kinds = {node.op_type for node in onnx_ir.load(tmp_path / "model.onnx").graph}
+    assert ("ScatterElements" in kinds) == (form == "genai")
+
+
+def test_under_a_grammar_the_allowed_tokens_are_scored_with_the_full_table(tmp_path):
+    infopt.optimize(source(), "quantize:bits=4:screen_bits=3", tokenizer=tiny_tokenizer(), calibration=DATA).save(
+        tmp_path
+    )
+    model, ids = infopt.load(tmp_path), random_ids(5)
+    out = model.generate(ids, 1, regex="[a-z]", logprobs=0, temperature=0)
+    result, (token,) = model.engine.executor.step([Span(9, ids)]), out.token_ids
+    coarse, exact = (torch.tensor(x).log_softmax(0) for x in (result.logits[0], result.exact_logits(result.hidden[0])))
+    assert out.logprobs[0].logprob == pytest.approx(float(exact[token]), abs=1e-4)
+    assert abs(coarse[token] - exact[token]) > 1e-3
 
 
 def test_the_report_counts_the_screen_as_read_but_not_as_parameters(folder):

@@ -8,7 +8,7 @@ from tvm import tirx
 from infopt.runtime.executor import MAX_TOP_K
 
 from . import dsl
-from .dsl import Array, Buffer, Expr, Register, Row, cast, fma, let, like, load, loop, splat, store, sweep, when
+from .dsl import Array, Buffer, Expr, Register, cast, fma, let, like, load, loop, splat, store, sweep, when
 from .isa import Isa
 from .sharing import shared_loop
 
@@ -30,6 +30,7 @@ class TopK:
         with when(k > 0):
             with shared_loop(rows, threads) as row:
                 store(values, row, 0, value=splat(float("-inf"), MAX_TOP_K))
+                store(ids, row, 0, value=splat(0, MAX_TOP_K, "int32"))  # They stay valid even if every logit is NaN.
                 poison = dsl.scratch(_LANES)  # Sums logit * 0, which is NaN unless the logit is finite.
                 store(poison, 0, value=splat(0, _LANES))
                 for start, count in sweep(self.vocabulary, _LANES):
@@ -38,19 +39,18 @@ class TopK:
                     greatest = dsl.fold(tirx.Max, chunk) if count == _LANES else splat(float("inf"), 1)
                     with when(greatest > load(values, row, k - 1)):
                         with loop(start, start + count) as token:
-                            insert(Row(values, row), Row(ids, row), k, let(load(logits, row, token)), token)
+                            _insert(values, ids, row, k, let(load(logits, row, token)), token)
                 store(
                     values, row, 0, value=load(values, row, 0) + dsl.fold(operator.add, load(poison, 0, count=_LANES))
                 )
 
 
-def insert(values: Row, ids: Row, k: Expr, value: Expr, number: Expr) -> None:
-    """Into a list of the `k` greatest in falling order, if it belongs there."""
-    with when(value > values.read(k - 1)):
+def _insert(values: Buffer, ids: Buffer, row: Expr, k: Expr, logit: Expr, token: Expr) -> None:
+    with when(logit > load(values, row, k - 1)):
         rank = Register(k - 1)
-        with dsl.repeat_while(tirx.all(rank.value > 0, value > values.read(tirx.max(rank.value - 1, 0)))):
-            for row in (values, ids):
-                row.write(rank.value, row.read(rank.value - 1))
+        with dsl.repeat_while(tirx.all(rank.value > 0, logit > load(values, row, tirx.max(rank.value - 1, 0)))):
+            for buffer in (values, ids):
+                store(buffer, row, rank.value, value=load(buffer, row, rank.value - 1))
             rank.value -= 1
-        values.write(rank.value, value)
-        ids.write(rank.value, cast(number, "int32"))
+        store(values, row, rank.value, value=logit)
+        store(ids, row, rank.value, value=cast(token, "int32"))

@@ -60,7 +60,7 @@ class Builder:
     def store(self, name: str, weight: Tensor | Weight | None) -> WeightName | None:
         if isinstance(weight, Tensor):
             weight = FloatWeight(weight.detach().float())
-        return weight and self.program.store(f"draft_head.{name}", weight)
+        return self.program.store(f"draft_head.{name}", weight) if weight else None
 
     def linear(self, x: fx.Node, name: str, weight: Tensor, bias: Tensor | None = None) -> fx.Node:
         return self.op(

@@ -4,8 +4,7 @@ from infopt.ir import Program, head, ops
 from infopt.ir.analysis import ancestors
 from infopt.ir.ports import graph_input, graph_outputs, new_graph
 from infopt.ir.program import attributes, operands
-
-from .plan import EXACT_HEAD
+from infopt.ir.signature import EXACT_HEAD
 
 
 def with_exact_head(program: Program) -> Program:
@@ -21,6 +20,7 @@ def with_exact_head(program: Program) -> Program:
             copies[node] = graph.call_function(ops.linear, (copies[operands(node)[0]],), given)
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output((copies[hidden], copies[logits]))
+    turned = operands(head(program.main))[0]  # Nothing reads it, but an output cannot be an input.
+    graph.output((copies[turned], copies[logits]))
     program.graphs[EXACT_HEAD] = graph
     return program
