@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 PROMPT, SHORT, NEW, STEP = 256, 64, 16, 8
-SETTLE_SECONDS = 0.03
-"""The last one's idle threads spin for a few milliseconds."""
+SETTLE_SECONDS = 0.4
+"""The last one's idle threads spin for a while."""
 
 _model: Any = None
 
@@ -43,7 +43,7 @@ def rates(ids: list[int], with_prompt: bool) -> dict[str, float]:
     from infopt.runtime.executor import Span
 
     options = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "speculate": False}
-    found = {"decode": _model.generate(ids[:SHORT], NEW + 1, **options).stats.decode_tokens_per_second}
+    found = {"decode": NEW / _model.generate(ids[:SHORT], NEW + 1, **options).stats.decode_seconds}
     executor, slot, seconds = _model._executor, 5, []  # noqa: SLF001
     if not executor.length(slot):
         executor.step([Span(slot, ids[:SHORT])])

@@ -23,6 +23,8 @@ from .isa import Isa
 from .sharing import shared_loop
 
 _PREFETCH_BYTES = 2048
+_CLAIMED_BYTES = 24_576
+"""Of weights, by a thread at a time. That is about a microsecond's worth, so the threads still finish together."""
 CHUNK_TOKENS = 64
 """Tokens that meet a tile before the next is read: few enough for their activations to stay in the L2 cache."""
 
@@ -33,10 +35,10 @@ def output_starts(weights: tuple[Floats | Packed, ...]) -> list[int]:
 
 
 @contextmanager
-def _tiles(columns: int, tokens: Expr, threads: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+def _tiles(columns: int, tokens: Expr, threads: Expr, at_once: int = 1) -> Iterator[tuple[Expr, Expr, Expr]]:
     """For each chunk of tokens and each tile: the tile's first column, and the chunk's bounds."""
     tiles = columns // TILE
-    with shared_loop(tirx.truncdiv(tokens + (CHUNK_TOKENS - 1), CHUNK_TOKENS) * tiles, threads) as task:
+    with shared_loop(tirx.truncdiv(tokens + (CHUNK_TOKENS - 1), CHUNK_TOKENS) * tiles, threads, at_once) as task:
         first = let(tirx.truncdiv(task, tiles) * CHUNK_TOKENS)
         yield let(tirx.truncmod(task, tiles) * TILE), first, let(tirx.min(first + CHUNK_TOKENS, tokens))
 
@@ -58,9 +60,10 @@ class PackedMatmul:
 
     def build(self, isa: Isa) -> tirx.PrimFunc:
         starts, form = output_starts(self.weights), self.weights[0]
+        at_once = max(_CLAIMED_BYTES // (TILE * form.shape[1] * form.bits // 8), 1)
 
         def body(threads: Expr, tokens: Expr, x: Buffer, y: Buffer, *stored: Buffer) -> None:
-            with _tiles(starts[-1], tokens, threads) as (column, first, stop):
+            with _tiles(starts[-1], tokens, threads, at_once) as (column, first, stop):
                 codes, scales = (self._tile(stored[part::2], form.arrays[part], column, starts) for part in (0, 1))
                 for tile, token, count in Tile(form, isa, codes, scales).groups(first, stop):
                     rows = [token + row for row in range(count)]
@@ -142,8 +145,8 @@ class Tile:
             group = let(tirx.truncdiv(block, form.group_size // BLOCK))
             ahead = _PREFETCH_BYTES if self.unpacked is None else self._blocks * form.bits * LINE  # The next tile.
             for line in range(form.bits):
-                dsl.prefetch(dsl.address(self.codes, block, line, 0) + ahead, False)
-            dsl.prefetch(dsl.address(self.scales, group, 0) + _PREFETCH_BYTES // 4, False)
+                dsl.prefetch(dsl.address(self.codes, block, line, 0) + ahead, once=True)
+            dsl.prefetch(dsl.address(self.scales, group, 0) + _PREFETCH_BYTES // 4, once=True)
             activations = Block(self.isa, form.bits, block)
             dots = activations.dots(partial(self._quad, block), inputs)
             steps = {o: let(cast(load(self.scales, group, o, count=lanes), "float32")) for o in self._outputs}

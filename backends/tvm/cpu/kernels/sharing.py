@@ -19,16 +19,16 @@ _LINE = 8
 
 # TIR has no atomic operations on the CPU, so this one is linked in, and inlined.
 _CLAIM = """
-define linkonce_odr i64 @infopt_claim(ptr %counter) {
-  %before = atomicrmw add ptr %counter, i64 1 monotonic
+define linkonce_odr i64 @infopt_claim(ptr %counter, i64 %count) {
+  %before = atomicrmw add ptr %counter, i64 %count monotonic
   ret i64 %before
 }
 """
 
 
 @contextmanager
-def shared_loop(count: Expr | int, threads: Expr) -> Iterator[Expr]:
-    """A loop whose iterations may run on any thread."""
+def shared_loop(count: Expr | int, threads: Expr, at_once: int = 1) -> Iterator[Expr]:
+    """A loop whose iterations may run on any thread. A thread claims so many `at_once`, since a claim stalls it."""
     count, upcoming = let(index(count)), scratch(MAX_THREADS, _LINE, element="int64")
     with loop(threads) as owner:
         store(upcoming, owner, 0, value=tirx.truncdiv(count * owner, threads))
@@ -36,11 +36,11 @@ def shared_loop(count: Expr | int, threads: Expr) -> Iterator[Expr]:
         with loop(tirx.min(threads, _RANGES_VISITED)) as visit:
             owner = let(tirx.truncmod(thread + visit, threads))
             end = let(tirx.truncdiv(count * (owner + 1), threads))
-            claim = tirx.call_extern("int64", "infopt_claim", tirx.address_of(load(upcoming, owner, 0)))
+            claim = tirx.call_extern("int64", "infopt_claim", tirx.address_of(load(upcoming, owner, 0)), index(at_once))
             claimed = Register(claim)
             with repeat_while(claimed.value < end):
-                with loop(1):  # TVM frees scratch at the end of a `for`, but not of a `while`.
-                    yield let(claimed.value)
+                with loop(let(claimed.value), let(tirx.min(claimed.value + at_once, end))) as iteration:
+                    yield iteration
                 claimed.value = claim
 
 
