@@ -17,8 +17,6 @@ from infopt.ir.program import operands
 from .gptq import damped_cholesky
 
 _BLOCK = 64
-_INPUT_POWER, _SPARSE_INPUT_POWER = 1 / 8, 1 / 4
-"""How far the gain follows the inputs' energy. Where they are mixed, error feedback does most of that work better."""
 _GAIN_LIMIT = 16.0
 """Bounds the gain of channels that the calibration data hardly uses, which other text may."""
 
@@ -31,13 +29,9 @@ class Transform:
 
     @classmethod
     def fit(cls, hessian: Tensor, weight_energy: Tensor, is_sparse: bool, seed: int) -> "Transform":
-        """The two powers add up to a half, so a channel's scale may lie in its weights or its input alike.
-
-        Random signs keep a block's common offset from piling up.
-        """
+        """The fourth root balances the two energies. Random signs keep a block's common offset from piling up."""
         weights, inputs = (x + 1e-4 * x.median() + 1e-30 for x in (weight_energy, _unexplained_energy(hessian)))
-        power = _SPARSE_INPUT_POWER if is_sparse else _INPUT_POWER
-        gain = (1 / 2 - power) * weights.log() - power * inputs.log()
+        gain = (weights.log() - inputs.log()) / 4
         gain = (gain - gain.median()).exp().clamp(1 / _GAIN_LIMIT**2, _GAIN_LIMIT)
         signs = torch.randint(2, gain.shape, generator=torch.Generator().manual_seed(seed)) * 2 - 1
         return cls(gain * signs.to(gain.device), is_sparse)
