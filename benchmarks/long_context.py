@@ -21,25 +21,37 @@ import infopt
 from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Span
 
 SCORED = 256
-NAMES = ("red", "blue", "green", "yellow", "black", "white", "orange", "purple", "brown", "pink")
+FACTS = {
+    "The pass key is": ("48213", "90577", "31864"),
+    "The name of the baker's parrot is": ("Zelda", "Pickwick", "Oberon"),
+    "The treasure is buried under the": ("lighthouse", "windmill", "greenhouse"),
+    "Dr. Okafor's favourite fruit is the": ("lychee", "quince", "persimmon"),
+    "The spy was born in the city of": ("Tbilisi", "Valparaiso", "Timbuktu"),
+    "The dragon's scales are coloured": ("turquoise", "magenta", "ochre"),
+    "The robot has learned to play the": ("bassoon", "ukulele", "marimba"),
+    "The wizards hold their meeting every": ("Tuesday", "Thursday", "Wednesday"),
+    "Aunt Mabel's bicycle is made of": ("bamboo", "titanium", "cardboard"),
+    "The secret ingredient of the soup is": ("saffron", "tamarind", "liquorice"),
+}
+"""Model-written. Each is of its own kind, since a small model mixes up ten pass keys even with dense attention."""
 Encode = Callable[[str], list[int]]
 
 
-def planted(ids: list[int], encode: Encode, rng: random.Random) -> tuple[list[int], dict[str, int]]:
-    """A text as long as `ids`, with a pass key at a random place in each tenth, before the part that is scored."""
-    keys, text = {name: rng.randint(10_000, 99_999) for name in rng.sample(NAMES, len(NAMES))}, list(ids)
-    part = (len(ids) - SCORED) // len(keys)
-    for number, (name, key) in enumerate(keys.items()):
-        fact = encode(f"\nThe {name} pass key is {key}.\n")
+def planted(ids: list[int], encode: Encode, rng: random.Random) -> tuple[list[int], dict[str, str]]:
+    """A text as long as `ids`, with a fact at a random place in each tenth, before the part that is scored."""
+    facts, text = {start: rng.choice(FACTS[start]) for start in rng.sample([*FACTS], len(FACTS))}, list(ids)
+    part = (len(ids) - SCORED) // len(facts)
+    for number, (start, end) in enumerate(facts.items()):
+        fact = encode(f"\n{start} {end}.\n")
         place = number * part + rng.randrange(1, part - len(fact))
         text[place : place + len(fact)] = fact
-    return text, keys
+    return text, facts
 
 
-def recalls(executor: Executor, encode: Encode, name: str, key: int) -> bool:
-    """Whether greedy decoding would go on from the question with the key. The slot is left as it was."""
-    length, whole = executor.length(0), encode(f"\nWhat is the {name} pass key? The {name} pass key is {key}")
-    answer = whole[len(encode(f"\nWhat is the {name} pass key? The {name} pass key is")) :]
+def recalls(executor: Executor, encode: Encode, start: str, end: str) -> bool:
+    """Whether greedy decoding would go on from the fact's start with its end. The slot is left as it was."""
+    length, whole = executor.length(0), encode(f"\n{start} {end}")
+    answer = whole[len(encode(f"\n{start}")) :]
     found = executor.step([Span(0, whole[:-1], range(-len(answer), 0))]).logits.argmax(-1).tolist()
     executor.truncate(0, length)
     return found == answer
@@ -86,11 +98,11 @@ def main() -> None:
     prompt_seconds, divergences, recalled = [0.0] * len(models), defaultdict(list), defaultdict(list)
     seconds = defaultdict(list)
     for first in range(0, context * arguments.windows, context):
-        text, keys = planted(ids[first : first + context], encode, rng)
+        text, facts = planted(ids[first : first + context], encode, rng)
         dense, *_ = predictions = read(executors, text, prompt_seconds)
         for number, (executor, own) in enumerate(zip(executors, predictions, strict=True)):
             divergences[number].append(float((dense.exp() * (dense - own)).sum(-1).mean()))
-            recalled[number] += [recalls(executor, encode, *fact) for fact in keys.items()]
+            recalled[number] += [recalls(executor, encode, *fact) for fact in facts.items()]
         for start in range(0, 64, 8):
             for size in (1, 4):
                 for number, executor in enumerate(executors):
@@ -99,7 +111,7 @@ def main() -> None:
     for number, folder in enumerate(arguments.artifacts):
         both = sum(x and y for x, y in zip(recalled[0], recalled[number], strict=True))
         print(folder, f"adds a KL of {statistics.fmean(divergences[number]):.4f}")
-        print(f"  {sum(recalled[number])} of {len(recalled[number])} pass keys, {both} of them found by the first too")
+        print(f"  {sum(recalled[number])} of {len(recalled[number])} facts, {both} of them found by the first too")
         print(f"  prompts: {arguments.windows * (context - SCORED) / prompt_seconds[number]:.0f} tokens/s")
         for size in (1, 4):
             ratios = [x / y for x, y in zip(seconds[0, size], seconds[number, size], strict=True)]
