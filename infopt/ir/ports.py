@@ -52,8 +52,8 @@ def graph_features(graph: fx.Graph) -> fx.Node | None:
     return all_outputs(graph).get(FEATURES)
 
 
-def set_features(graph: fx.Graph, features: fx.Node) -> None:
-    graph.output_node().args = ((*graph_outputs(graph).values(), features),)
+def set_features(graph: fx.Graph, features: fx.Node | None) -> None:
+    graph.output_node().args = ((*graph_outputs(graph).values(), *filter(None, [features])),)
 
 
 def _results(graph: fx.Graph) -> Any:

@@ -18,6 +18,7 @@ from infopt.errors import UsageError
 from infopt.ir import FloatWeight, Program, Sublayer, WeightName, ops, sublayers, widths
 from infopt.ir.analysis import bytes_per_step, bytes_read
 from infopt.ir.outline import Change
+from infopt.ir.ports import set_features
 from infopt.ir.program import attributes
 from infopt.ir.verifier import recurrent_states
 from infopt.runtime.speculation.layers import LAYERS
@@ -70,6 +71,7 @@ class DraftLayers(Pass):
         count, study, read = count_for(self.ratio, program), Study(program, context), bytes_read(program, program.main)
         means = study.remember_json((self.name, count), choose)
         graph = program.graphs[LAYERS] = copy.deepcopy(program.main)
+        set_features(graph, None)
         skipped = [each for each in sublayers(graph) if each.name in means]
         for sublayer in skipped:
             _stand_in(program, sublayer, torch.tensor(means[sublayer.name]))

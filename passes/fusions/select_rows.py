@@ -31,5 +31,4 @@ class SelectRows(Fusion):
                         if source not in selected:
                             selected[source] = graph.call_function(ops.rows, (source, graph_input(graph, "wanted")))
                         node.replace_input_with(source, selected[source])
-        if features:
-            set_features(graph, features)
+        set_features(graph, features)

@@ -32,7 +32,7 @@ from infopt.support.options import Many
 
 from .budget import Sensitivities, count, measure_sensitivities, spend
 from .calibrated import matrix_groups, quantize_calibrated, weights_of
-from .choices import Shares, options
+from .choices import Shares, options, screen_kl
 from .experts import split_busy
 from .rounding import round_to_nearest
 
@@ -134,14 +134,16 @@ class Quantize(Pass):
             return []
         chosen, shares = cls()._chosen(program)[0], Shares(program, roles(program))
         tables = [name for name in chosen if name in (*_embeddings(program), _head(program))]
-        offered = list(options(program, measure_sensitivities(program, chosen, context), tables))
+        sensitivities, offered = measure_sensitivities(program, chosen, context), []
+        for given, kl, widths in options(program, sensitivities, tables):
+            if screen := (step := cls(**given))._screen(program, chosen):
+                kl += screen_kl(sensitivities.get((_head(program),), 0), screen)
+            offered.append((step, kl, widths))
         most = max(limits.kl, min(kl for _, kl, _ in offered))
-        steps = ((cls(**given), kl, widths) for given, kl, widths in offered if kl <= most)
         return [
-            Choice(
-                step, kl, step._with_screen(program, chosen, shares.change(widths, step.group_size, calibrates=True))
-            )
-            for step, kl, widths in steps
+            Choice(step, kl, step._with_screen(program, chosen, shares.change(widths, step.group_size, True)))
+            for step, kl, widths in offered
+            if kl <= most
         ]
 
     def run(self, program: Program, context: Context) -> Record:
@@ -180,8 +182,9 @@ class Quantize(Pass):
 
     def _screen(self, program: Program, chosen: list[str]) -> IntegerEncoding | None:
         """None unless the head can be two-stage."""
-        given = program.resolve(head(program.main))
-        suits = _head(program) in chosen and given["weight"].shape[0] >= _LEAST_SCREENED and not given.get("bias")
+        given = attributes(head(program.main))
+        is_large = program.weights[given["weight"]].shape[0] >= _LEAST_SCREENED
+        suits = is_large and not given.get("bias") and given["weight"] in chosen
         return IntegerEncoding(int(self.screen_bits), _SCREEN_GROUP) if self.screen_bits and suits else None
 
     def _with_screen(self, program: Program, chosen: list[str], change: Change) -> Change:

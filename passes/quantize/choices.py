@@ -17,6 +17,8 @@ _WIDTH_SETS = (tuple(PLANES), (4, 5, 6, 8), (4, 8))
 """A width between the powers of two is slow on some machines, and no faster than the next one up on ONNX Runtime."""
 _STEPS_A_BIT = 20
 _GROUP_SIZES = (32, 64)
+_LEFT_COARSE = 1 / 8
+"""About this share of a screen's KL divergence lies outside the tokens that are scored again."""
 
 
 def options(
@@ -43,6 +45,11 @@ def options(
                 kl = _error_factor(size) * (of_body + of_tables * 4.0**-table_bits) / 2
                 given = body | {"method": "gptq", "group_size": size, "table_bits": table_bits}
                 yield given, kl, own_widths | dict.fromkeys(tables, table_bits)
+
+
+def screen_kl(sensitivity: float, screen: IntegerEncoding) -> float:
+    """What a two-stage head adds, if the head has this sensitivity."""
+    return _LEFT_COARSE * _error_factor(screen.group_size) * sensitivity * 4.0**-screen.bits / 2
 
 
 def _error_factor(group_size: int) -> float:

@@ -5,6 +5,7 @@ slot, in a layer beside the model's, so it is shared and freed with that. An ent
 prefix from a request without drafts, holds stale numbers. They cost accuracy and nothing else.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -44,7 +45,7 @@ class Eagle(GraphDrafter):
     def reset(self) -> None:
         self._unread: dict[int, _Unread] = {}
         self._tokens: list[int] = []
-        self._slot = 0
+        self._slot = self._verified = 0
         self._states: dict[Path, Floats] = {}
         """What stands in for the features of each path's last token."""
 
@@ -61,6 +62,7 @@ class Eagle(GraphDrafter):
 
     def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         self._tokens, self._slot, self._states = tokens, slot, {}
+        self._verified = self._executor.length(slot)
 
     def propose(self, path: Path) -> list[Proposal]:
         if path and path[:-1] not in self._states:
@@ -71,16 +73,20 @@ class Eagle(GraphDrafter):
         return proposals
 
     def _root(self) -> Span | None:
-        features = self._take_unread(self._tokens, self._slot, self._executor.length(self._slot))
+        features = self._take_unread(self._tokens, self._slot, self._verified)
         count = len(features)
-        return Span(self._slot, self._tokens[-count:], states=features, rewinds=count) if count else None
+        return self._span(self._tokens[-count:], features, self._verified - count) if count else None
 
     def _draft(self, path: Path) -> Span | None:
         """The whole path runs again, since its entries lie past the slot's end and are not kept."""
         if path[:-1] not in self._states:
             return None
         states = np.concatenate([self._states[path[:length]] for length in range(len(path))])
-        return Span(self._slot, path, states=states, rewinds=0)
+        return self._span(path, states, self._verified)
+
+    def _span(self, tokens: Sequence[int], states: Floats, first: int) -> Span:
+        """From that entry on. Another drafter may have made the slot longer."""
+        return Span(self._slot, tokens, states=states, rewinds=self._executor.length(self._slot) - first)
 
     def _take_unread(self, tokens: list[int], slot: int, end: int) -> Floats:
         unread = self._unread.pop(slot, None)

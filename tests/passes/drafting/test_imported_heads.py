@@ -124,6 +124,13 @@ def test_each_draft_sees_the_whole_sequence_and_its_own_path(source, exact_eagle
     assert {0, 1, 2} <= set(depths)
 
 
+@pytest.mark.usefixtures("cheap_steps")
+def test_draft_layers_can_be_added_beside_it(exact_eagle):
+    model = infopt.optimize(exact_eagle, "draft-layers", backend="ort", calibration=DATA)
+    fast, plain = (model.generate(IDS, 12, ignore_eos=True, speculate=each) for each in (True, False))
+    assert fast.token_ids == plain.token_ids
+
+
 def test_an_export_leaves_the_head_out(exact_eagle, tmp_path):
     assert any("'eagle' is left out" in note for note in infopt.export(exact_eagle, tmp_path / "out"))
     assert json.loads((tmp_path / "out/genai_config.json").read_text())["model"]["decoder"]["num_hidden_layers"] == 7

@@ -61,7 +61,8 @@ def test_a_token_has_the_same_logits_in_a_step_of_any_size(folder):
 
 @pytest.mark.parametrize("form", ["genai", "standard"])
 def test_only_the_export_for_genai_keeps_both_stages(folder, form, tmp_path):
-    infopt.export(folder, tmp_path, format=form)
+    notes = infopt.export(folder, tmp_path, format=form)
+    assert any("two-stage head is left out" in note for note in notes) == (form != "genai")
     kinds = {node.op_type for node in onnx_ir.load(tmp_path / "model.onnx").graph}
     assert ("ScatterElements" in kinds) == (form == "genai")
 

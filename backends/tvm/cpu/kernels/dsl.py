@@ -163,10 +163,9 @@ def buffer_at(location: Expr, shape: Sequence[Expr | int], element: str) -> Buff
     return T.decl_buffer([index(extent) for extent in shape], element, data=data, layout=None)
 
 
-def prefetch(location: Expr, once: bool = False) -> None:
-    """Start reading the cache line at an `address`, which need not be valid. One that is read `once` evicts less."""
-    pointer, locality = tirx.reinterpret("handle", location), 0 if once else 3
-    T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, 0, locality, 1))
+def prefetch(location: Expr) -> None:
+    """Start reading the cache line at an `address`, which need not be valid."""
+    T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.reinterpret("handle", location), 0, 3, 1))
 
 
 def scratch(*shape: Expr | int, element: str = "float32") -> Buffer:

@@ -145,8 +145,8 @@ class Tile:
             group = let(tirx.truncdiv(block, form.group_size // BLOCK))
             ahead = _PREFETCH_BYTES if self.unpacked is None else self._blocks * form.bits * LINE  # The next tile.
             for line in range(form.bits):
-                dsl.prefetch(dsl.address(self.codes, block, line, 0) + ahead, once=True)
-            dsl.prefetch(dsl.address(self.scales, group, 0) + _PREFETCH_BYTES // 4, once=True)
+                dsl.prefetch(dsl.address(self.codes, block, line, 0) + ahead)
+            dsl.prefetch(dsl.address(self.scales, group, 0) + _PREFETCH_BYTES // 4)
             activations = Block(self.isa, form.bits, block)
             dots = activations.dots(partial(self._quad, block), inputs)
             steps = {o: let(cast(load(self.scales, group, o, count=lanes), "float32")) for o in self._outputs}
