@@ -41,6 +41,8 @@ _SHORTEST_SIDE = 16
 _BUSY_SHARE = 0.25
 _SCREEN_GROUP, _LEAST_SCREENED = 64, 8192
 """A smaller vocabulary gains too little from a two-stage head."""
+_SCREENED_BITS = 6
+"""So does a table with fewer bits."""
 
 
 class Quantize(Pass):
@@ -87,7 +89,7 @@ class Quantize(Pass):
         bits, is_calibrated = others.data.get("bits", 8), others.data.get("method") == "gptq"
         table_bits = others.data.get("table_bits", 8)
         if isinstance(screen_bits, str):
-            return 4 if is_calibrated and bits <= 5 and table_bits >= 6 else 0
+            return 4 if is_calibrated and bits <= 5 and table_bits >= _SCREENED_BITS else 0
         if screen_bits and not (is_calibrated and screen_bits < table_bits):
             raise ValueError("a two-stage head needs method=gptq, and fewer bits than table_bits")
         return screen_bits
@@ -136,9 +138,10 @@ class Quantize(Pass):
         tables = [name for name in chosen if name in (*_embeddings(program), _head(program))]
         sensitivities, offered = measure_sensitivities(program, chosen, context), []
         for given, kl, widths in options(program, sensitivities, tables):
-            if screen := (step := cls(**given))._screen(program, chosen):
-                kl += screen_kl(sensitivities.get((_head(program),), 0), screen)
-            offered.append((step, kl, widths))
+            offered.append((cls(**given, screen_bits=0), kl, widths))
+            for step in (cls(**given, screen_bits=bits) for bits in (3, 4) if given["table_bits"] >= _SCREENED_BITS):
+                if screen := step._screen(program, chosen):
+                    offered.append((step, kl + screen_kl(sensitivities.get((_head(program),), 0), screen), widths))
         most = max(limits.kl, min(kl for _, kl, _ in offered))
         return [
             Choice(step, kl, step._with_screen(program, chosen, shares.change(widths, step.group_size, True)))

@@ -67,15 +67,25 @@ def _pareto_front(candidates: list[Candidate]) -> list[Candidate]:
 
 
 def corrected(candidate: Candidate, measured: Mapping[Candidate, float]) -> float:
-    """Its KL divergence, scaled by how far off the predictions were for the measured ones most like it.
+    """Its KL divergence, given those that were measured."""
+    errors = {each: kl / each.kl for each, kl in measured.items() if each.kl > 0 < kl}
+    return candidate.kl * _likely_error(candidate, errors)
+
+
+def corrected_speed(candidate: Candidate, measured: Mapping[Candidate, float]) -> float:
+    """The same for its tokens a second."""
+    errors = {each: speed / each.tokens_per_second for each, speed in measured.items()}
+    return candidate.tokens_per_second * _likely_error(candidate, errors)
+
+
+def _likely_error(candidate: Candidate, errors: Mapping[Candidate, float]) -> float:
+    """The factor by which predictions were off for the measured candidates most like it.
 
     One that had a pass that it lacks does not count, since that pass may be the one to blame.
     """
-    like = {each: kl for each, kl in measured.items() if each.kl > 0 < kl and {*each.names} <= {*candidate.names}}
-    if not like:
-        return candidate.kl
-    errors = [math.log(kl / each.kl) for each, kl in like.items()]
-    return candidate.kl * math.exp(statistics.fmean(errors, [(0.05 + _distance(candidate, x)) ** -2 for x in like]))
+    like = {each: math.log(error) for each, error in errors.items() if {*each.names} <= {*candidate.names}}
+    weights = [(0.05 + _distance(candidate, each)) ** -2 for each in like]
+    return math.exp(statistics.fmean(like.values(), weights)) if like else 1
 
 
 def _distance(candidate: Candidate, other: Candidate) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from infopt.compile.auto.budget import EXACT, Budget
-from infopt.compile.auto.candidates import Candidate, corrected
+from infopt.compile.auto.candidates import Candidate, corrected, corrected_speed
 from infopt.compile.pipeline.base import Choice, Pass
 from infopt.compile.pipeline.recipe import spec
 from infopt.compile.report.contents import Finalist, Prediction
@@ -33,7 +33,7 @@ class SearchHistory:
             estimated_drafted_speed=measurement.drafted_speed,
             fits=self.budget.fits(measurement),
             predicted_kl=self.predicted_kl()[candidate] if candidate else None,
-            predicted_tokens_per_second=candidate.tokens_per_second if candidate else None,
+            predicted_tokens_per_second=self.predicted_speed(candidate) if candidate else None,
         )
         self.finalists.append(found)
         if candidate:
@@ -44,6 +44,11 @@ class SearchHistory:
         floor = self.finalists[0].kl
         added = {each: found.kl - floor for each, found in self.tried.items() if found}
         return {each: floor + corrected(each, added) for each in self.candidates}
+
+    def predicted_speed(self, candidate: Candidate) -> float:
+        """In tokens a second. Measurements are ratios to the starting point, whose own speed stays a prediction."""
+        level = self.candidates[0].tokens_per_second
+        return corrected_speed(candidate, {each: level * found.speed for each, found in self.tried.items() if found})
 
     def promising(self) -> dict[Candidate, float]:
         """The candidates not yet tried that should fit the budget, with their predicted KL divergence."""
@@ -59,7 +64,7 @@ class SearchHistory:
         """The candidates that are predicted to be faster than all those with a lower KL divergence."""
         found: list[Prediction] = []
         for each, kl in sorted(self.predicted_kl().items(), key=lambda item: item[1]):
-            speed = each.tokens_per_second
+            speed = self.predicted_speed(each)
             if not found or speed > found[-1].tokens_per_second:
                 found.append(
                     Prediction(passes=spec(each.passes), size=each.outline.size, kl=kl, tokens_per_second=speed)
@@ -84,7 +89,7 @@ class SearchHistory:
             )
         if self.budget.max_kl is None:
             return f"Predicted: the closest recipe with it that fits has a KL of {nats(min(promising.values()))}."
-        gain = max(each.tokens_per_second for each in promising) / speed
+        gain = max(map(self.predicted_speed, promising)) / speed
         untried = " The search ended before it was tried." if gain > 1 else ""
         return f"Predicted: the fastest recipe with it that fits has {gain:.2f} times the chosen one's speed.{untried}"
 

@@ -103,8 +103,8 @@ class Search:
             found = min(promising, key=promising.__getitem__)
             is_better = promising[found] * _CLOSER < best.measurement.kl
         else:
-            found = max(promising, key=lambda each: each.tokens_per_second)
-            is_better = found.tokens_per_second > _FASTER * self._predicted_speed()
+            found = max(promising, key=self._history.predicted_speed)
+            is_better = self._history.predicted_speed(found) > _FASTER * self._predicted_speed()
         return found if is_better or not has_result else None
 
     def _best_over_budget(self) -> Candidate | None:
@@ -115,7 +115,7 @@ class Search:
     def _predicted_speed(self) -> float:
         """Of the best so far, on the cost model's scale."""
         if self._best.candidate:
-            return self._best.candidate.tokens_per_second
+            return self._history.predicted_speed(self._best.candidate)
         return self._history.candidates[0].tokens_per_second * self._best.measurement.speed
 
     def _try(self, passes: list[Pass], candidate: Candidate | None = None) -> None:
