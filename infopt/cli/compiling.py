@@ -109,7 +109,7 @@ def passes(as_json: JsonFlag = False) -> None:
         summary = (python_inspect.getdoc(kind) or "").partition("\n")[0]
         stage = "search" if kind is Auto else "always on" if kind.stage == Stage.FUSION else kind.stage.name.lower()
         rows.append((kind.name, f"{summary} [{stage}]"))
-        for name, option in kind.model_fields.items():
+        for name, option in kind.fields_by_name().items():
             choices = get_args(option.annotation) if get_origin(option.annotation) is Literal else ()
             listed = f" One of {', '.join(map(str, choices))}." if len(choices) > 1 else ""
             default = "" if option.is_required() else spell(option.default)
