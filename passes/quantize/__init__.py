@@ -2,7 +2,7 @@
 
 Each row of a matrix is cut into groups of inputs. A group keeps one float16 scale and an integer for each weight.
 `rounding` needs no data. `calibrated` changes each input's basis (`transform`, `folding`) and rounds with error
-feedback (`gptq`, `drift`), at widths that `budget` may choose. `experts` does the same for routed experts.
+feedback (`gptq`), at widths that `budget` may choose. `experts` does the same for routed experts.
 """
 
 from collections import Counter

@@ -4,7 +4,6 @@ Each group's result is cached under all that came before it, so an interrupted c
 """
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 
 import safetensors.torch
@@ -19,7 +18,6 @@ from infopt.ir.program import attributes, operands
 from infopt.ir.weights import IntegerEncoding
 from infopt.ir.weights.packing import TILE
 
-from .drift import Drift
 from .experts import insert_own_transforms, quantize_stack
 from .folding import fold_gains
 from .gptq import Gptq
@@ -42,7 +40,6 @@ def quantize_calibrated(
     With a `screen`, the head is rounded to that encoding too, and becomes two-stage.
     """
     stream, study = Stream(program, context.calibration), Study(program, context)
-    quantizer = _Quantizer(program, stream, Drift(program, context.calibration), context.seed)
     topic: list[object] = ["quantize", group_size]
     for group in context.progress.track(own_groups(program, bits), "Quantizing"):
         names = weights_of(group)
@@ -50,7 +47,8 @@ def quantize_calibrated(
         if screen and group == [head(program.main)]:
             encodings[names[0] + _SCREEN] = screen
         topic += encodings.items()
-        stored = safetensors.torch.load(study.remember(topic, partial(quantizer.quantize, group, encodings)))
+        work = partial(_quantize_group, program, group, stream, encodings, context.seed)
+        stored = safetensors.torch.load(study.remember(topic, work))
         transform = Transform(stored["gain"], _is_sparse(group))
         if transform.gain.ndim == 2:
             insert_own_transforms(program, group[0], transform.gain)
@@ -102,11 +100,8 @@ def prepare(program: Program, group: Group, stream: Stream, seed: int) -> tuple[
 def matrix_parts(program: Program, name: str) -> Iterator[Tensor]:
     weight = program.weights[name]
     assert isinstance(weight, FloatWeight)
-    return (part.to(statistics_device()).contiguous().float() for part in _in_parts(weight.tensor))
-
-
-def _in_parts(matrix: Tensor) -> tuple[Tensor, ...]:
-    return matrix.split(max(1, _PART_ELEMENTS // matrix.shape[1] // TILE) * TILE)
+    rows = max(1, _PART_ELEMENTS // weight.shape[1] // TILE) * TILE
+    return (part.to(statistics_device()).contiguous().float() for part in weight.tensor.split(rows))
 
 
 def _is_sparse(group: Group) -> bool:
@@ -120,32 +115,19 @@ def _make_two_stage(linear: fx.Node, screen: WeightName) -> None:
     graph.erase_node(linear)
 
 
-@dataclass(frozen=True)
-class _Quantizer:
-    program: Program
-    stream: Stream
-    drift: Drift
-    seed: int
-
-    def quantize(self, group: Group, encodings: Mapping[str, IntegerEncoding]) -> bytes:
-        """The group's gain and the tensors of each weight in `encodings`, as safetensors."""
-        program, first = self.program, group[0]
-        if first.target is ops.expert_linear:
-            ((name, form),) = encodings.items()
-            gain, stack = quantize_stack(program, first, self.stream, form.bits, form.group_size, self.seed)
-            return safetensors.torch.save({"gain": gain.cpu(), **stack.tensors(name)})
-        # The float model goes first, so that its widest activations are gone before the quantized one's are made.
-        aims = self.drift.aim(first, self.stream) if len(group) == 1 and first in self.drift.writers else None
-        transform, hessian = prepare(program, group, self.stream, self.seed)
-        tensors = {"gain": transform.gain.cpu()}
-        rounders = {size: Gptq(hessian, size) for size in {form.group_size for form in encodings.values()}}
-        for name, form in encodings.items():
-            parts = map(transform.of_weights, matrix_parts(program, name.removesuffix(_SCREEN)))
-            if aims:
-                correction = self.drift.correction(
-                    first, self.stream.values(operands(first)[0]), aims, transform, hessian
-                )
-                parts = map(torch.add, parts, _in_parts(correction))
-            rounded = [rounders[form.group_size].quantize(part, form.bits) for part in parts]
-            tensors |= QuantizedWeight.stack(rounded).tensors(name)
-        return safetensors.torch.save(tensors)
+def _quantize_group(
+    program: Program, group: Group, stream: Stream, encodings: Mapping[str, IntegerEncoding], seed: int
+) -> bytes:
+    """The group's gain and the tensors of each weight in `encodings`, as safetensors."""
+    if group[0].target is ops.expert_linear:
+        ((name, form),) = encodings.items()
+        gain, stack = quantize_stack(program, group[0], stream, form.bits, form.group_size, seed)
+        return safetensors.torch.save({"gain": gain.cpu(), **stack.tensors(name)})
+    transform, hessian = prepare(program, group, stream, seed)
+    tensors = {"gain": transform.gain.cpu()}
+    by_size = {size: Gptq(hessian, size) for size in {form.group_size for form in encodings.values()}}
+    for name, form in encodings.items():
+        parts = map(transform.of_weights, matrix_parts(program, name.removesuffix(_SCREEN)))
+        rounded = [by_size[form.group_size].quantize(part, form.bits) for part in parts]
+        tensors |= QuantizedWeight.stack(rounded).tensors(name)
+    return safetensors.torch.save(tensors)
