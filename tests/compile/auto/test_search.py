@@ -85,11 +85,11 @@ def test_the_saved_recipe_rebuilds_the_winner_without_the_cache(source, tmp_path
 def test_an_interrupted_search_does_no_work_twice(source, tmp_path, monkeypatch):
     done, work = [], calibrated._quantize_group
 
-    def counted(program, group, stream, bits, *rest):
+    def counted(program, group, stream, encodings, *rest):
         if len(done) == 4 and not done.append("interrupted"):
             raise KeyboardInterrupt
-        done.append((group[0].name, bits))
-        return work(program, group, stream, bits, *rest)
+        done.append((group[0].name, *encodings.values()))
+        return work(program, group, stream, encodings, *rest)
 
     monkeypatch.setenv("INFOPT_CACHE", str(tmp_path))
     monkeypatch.setattr(calibrated, "_quantize_group", counted)
