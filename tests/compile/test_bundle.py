@@ -77,7 +77,7 @@ def test_it_finds_every_built_in_drafter(bundle, python):
         "print(*(plugins.load('drafter', name).name for name in plugins.installed('drafter')))"
     )
     found = output(python("-c", code, bundle)).split()
-    assert sorted(found) == ["echo", "head", "layers", "lookup", "model", "phrases", "recycling"]
+    assert sorted(found) == ["eagle", "echo", "head", "layers", "lookup", "medusa", "model", "phrases", "recycling"]
 
 
 def test_it_serves(bundle, python, model):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from infopt.passes.drafting.draft_heads import corpus, phrases, training
-from infopt.passes.drafting.draft_heads.examples import _finishing, _output_layer
+from infopt.passes.drafting.draft_heads.shared_ends import finishing_ops, output_layer
 
 import infopt
 from infopt.artifact.folder import DRAFT_TABLES, Artifact
@@ -102,9 +102,9 @@ def test_the_output_layer_is_found_through_biases_and_changes_of_basis(family, p
     infopt.optimize(tiny_model(family, num_hidden_layers=2), passes, backend="ort", calibration=data).save(tmp_path)
     program, tokens = read_program(tmp_path), torch.tensor([250, 7, 31])
     hidden, logits = program.run(torch.tensor(random_ids(9)))
-    weight, bias = _output_layer(program, tokens, hidden.shape[1])
+    weight, bias = output_layer(program, tokens, hidden.shape[1])
     found = hidden @ weight.T + bias
-    for op, given in _finishing(program):
+    for op, given in finishing_ops(program):
         found = op(found, **given)
     assert_close(found, logits[:, tokens])
 
