@@ -12,6 +12,7 @@ from infopt.ir import Program
 from infopt.ir.exact_head import with_exact_head
 
 from .kernels.isa import Isa
+from .kernels.matmul import PackedMatmul, ReadAhead
 from .kernels.rowwise import Operand, RowKernel
 from .plan import Io, Outputs, Plan, Scratch, Stored
 from .selection import Cache, Call, Count, Interface, Kernel, RowCall, Selection, Tensor, Value, select
@@ -27,7 +28,7 @@ def lower(program: Program, isa: Isa) -> tuple[tvm.IRModule, Plan]:
     outputs = {}
     for name in program.graphs:
         selection = select(program, interface, isa, name)
-        calls = list(_fuse_rows(selection))
+        calls = list(_read_ahead(list(_fuse_rows(selection))))
         memory.assign(calls, keep=selection.outputs)
         emitter.function(name, calls, memory)
         outputs[name] = Outputs(*map(memory.slot, selection.outputs))
@@ -65,6 +66,20 @@ def _fuse_rows(selection: Selection) -> Iterator[Call]:
 
 def _operand(x: Value | Tensor, number: dict[Tensor, int]) -> Operand:
     return Operand(number[x.tensor], x.start) if isinstance(x, Value) else Operand(number[x], None)
+
+
+def _read_ahead(calls: list[Call]) -> Iterator[Call]:
+    """Before each packed matmul, name the weights of the next. After the last come those of the next step's first."""
+    hints = [
+        Call(ReadAhead(call.kernel.weights), ("threads", *call.arguments[-2 * len(call.kernel.weights) :: 2]))
+        for call in calls
+        if isinstance(call.kernel, PackedMatmul)
+    ]
+    upcoming = iter(hints[1:] + hints[:1])
+    for call in calls:
+        if isinstance(call.kernel, PackedMatmul):
+            yield next(upcoming)
+        yield call
 
 
 class _Memory:

@@ -3,20 +3,21 @@
 ; A launch offers each thread a task, always the one of the same number, so that its data stays in that core's cache. The
 ; caller runs its own, and then every task that its worker has not claimed. So a worker that the system has set aside
 ; delays a launch only if it is in the middle of a task. A thread with nothing to do spins briefly and then sleeps, which
-; frees its core for that worker, or for other programs.
+; frees its core for that worker, or for other programs. Before a worker spins, it reads ahead in the weights.
 ;
 ; This is LLVM IR, so that building it needs no C compiler. Threads sleep on Python's locks, which every system has.
 
 ; TVM's TVMParallelGroupEnv: a barrier, which no kernel uses, and the number of tasks.
 %Group = type { ptr, i32 }
-; A cache line for each thread, the caller's first: whether it sleeps, its lock, whether a task is on offer, and how
-; many times it spins before it sleeps.
-%Seat = type { i64, ptr, i32, i64, [4 x i64] }
+; A cache line for each thread, the caller's first: whether it sleeps, its lock, whether a task is on offer, how many
+; times it spins before it sleeps, and the address and size of what it reads ahead.
+%Seat = type { i64, ptr, i32, i64, i64, i64, [2 x i64] }
 
 @__TVMBackendParallelLaunch = external global ptr
 ; TVM keeps imported functions only by inlining them. The one whose address is taken is wrapped by kernels/threads.py.
 declare i32 @infopt_launch_by_pointer(ptr, ptr, i32)
 declare void @llvm.trap()
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 
 @group = internal global %Group zeroinitializer, align 64
 @seats = internal global ptr null
@@ -188,6 +189,43 @@ wait:
   ret i32 0
 }
 
+; Tells a worker what to read ahead. It may see one call's address with another's size, but a prefetch does no harm.
+define i32 @infopt_set_ahead(i64 %worker, i64 %address, i64 %size) {
+  %number = trunc i64 %worker to i32
+  %seat = call ptr @infopt_seat(i32 %number)
+  %address_field = getelementptr %Seat, ptr %seat, i64 0, i32 4
+  %size_field = getelementptr %Seat, ptr %seat, i64 0, i32 5
+  store atomic i64 %address, ptr %address_field monotonic, align 8
+  store atomic i64 %size, ptr %size_field monotonic, align 8
+  ret i32 0
+}
+
+; Fetches that into the L2 cache, until there is a task.
+define void @infopt_read_ahead(ptr %seat) {
+entry:
+  %address_field = getelementptr %Seat, ptr %seat, i64 0, i32 4
+  %size_field = getelementptr %Seat, ptr %seat, i64 0, i32 5
+  %address = load atomic i64, ptr %address_field monotonic, align 8
+  %size = load atomic i64, ptr %size_field monotonic, align 8
+  %start = inttoptr i64 %address to ptr
+  %offer = call ptr @infopt_offer_at(ptr %seat)
+  br label %check
+check:
+  %offset = phi i64 [ 0, %entry ], [ %following, %fetch ]
+  %offered = load atomic i32, ptr %offer monotonic, align 4
+  %is_idle = icmp eq i32 %offered, 0
+  %has_more = icmp slt i64 %offset, %size
+  %goes_on = and i1 %is_idle, %has_more
+  br i1 %goes_on, label %fetch, label %done
+fetch:
+  %line = getelementptr i8, ptr %start, i64 %offset
+  call void @llvm.prefetch.p0(ptr %line, i32 0, i32 2, i32 1)
+  %following = add i64 %offset, 64
+  br label %check
+done:
+  ret void
+}
+
 ; The rest are called from Python.
 
 define i32 @infopt_pool_open(i64 %threads, i64 %seats, i64 %acquire_lock, i64 %release_lock) {
@@ -218,6 +256,7 @@ read:
   br i1 %is_closing, label %done, label %run
 run:
   call void @infopt_run_task(i32 %number)
+  call void @infopt_read_ahead(ptr %seat)
   br label %wait
 done:
   ret i32 0

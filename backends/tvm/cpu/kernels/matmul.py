@@ -21,8 +21,11 @@ from .dsl import Array, Buffer, Expr, Register, Row, cast, fma, let, load, loop,
 from .formats import Floats, Packed
 from .isa import Isa
 from .sharing import shared_loop
+from .threads import set_ahead
 
 _PREFETCH_BYTES = 2048
+_AHEAD_BYTES = 2**20
+"""The most that an idle worker reads ahead. What its L2 cache cannot hold is still nearer in L3 than in memory."""
 _CLAIMED_BYTES = 24_576
 """Of weights, by a thread at a time. That is about a microsecond's worth, so the threads still finish together."""
 CHUNK_TOKENS = 64
@@ -51,6 +54,13 @@ def _choose(column: Expr, starts: list[int], addresses: list[Expr], array: Array
     return dsl.buffer_at(let(chosen), array.shape[1:], array.dtype)
 
 
+def _tile_of(buffers: tuple[Buffer, ...], array: Array, column: Expr, starts: list[int]) -> Buffer:
+    corner = [0] * (len(array.shape) - 1)
+    tiles = (tirx.truncdiv(column - start, TILE) for start in starts)
+    addresses = [dsl.address(buffer, tile, *corner) for buffer, tile in zip(buffers, tiles, strict=False)]
+    return _choose(column, starts, addresses, array)
+
+
 @dataclass(frozen=True)
 class PackedMatmul:
     """`(threads, tokens, x, y, codes, scales, ...)`: rounded activations, `stride` apart, times integer weights."""
@@ -64,7 +74,7 @@ class PackedMatmul:
 
         def body(threads: Expr, tokens: Expr, x: Buffer, y: Buffer, *stored: Buffer) -> None:
             with _tiles(starts[-1], tokens, threads, at_once) as (column, first, stop):
-                codes, scales = (self._tile(stored[part::2], form.arrays[part], column, starts) for part in (0, 1))
+                codes, scales = (_tile_of(stored[part::2], form.arrays[part], column, starts) for part in (0, 1))
                 for tile, token, count in Tile(form, isa, codes, scales).groups(first, stop):
                     rows = [token + row for row in range(count)]
                     tile.multiply([Row(x, row) for row in rows], [Row(y, row, column) for row in rows])
@@ -72,12 +82,26 @@ class PackedMatmul:
         weights = [array for weight in self.weights for array in weight.arrays]
         return dsl.prim_func([None, None, Array((None, self.stride)), Array((None, starts[-1])), *weights], body)
 
-    @staticmethod
-    def _tile(buffers: tuple[Buffer, ...], array: Array, column: Expr, starts: list[int]) -> Buffer:
-        corner = [0] * (len(array.shape) - 1)
-        tiles = (tirx.truncdiv(column - start, TILE) for start in starts)
-        addresses = [dsl.address(buffer, tile, *corner) for buffer, tile in zip(buffers, tiles, strict=False)]
-        return _choose(column, starts, addresses, array)
+
+@dataclass(frozen=True)
+class ReadAhead:
+    """`(threads, codes, ...)`: has each worker fetch the start of its share of a `PackedMatmul` whenever it is idle.
+
+    Memory would otherwise stand still between matmuls, while one thread runs the row kernels.
+    """
+
+    weights: tuple[Packed, ...]
+
+    def build(self, isa: Isa) -> tirx.PrimFunc:
+        starts, form = output_starts(self.weights), self.weights[0]
+
+        def body(threads: Expr, *codes: Buffer) -> None:
+            size = let(tirx.min(tirx.truncdiv(starts[-1] * form.shape[1] * form.bits // 8, threads), _AHEAD_BYTES))
+            with loop(1, threads) as worker:
+                column = let(tirx.truncdiv(starts[-1] // TILE * worker, threads) * TILE)
+                set_ahead(worker, dsl.address(_tile_of(codes, form.arrays[0], column, starts), 0, 0, 0), size)
+
+        return dsl.prim_func([None, *(weight.arrays[0] for weight in self.weights)], body)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,11 @@ def pool_functions(triple: str) -> dict[str, tirx.PrimFunc]:
     return functions
 
 
+def set_ahead(worker: Expr, address: Expr, size: Expr) -> None:
+    """Name the bytes that a worker fetches into its cache between tasks."""
+    _call("set_ahead", worker, address, size)
+
+
 def _call(name: str, *arguments: Expr) -> None:
     T.evaluate(tirx.call_extern("int32", f"infopt_{name}", *arguments))
 

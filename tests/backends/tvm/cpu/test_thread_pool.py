@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import signal
@@ -13,8 +14,9 @@ from infopt.backends.tvm.cpu import thread_pool
 
 import infopt
 from infopt.artifact.folder import Artifact
+from infopt.artifact.programs import read_program
 from infopt.runtime.loading import open_model
-from tests.tiny import random_ids
+from tests.tiny import random_ids, tiny_model
 
 IDS = random_ids(40)
 
@@ -59,6 +61,15 @@ def test_threads_spin_long_only_while_they_are_seldom_preempted(artifact, monkey
         now.seconds, now.preemptions = now.seconds + seconds, now.preemptions + preemptions
         pool.prepare()
         assert (pool._workers._seats[:, thread_pool._SPINS] > thread_pool._BUSY_SPINS).all() == is_idle
+
+
+def test_after_a_step_each_worker_reads_ahead_in_its_share_of_the_first_matmul(tmp_path):
+    infopt.optimize(tiny_model(num_hidden_layers=2), "quantize:bits=8").save(tmp_path)
+    weights, model = read_program(tmp_path).weights, with_threads(tmp_path, 4)
+    model.logits(IDS)
+    codes = b"".join(weights[f"model.layers.0.self_attn.{x}_proj.weight"].codes.numpy().tobytes() for x in "qkv")
+    ranges = model.engine.executor._thread_pool._workers._seats[1:, 4:6].tolist()
+    assert b"".join(ctypes.string_at(*each) for each in ranges) == codes[len(codes) // 4 :]
 
 
 @pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="needs each thread's CPU time")
