@@ -99,6 +99,8 @@ def main() -> None:
             time.sleep(SETTLE_SECONDS)
             for measure, rate in version.process.submit(rates, ids[:PROMPT], number % 3 == 0).result().items():
                 samples[measure][name] += [rate] if number >= 0 else []
+    for version in versions.values():
+        version.process.shutdown()
     for measure, own in samples.items():
         for name, found in own.items():
             ratios = [x / y for x, y in zip(found, own[arguments.artifacts[0]], strict=True)]
