@@ -114,7 +114,8 @@ def needs(program: Program, depth: float, recipes: Sequence[Sequence[Pass]], ext
         # Each role counts at its narrowest format, since what is excluded from the first layers may not be from others.
         narrowest = {role: min(x.bytes_per_weight for own, x in weights if own == role) for role, _ in weights}
         size = sum(count * narrowest[role] for (role, _), count in weights.items())
-        found.append(Needs(_MARGIN * max(made, widened), _peak_bytes(program, base, changes, extra), _MARGIN * size))
+        peak = _peak_bytes(program, base, changes, extra)
+        found.append(Needs(_MARGIN * widened, peak, _MARGIN * size, _MARGIN * min(made, size)))
     return min(found, key=lambda each: each.least_disk)
 
 

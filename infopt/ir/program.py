@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from infopt.ir.draft_tables import DraftTables
 from infopt.ir.ports import graph_outputs
 from infopt.ir.signature import MAIN, TokenBudget
-from infopt.ir.weights import Weight, WeightName, raw_bytes
+from infopt.ir.weights import Weight, WeightName
 from infopt.support.hashing import content_key
 
 
@@ -75,8 +75,8 @@ class Program:
         """A hash of the graphs and of every weight's contents, for cache keys."""
         structure = [f"{self.max_context} {name} {graph}" for name, graph in self.graphs.items()]
         structure += [repr(each) for each in (self.token_budget, self.rope_switch) if each]
-        shapes = [f"{name} {weight.shape} {weight.format}" for name, weight in self.weights.items()]
-        return content_key(itertools.chain(structure, shapes, map(raw_bytes, self.tensors().values())))
+        weights = [f"{name} {weight.shape} {weight.format} {weight.digest}" for name, weight in self.weights.items()]
+        return content_key([*structure, *weights])
 
     def nodes(self, *targets: Callable[..., Any]) -> Iterator[fx.Node]:
         """The nodes of every graph that call one of `targets`, in order."""

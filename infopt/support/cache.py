@@ -23,15 +23,16 @@ def cache_folder() -> Path:
 
 
 class ResultCache:
-    """Past `limit` bytes, the results that were used longest ago are dropped."""
+    """Past `limit` bytes, the results that were used longest ago are dropped, unless this object has used them."""
 
     def __init__(self, folder: Path | None = None, limit: int = MAX_CACHE_BYTES) -> None:
         self._folder, self._limit = (folder or cache_folder()) / "results", limit
-        self._has_warned = False
+        self._has_warned, self._used = False, set[Path]()
 
     def remember(self, key: str, compute: Callable[[], bytes]) -> bytes:
         """The result stored under a `content_key`, computed and stored if this version of infopt has none."""
         path = self._folder / content_key([key, installation.digest()])
+        self._used.add(path)
         if (result := self._read(path)) is not None:
             return result
         result = compute()
@@ -66,5 +67,5 @@ class ResultCache:
         total = 0
         for path in sorted(self._folder.glob("[!.]*"), key=lambda path: -path.stat().st_mtime_ns):
             total += path.stat().st_size
-            if total > self._limit:
+            if total > self._limit and path not in self._used:
                 path.unlink(missing_ok=True)

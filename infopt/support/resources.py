@@ -1,6 +1,6 @@
 """Refuses a compilation that cannot fit this machine's memory or disks, before it starts.
 
-Only lower bounds refuse. A checkpoint is mapped from disk, so it need not fit in memory, but what passes make must.
+Only lower bounds refuse. A checkpoint and the quantized weights are mapped from disk, so neither need fit in memory.
 """
 
 import itertools
@@ -17,6 +17,7 @@ import psutil
 
 from infopt.errors import ResourceError
 from infopt.support import cgroups
+from infopt.support.cache import cache_folder
 
 _log = logging.getLogger("infopt")
 
@@ -32,6 +33,8 @@ class Needs:
     """A prediction, which counts the mapped checkpoint."""
     least_disk: float = 0
     """For the artifact."""
+    least_spilled: float = 0
+    """For the weights that wait in the cache folder until the artifact is written."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,11 @@ def require_resources(needs: Needs, output: Path, download: Download | None = No
         owner = "this process's cgroup allows" if limit < memory.total else "this machine has"
         raise ResourceError(
             f"Compiling this model needs at least {_size(needs.least_memory)} of memory, and {owner} {_size(most)}, "
-            f"swap included. Use fewer bits, a smaller model or a larger machine. {override}"
+            f"swap included. Use a smaller model or a larger machine. {override}"
         )
     writes = {"the artifact": (_existing(output), needs.least_disk)}
+    if needs.least_spilled:
+        writes["its weights while they are made"] = (_existing(cache_folder()), needs.least_spilled)
     if download:
         writes = {"the download": (_existing(download.folder), download.size), **writes}
     for folder, _ in writes.values():
@@ -60,8 +65,8 @@ def require_resources(needs: Needs, output: Path, download: Download | None = No
             listed = " and ".join(f"{_size(size)} for {what}" for what, size in parts.items() if size)
             raise ResourceError(
                 f"Compiling this model needs at least {listed}, and the disk of {folder} has {_size(free)} free. "
-                f"Free some space, or use another disk: HF_HOME moves downloads, and -o (INFOPT_CACHE in Python) "
-                f"the artifact. {override}"
+                f"Free some space, or use another disk: HF_HOME moves downloads, -o the artifact, and INFOPT_CACHE "
+                f"the rest. {override}"
             )
     if needs.peak_memory > (available := min(memory.available + psutil.Process().memory_info().rss, limit)):
         _log.warning(

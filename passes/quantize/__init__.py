@@ -1,8 +1,8 @@
 """Decoding reads every weight once per token, so fewer bits per weight are that much more speed.
 
 Each row of a matrix is cut into groups of inputs. A group keeps one float16 scale and an integer for each weight.
-`rounding` needs no data. `calibrated` changes each input's basis (`transform`, `folding`) and rounds with error
-feedback (`gptq`), at widths that `budget` may choose. `experts` does the same for routed experts.
+Rounding to the nearest level needs no data. `calibrated` changes each input's basis (`transform`, `folding`) and
+rounds with error feedback (`gptq`), at widths that `budget` may choose. `experts` does the same for routed experts.
 """
 
 from collections import Counter
@@ -28,13 +28,14 @@ from infopt.ir.ports import graph_input
 from infopt.ir.program import attributes
 from infopt.ir.weights import InputMajor, IntegerEncoding, input_major
 from infopt.ir.weights.packing import PLANES
+from infopt.ir.weights.spilling import spilled
 from infopt.support.options import Many
 
 from .budget import Sensitivities, count, measure_sensitivities, spend
 from .calibrated import matrix_groups, quantize_calibrated, weights_of
 from .choices import Shares, options, screen_kl
 from .experts import split_busy
-from .rounding import round_to_nearest
+from infopt.ir.weights.rounding import round_to_nearest
 
 _SHORTEST_SIDE = 16
 """A matrix with a shorter side, such as a gate, stays float: it is tiny, and every output depends on it."""
@@ -165,7 +166,7 @@ class Quantize(Pass):
         # After gptq, that leaves an embedding of its own: a lookup has no inputs to calibrate on.
         left = {name: weight for name in chosen if isinstance(weight := program.weights[name], FloatWeight)}
         for name in context.progress.track(left, "Rounding") if left else ():
-            program.weights[name] = round_to_nearest(left[name], bits[name], self.group_size)
+            program.weights[name] = spilled(round_to_nearest(left[name], bits[name], self.group_size))
         for names in sheets:
             program.weights |= input_major({name: program.weights[name] for name in names})
         for name, weight in program.weights.items():

@@ -17,6 +17,7 @@ from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, head, l
 from infopt.ir.program import attributes, operands
 from infopt.ir.weights import IntegerEncoding
 from infopt.ir.weights.packing import TILE
+from infopt.ir.weights.spilling import spilled
 
 from .experts import insert_own_transforms, quantize_stack
 from .folding import fold_gains
@@ -58,7 +59,7 @@ def quantize_calibrated(
         for name in encodings:
             outputs, inputs = program.weights[name.removesuffix(_SCREEN)].shape
             codes, scales = stored[f"{name}.codes"], stored[f"{name}.scales"]
-            program.weights[name] = QuantizedWeight((outputs, inputs), codes, scales)
+            program.weights[name] = spilled(QuantizedWeight((outputs, inputs), codes, scales))
         for lookup in program.nodes(ops.embedding):
             if attributes(lookup)["table"] in names:
                 transform.undo_after(lookup, gain)

@@ -8,6 +8,7 @@ from torch.nn import functional
 from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, ops
 from infopt.ir.program import attributes, operands, weight_names
 from infopt.ir.weights.packing import TILE
+from infopt.ir.weights.spilling import spilled_tensor
 
 
 def fold_gains(program: Program) -> None:
@@ -56,4 +57,4 @@ def _scale_outputs(program: Program, linear: fx.Node, gain: Tensor) -> Quantized
         return None
     exact = weight.scales.float() * functional.pad(gain, (0, -len(gain) % TILE)).view(-1, 1, TILE)
     is_held = ((exact.half() - exact).norm(dim=1) <= 2**-10 * exact.norm(dim=1)).all()
-    return replace(weight, scales=exact.half()) if is_held else None
+    return replace(weight, scales=spilled_tensor(exact.half())) if is_held else None

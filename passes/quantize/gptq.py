@@ -11,7 +11,7 @@ from torch import Tensor
 from infopt.errors import NumericalError
 from infopt.ir import QuantizedWeight
 
-from .rounding import extreme_scales
+from infopt.ir.weights.rounding import extreme_scales
 
 _DAMPING = 0.1
 """Of the inputs' mean energy. Less fits the calibration data better, and other text worse."""

@@ -13,9 +13,17 @@ def test_the_results_used_longest_ago_are_dropped(tmp_path):
     for age, key in enumerate("ab"):
         cache.remember(key, lambda: b"old result")
         os.utime(max((tmp_path / "results").iterdir(), key=os.path.getmtime), (age, age))
+    cache = ResultCache(tmp_path, limit=90)
     assert cache.remember("a", lambda: b"new result") == b"old result"
     cache.remember("c", lambda: b"old result")
     assert [cache.remember(key, lambda: b"new") for key in "acb"] == [b"old result", b"old result", b"new"]
+
+
+def test_a_job_keeps_its_own_results_past_the_limit(tmp_path):
+    cache = ResultCache(tmp_path, limit=50)
+    for key in "abc":
+        cache.remember(key, lambda: b"old result")
+    assert {ResultCache(tmp_path, limit=50).remember(key, lambda: b"new") for key in "abc"} == {b"old result"}
 
 
 def test_a_result_outlives_a_cache_that_cannot_be_written(tmp_path, caplog):

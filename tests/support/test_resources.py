@@ -38,7 +38,7 @@ def llama_70b(tmp_path):
 
 def test_a_model_that_is_too_large_is_refused_from_its_config(machine, llama_70b, monkeypatch):
     # 70.55e9 weights take 69.8 GiB at 8.5 bits, and 131.4 GiB at 16. The bounds are 95% of those.
-    with pytest.raises(ResourceError, match=r"at least 66.3 GiB of memory, and this machine has 16.0 GiB"):
+    with pytest.raises(ResourceError, match=r"66.3 GiB for the artifact and 66.3 GiB for its weights while"):
         infopt.optimize(llama_70b)
     with pytest.raises(ResourceError, match=r"124.8 GiB for the artifact.* has 100.0 GiB free"):
         infopt.optimize(llama_70b, "none")
@@ -51,7 +51,7 @@ def test_a_model_that_is_too_large_is_refused_from_its_config(machine, llama_70b
 def test_the_bound_from_the_first_layers_is_no_more_than_the_artifact(llama, passes):
     bound = needs(capture(tiny_model(num_hidden_layers=2)), 2, [resolve(passes)], ExtraSteps(False, False))
     size = sum(infopt.optimize(llama, passes, backend="ort")._artifact.manifest.report.bytes_by_format.values())
-    assert bound.least_memory <= size >= bound.least_disk
+    assert bound.least_spilled <= size >= bound.least_disk
 
 
 @pytest.mark.parametrize(

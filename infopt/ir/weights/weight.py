@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn import functional
 from infopt.ir.weights.encodings import Encoding, FloatEncoding, IntegerEncoding
 from infopt.ir.weights.layouts import InputMajor, Layout, RowMajor, Tiled
 from infopt.ir.weights.packing import STRIP, TILE, round_up
+from infopt.support.hashing import content_key
 
 
 class WeightName(str):
@@ -42,6 +44,10 @@ class FloatWeight:
     @property
     def nbytes(self) -> int:
         return self.tensor.nbytes
+
+    @cached_property
+    def digest(self) -> str:
+        return content_key([raw_bytes(self.tensor)])
 
     def dense(self) -> Tensor:
         return self.tensor.float()
@@ -102,6 +108,10 @@ class QuantizedWeight:
         if isinstance(self.layout, InputMajor):
             return stored // self.layout.columns * round_up(self.shape[0], STRIP)
         return stored
+
+    @cached_property
+    def digest(self) -> str:
+        return content_key([raw_bytes(self.codes), raw_bytes(self.scales)])
 
     def group_codes(self) -> Tensor:
         """uint8 `[outputs, groups, group_size]`."""

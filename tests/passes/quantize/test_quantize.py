@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from infopt.passes.quantize.rounding import round_to_nearest
+from infopt.ir.weights.rounding import round_to_nearest
 
 import infopt
 from infopt.artifact.programs import read_program

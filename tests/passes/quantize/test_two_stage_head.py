@@ -5,7 +5,7 @@ import onnx_ir
 import pytest
 import torch
 from infopt.passes import Quantize
-from infopt.passes.quantize.rounding import round_to_nearest
+from infopt.ir.weights.rounding import round_to_nearest
 
 import infopt
 from infopt.artifact.programs import read_program

@@ -21,7 +21,7 @@ from infopt.runtime.executor import MAX_STEP_TOKENS, Span
 
 from ....quantize.gptq import Gptq
 from ....quantize.moments import second_moments
-from ....quantize.rounding import round_to_nearest
+from infopt.ir.weights.rounding import round_to_nearest
 
 _TOKENS, _TOP_K = 8192, 16
 _BITS, _STATE_BITS = 4, 8

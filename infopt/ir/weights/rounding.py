@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from infopt.ir import FloatWeight, QuantizedWeight
 from infopt.ir.weights.packing import TILE
+from infopt.ir.weights.weight import FloatWeight, QuantizedWeight
 
 _CHUNK_ELEMENTS = 2**19
 """Rows are widened a few at a time, so that the work stays in the CPU's cache and memory stays flat."""
