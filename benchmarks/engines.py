@@ -39,11 +39,17 @@ class PromptLookup(NamedTuple):
 
 
 def make_engine(name: str, setup: Setup) -> "EngineAdapter":
-    """tvm/SPEC, ort/SPEC, export/SPEC (in GenAI), llama.cpp/TYPE[:flash] or genai/PRECISION[:lookup]."""
+    """tvm/SPEC, ort/SPEC, export/SPEC (in GenAI), llama.cpp/TYPE[:flash], gguf/TYPE or genai/PRECISION[:lookup].
+
+    gguf/TYPE is infopt on the integers of llama.cpp's own file.
+    """
     family, _, variant = name.partition("/")
     match family:
         case "tvm" | "ort":
             return Infopt(setup, family, variant)
+        case "gguf":
+            file = gguf_file(setup, variant)
+            return Infopt(Setup(str(file), file.with_suffix(""), setup.threads), "tvm", "none")
         case "llama.cpp":
             return LlamaCpp(setup, variant.removesuffix(":flash"), variant.endswith(":flash"))
         case "genai":
@@ -60,6 +66,22 @@ def compiled(setup: Setup, passes: str) -> Path:
     if not folder.exists():
         infopt.optimize(setup.model_id, passes, calibration=setup.calibration).save(folder)
     return folder
+
+
+def gguf_file(setup: Setup, kind: str) -> Path:
+    from gguf_export import write_gguf
+
+    if (file := setup.calibrated(f"{kind}.gguf")).exists():
+        return file
+    whole, matrix = setup.work / "f16.gguf", setup.calibrated("imatrix.gguf")
+    if not whole.exists():
+        write_gguf(setup.model_id, whole)
+    if setup.calibration and not matrix.exists():
+        options = ["-f", setup.calibration, "-c", "512", "-t", str(setup.threads), "--no-ppl", "-o", matrix]
+        subprocess.run(["llama-imatrix", "-m", whole, *options], check=True, capture_output=True)
+    options = ["--imatrix", matrix] if setup.calibration else []
+    subprocess.run(["llama-quantize", *options, whole, file, kind], check=True, capture_output=True)
+    return file
 
 
 def built_by_genai(setup: Setup, precision: str, every_token: bool) -> Path:
@@ -118,28 +140,13 @@ class LlamaCpp(EngineAdapter):
     def __init__(self, setup: Setup, kind: str, flash: bool) -> None:
         import llama_cpp
 
-        file, threads = setup.calibrated(f"{kind}.gguf"), setup.threads
-        if not file.exists():
-            self._convert(setup, kind, file)
+        file, threads = gguf_file(setup, kind), setup.threads
         self.size, self.api = file.stat().st_size, llama_cpp
         self.llama = llama_cpp.Llama(
             str(file), n_ctx=CONTEXT, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False
         )
         self._batch = llama_cpp.llama_batch_init(self.llama.n_batch, 0, 1)
         self._length = self._next = 0
-
-    @staticmethod
-    def _convert(setup: Setup, kind: str, file: Path) -> None:
-        from gguf_export import write_gguf
-
-        whole, matrix = setup.work / "f16.gguf", setup.calibrated("imatrix.gguf")
-        if not whole.exists():
-            write_gguf(setup.model_id, whole)
-        if setup.calibration and not matrix.exists():
-            options = ["-f", setup.calibration, "-c", "512", "-t", str(setup.threads), "--no-ppl", "-o", matrix]
-            subprocess.run(["llama-imatrix", "-m", whole, *options], check=True, capture_output=True)
-        options = ["--imatrix", matrix] if setup.calibration else []
-        subprocess.run(["llama-quantize", *options, whole, file, kind], check=True, capture_output=True)
 
     def start(self, prompt: list[int]) -> None:
         self._clear()

@@ -38,6 +38,7 @@ class TvmBackend(Backend):
 
     name = "tvm"
     native_ops = frozenset({"two_stage_linear"})
+    reads_every_encoding = True
 
     def __init__(self, target: Target | None = None) -> None:
         self.target = target

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from infopt.artifact.card import CARD, has_unedited_card
 from infopt.artifact.manifest import MANIFEST, Manifest, damaged
 from infopt.artifact.staging import require_space, staged
 from infopt.artifact.text_files import TextFiles
@@ -78,7 +79,7 @@ class Artifact:
     def copy_program(self, folder: Path) -> None:
         """All but the builds, into an empty folder."""
         require_space(folder, sum(checksum.size for checksum in self.manifest.files.values()))
-        for name in (*self.manifest.files, MANIFEST, *(x for x in _FOR_PEOPLE if (self.folder / x).is_file())):
+        for name in (*self.manifest.files, MANIFEST, *(x for x in (*_FOR_PEOPLE, CARD) if (self.folder / x).is_file())):
             shutil.copyfile(self.folder / name, folder / name)
 
 
@@ -109,7 +110,8 @@ def checked_destination(path: PathLike, force: bool) -> Path:
     if names and not (MANIFEST in names and names & {GRAPHS, WEIGHTS}):
         raise UsageError(f"{folder} exists and is not an artifact, so it will not be replaced. Choose another output.")
     strays = [f"{BUILDS}/{entry.name}" for entry in folder.glob(f"{BUILDS}/[!.]*") if not (entry / STAMP).is_file()]
-    if foreign := [*sorted(names - _OWN_NAMES), *strays]:
+    own = _OWN_NAMES | ({CARD} if has_unedited_card(folder) else set())
+    if foreign := [*sorted(names - own), *strays]:
         raise UsageError(f"{folder} holds files that replacing it would lose: {', '.join(foreign)}. Move them first.")
     if names and not force:
         raise UsageError(f"{folder} already holds an artifact. Replace it with --force (force=True in Python).")

@@ -25,6 +25,9 @@ class Source(BaseModel, frozen=True):
     """The commit that a Hub id resolved to."""
     weights_digest: str | None = None
     """A hash of the weights that were compiled, which may since have changed under `name`, or before, in memory."""
+    adapter: str | None = None
+    """The Hub id or absolute path of one that was merged in."""
+    adapter_revision: str | None = None
 
 
 class PassReport(BaseModel, frozen=True):

@@ -10,7 +10,7 @@ from infopt.capture.export import export, is_spelled_out
 from infopt.capture.float_model import float_model
 from infopt.capture.long_rope import add_long_rope
 from infopt.capture.masks import attention_windows
-from infopt.ir import Program, verify
+from infopt.ir import Program, ops, verify
 from infopt.support.progress import Progress
 
 _log = logging.getLogger("infopt")
@@ -27,13 +27,15 @@ def capture(model: torch.nn.Module, max_context: int | None = None, progress: Pr
             exported = export(source)
             if is_cut := is_spelled_out(exported) and not max_context and source.max_context > _SPELLED_OUT_CONTEXT:
                 source.max_context = _SPELLED_OUT_CONTEXT
-            found = canonicalize(exported, source.max_context)
+            found = canonicalize(exported, source)
             for node, window in zip(found.attentions, attention_windows(source, is_spelled_out(exported)), strict=True):
                 node.update_kwarg("chunk" if window.is_chunk else "window", window.size or None)
             add_long_rope(found.program, source.model)
             verify(found.program)
         with progress.working("Checking the trace against the model"):
             check_against_source(found.program, source, found.follows_positions and not is_spelled_out(exported))
+    for node in found.program.nodes(ops.attention) if source.encoded else ():
+        node.update_kwarg("cache", "float16")  # As `quantize` has it.
     if is_cut:
         _log.warning("The context is limited to %d tokens. For more, give --max-context.", _SPELLED_OUT_CONTEXT)
     return found.program

@@ -61,8 +61,8 @@ class AttentionWriter:
             return None
         name, latent = attributes(linear)["weight"], views.columns(operands(linear)[0])
         weight = views.program.weights[name]
-        assert isinstance(weight, FloatWeight)
-        to_keys, to_values = weight.tensor[outputs.view(expanded.shape)].tensor_split([-values.shape[1]], 1)
+        matrix = weight.tensor if isinstance(weight, FloatWeight) else weight.dense()
+        to_keys, to_values = matrix[outputs.view(expanded.shape)].tensor_split([-values.shape[1]], 1)
         absorbed = self._by_head(queries[:, ~is_shared], f"{name}.keys", to_keys)
         cached = torch.cat([latent, keys[0, is_shared]])[None]
         mixed = self._attend(torch.cat([absorbed, queries[:, is_shared]], 1), cached, None, given)

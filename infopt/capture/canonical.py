@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from infopt.capture.arithmetic import Arithmetic, Operand
 from infopt.capture.attention import AttentionWriter
 from infopt.capture.export import TOKENS
+from infopt.capture.float_model import FloatModel
 from infopt.capture.lookups import Lookups
 from infopt.capture.patterns import CausalConv, match_activation, match_causal_conv, match_norm
 from infopt.capture.rotary import probe_positions, turned, with_rotary
@@ -38,9 +39,9 @@ class Canonical:
     """False if the model numbers its tokens by itself, so that it cannot be run on late positions alone."""
 
 
-def canonicalize(exported: ExportedProgram, max_context: int) -> Canonical:
-    *body, output = terms(exported, TOKENS)
-    rewriter = _Rewriter(program := Program({MAIN: new_graph()}, {}, max_context))
+def canonicalize(exported: ExportedProgram, source: FloatModel) -> Canonical:
+    *body, output = terms(exported, TOKENS, source.encoded)
+    rewriter = _Rewriter(program := Program({MAIN: new_graph()}, {}, source.max_context))
     for term in body:
         if term.op in _MATRIX_OPS and "ids" in term.sources and not _is_scores(term):
             rewriter.view(term)  # Going through these in order keeps the recursion shallow.
@@ -288,7 +289,7 @@ class _Rewriter:
     def _weight(self, constant: Term) -> WeightName:
         if not constant.is_constant:
             raise NoCanonicalForm("has a weight that depends on the input")
-        return self.views.store(constant.parameter, constant.value())
+        return self.views.store_integers(constant) or self.views.store(constant.parameter, constant.value())
 
 
 def _is_positional(argument: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from infopt.capture.encoded import Decode, Encoded
 from infopt.capture.experts import experts_modules, run_experts_by
 from infopt.capture.indexers import indexer_budget, without_indexers
 from infopt.capture.long_rope import modules_with, short_frequencies
@@ -45,9 +46,10 @@ def without_kernel_advice() -> Iterator[None]:
 class FloatModel(nn.Module):
     """Maps `[batch, tokens]` ids and positions to logits, without a cache."""
 
-    def __init__(self, model: Any, asked_context: int | None) -> None:
+    def __init__(self, model: Any, asked_context: int | None, encoded: dict[int, Encoded]) -> None:
+        """`encoded` has the matrices that are integers, by the addresses of the parameters that stand for them."""
         super().__init__()
-        self.model, self.asked_context = model, asked_context
+        self.model, self.asked_context, self.encoded = model, asked_context, encoded
         config = model.config.get_text_config()
         limit = next(filter(None, (getattr(config, name, None) for name in _CONTEXT_FIELDS)), 0)
         if (budget := indexer_budget(model)) and budget < (limit or DEFAULT_MAX_CONTEXT):
@@ -102,17 +104,20 @@ def float_model(model: Any, max_context: int | None) -> FloatModel:
     """Each weight is widened only while an op reads it, so this needs little memory of its own."""
     refuse_by_trait(model.config)
     shared = {id(weight): nn.Parameter(_storable(weight), requires_grad=False) for weight in model.parameters()}
+    encoded = {weight.data_ptr(): found for weight in model.parameters() if (found := Encoded.of(weight))}
     clone = copy.deepcopy(model, shared).cpu().eval()
     for module in list(clone.modules()):
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, _storable(buffer))
         for name, weight in list(module.named_parameters(recurse=False)):
-            if weight.is_floating_point() and weight.dtype != torch.float32:
+            if found := encoded.get(weight.data_ptr()):
+                parametrize.register_parametrization(module, name, Decode(found), unsafe=True)
+            elif weight.is_floating_point() and weight.dtype != torch.float32:
                 parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
     run_experts_by(clone, "eager")
     for module in experts_modules(clone):  # Or its whole stack would be widened again for each expert.
         module.forward = parametrize.cached()(module.forward)
-    return FloatModel(clone, max_context)
+    return FloatModel(clone, max_context, encoded)
 
 
 def _storable(tensor: Tensor) -> Tensor:

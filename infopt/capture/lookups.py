@@ -38,7 +38,8 @@ class Lookups:
             if rows < context + given["offset"]:
                 raise NoCanonicalForm(f"has fewer than {context} positions")
         source = views.ids if "ids" in index.sources else views.positions
-        node = views.emit(ops.embedding, source, table=views.store(table.parameter, table.value()), **given)
+        stored = views.store_integers(table) or views.store(table.parameter, table.value())
+        node = views.emit(ops.embedding, source, table=stored, **given)
         return join(views.columns(node), tokens_along(-2)).reshape(term.shape)
 
     def of_positions(self, term: Term) -> View:

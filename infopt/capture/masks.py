@@ -101,7 +101,7 @@ def _likely_window(sees_first: Tensor, block: Callable[[range, range], Tensor]) 
 
 def _traced_windows(model: FloatModel) -> list[Window]:
     context, found = model.max_context, []
-    for term in terms(export_with(model, "eager", context), context):
+    for term in terms(export_with(model, "eager", context), context, model.encoded):
         if attention := match_attention(term):
             if (seen := attention[0].seen()) is None:
                 raise UnsupportedModelError("far into the context, its scores have a bias other than ALiBi's")

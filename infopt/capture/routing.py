@@ -3,7 +3,6 @@
 import functools
 
 import torch
-from torch import Tensor
 
 from infopt.capture.arithmetic import Arithmetic
 from infopt.capture.terms import NoCanonicalForm, Term
@@ -41,8 +40,8 @@ class RoutingWriter:
         return self._emit(ops.expert_rows, choices, table=matrix).view(*choices.shape, *table.shape[1:])
 
     def expert_linear(self, x: View, choices: View, stack: Term) -> View:
-        matrices: Tensor = stack.value()
-        weight, experts = self._views.store(stack.parameter, matrices.flatten(0, 1)), len(matrices)
+        views, experts = self._views, stack.shape[0]
+        weight = views.store_integers(stack) or views.store(stack.parameter, stack.value().flatten(0, 1))
         results = self._emit(ops.expert_linear, x, choices, weight=weight, experts=experts, among=experts)
         return results.view(*choices.shape, -1)
 

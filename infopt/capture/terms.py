@@ -1,12 +1,14 @@
 """The exported graph as terms that `match` statements can take apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
+from infopt.capture.encoded import Encoded
 from infopt.capture.float_model import source_name
 
 LAYOUT_OPS = {
@@ -40,6 +42,8 @@ class Term:
         """What it depends on: "ids", "positions", and "count" where the model numbers the tokens by itself."""
         self.parameter: str | None = None
         """The name of the first parameter or buffer that a constant is made from."""
+        self.encoded: Encoded | None = None
+        """Its integers, if it is a parameter that has them, or one transposed."""
         self._value: Any = None
         self._of_input: Callable[[Tensor], Tensor] | None = None
 
@@ -68,7 +72,7 @@ class Term:
     def value(self) -> Any:
         """Its result when ids and positions are 0, 1, 2... Weights keep their stored type until an op reads them."""
         if self._value is None:
-            self._value = self._compute(Term.value)
+            self._value = self.encoded.decode() if self.encoded else self._compute(Term.value)
         return self._value
 
     def value_at(self, inputs: Tensor) -> Any:
@@ -99,7 +103,7 @@ def scalar(argument: Any) -> float | None:
     return None if argument is None else float(argument)
 
 
-def terms(exported: ExportedProgram, tokens: int) -> list[Term]:
+def terms(exported: ExportedProgram, tokens: int, encoded: Mapping[int, Encoded]) -> list[Term]:
     """Every call and input of a trace of so many `tokens`, in order, ending with the output."""
     stored = _stored_tensors(exported)
     inputs = dict(zip(exported.graph_signature.user_inputs, ("ids", "positions"), strict=True))
@@ -111,7 +115,9 @@ def terms(exported: ExportedProgram, tokens: int) -> list[Term]:
             term.sources, term._value = frozenset([inputs[node.name]]), torch.arange(tokens)[None]
             term._of_input = lambda given: given[None]
         elif node.name in stored:
-            term.parameter, term._value = stored[node.name]
+            term.parameter, tensor = stored[node.name]
+            term.encoded = encoded.get(tensor.data_ptr())
+            term._value = None if term.encoded else tensor
         elif term.op in _IDENTITIES or (term.op in _CASTS and result.dtype == _dtype(term.first)):
             term = term.first
         elif term.op in _CASTS and result.is_floating_point() and _dtype(term.first).is_floating_point:
@@ -129,6 +135,8 @@ def terms(exported: ExportedProgram, tokens: int) -> list[Term]:
             fx.node.map_aggregate((term.args, term.kwargs), read.append)
             term.sources = frozenset().union(*(x.sources for x in read if isinstance(x, Term)))
             term.parameter = next((x.parameter for x in read if isinstance(x, Term) and x.parameter), None)
+            if term.op == "transpose" and (stack := term.first.encoded) and term.args[1:] == (1, 2):
+                term.encoded = replace(stack, is_transposed=not stack.is_transposed)
         made[node] = term
     return list(dict.fromkeys(made.values()))
 

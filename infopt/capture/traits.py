@@ -34,7 +34,7 @@ def _trait(config: Any) -> str | None:
     if config.is_encoder_decoder and not (is_lone_decoder and config.get_text_config() is config):
         return "an encoder-decoder (is_encoder_decoder)"
     if getattr(config, "quantization_config", None):
-        return "already quantized; start from its float checkpoint (quantization_config)"
+        return "already quantized, and only the folder or Hub id of such a model is read (quantization_config)"
     if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):  # That leaves text causal.
         return "bidirectional (use_bidirectional_attention)"
     if getattr(config, "is_causal", None) is False:

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, fx
 
 from infopt.capture.export import TOKENS
-from infopt.capture.terms import NoCanonicalForm
-from infopt.ir import FloatWeight, Program, WeightName, ops
+from infopt.capture.terms import NoCanonicalForm, Term
+from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, ops
 from infopt.ir.ops.columns import rearrangement
 from infopt.ir.ops.spec import INDEX, SPECS, Op
 from infopt.ir.ports import graph_input
 from infopt.ir.program import attributes, operands
+from infopt.ir.weights.spilling import spilled
 
 View = Tensor
 
@@ -68,6 +69,12 @@ class Views:
 
     def store(self, name: str | None, tensor: Tensor) -> WeightName:
         return self.program.store(name or "constant", FloatWeight(tensor))
+
+    def store_integers(self, constant: Term) -> WeightName | None:
+        """None unless it is a matrix of integers, or a stack of them, as they are stored."""
+        if constant.encoded is None or constant.encoded.is_transposed:
+            return None
+        return self.program.store(constant.parameter or "constant", constant.encoded.weight)
 
     def columns(self, owner: Any, width: int | None = None) -> Tensor:
         """The numbers of a node's columns, or of so many that stand for something not yet computed."""
@@ -139,7 +146,8 @@ class Views:
 
     def _rows(self, name: WeightName, rows: Tensor) -> WeightName:
         whole, first = self.program.weights[name], int(rows[0])
-        assert isinstance(whole, FloatWeight)
+        if isinstance(whole, QuantizedWeight):
+            return self.program.store(f"{name}@{first}", spilled(whole.select(rows)))
         if not whole.tensor.stride(0):  # A model without weights takes no memory, and nor should its parts.
             return self.store(f"{name}@{first}", whole.tensor[: len(rows)])
         is_slice = bool((rows.diff() == 1).all())

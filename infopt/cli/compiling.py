@@ -21,11 +21,17 @@ from infopt.errors import InfoptError
 from infopt.runtime.backend import choose_backend
 from infopt.runtime.builds import existing_build
 from infopt.support.cache import MAX_CACHE_BYTES, cache_folder
+from infopt.support.files import is_gguf
 from infopt.support.units import mebibytes
 
 
 def compile_model(
-    model: Annotated[str, Argument(help="A Hub id, a model's folder, or an artifact to add later passes to.")],
+    model: Annotated[
+        str,
+        Argument(
+            help="A Hub id, a model's or an adapter's folder, a GGUF file, or an artifact to add later passes to."
+        ),
+    ],
     output: Annotated[Path | None, Option("--output", "-o", help="The folder to write. [default: NAME-infopt]")] = None,
     passes: Annotated[
         str | None,
@@ -35,6 +41,7 @@ def compile_model(
     ] = None,
     recipe: Annotated[Path | None, Option(help="A YAML or JSON file that lists the passes instead.")] = None,
     revision: Annotated[str | None, Option(help="For a Hub id: a branch, a tag or a commit.")] = None,
+    adapter: Annotated[str | None, Option(metavar="LORA", help="A PEFT folder or Hub id to merge in.")] = None,
     backend: Annotated[str, Option(help="tvm, which auto chooses, or ort.")] = "auto",
     device: Device = "cpu",
     arch: Annotated[
@@ -65,12 +72,14 @@ def compile_model(
     compilation = Compilation(
         source=model, passes=passes, recipe=recipe, backend=backend, device=device, arch=arch, calibration=calibration,
         max_context=max_context, seed=seed, threads=threads, dump_ir=dump_ir, trust_remote_code=trust_remote_code,
-        revision=revision, encoding=encoding, cpu=cpu or (), report=report, progress=Bars(),
+        revision=revision, adapter=adapter, encoding=encoding, cpu=cpu or (), report=report, progress=Bars(),
     )  # fmt: skip
     if dry_run:
         (print_json if as_json else print_forecasts)(compilation.forecast())
         return
-    output = output or Path(f"{Path(model).resolve().name}-infopt")
+    output = output or Path(
+        f"{(Path(model) if is_gguf(model) else Path(model).resolve()).name.removesuffix('.gguf')}-infopt"
+    )
     artifact = compilation.compile(output, force)
     outcome = CompileReport.model_validate_json((artifact.folder / REPORT_DATA).read_bytes())
     if as_json:
@@ -141,6 +150,7 @@ def _summary(artifact: Artifact) -> list[tuple[str, str]]:
     return [
         ("Artifact", str(artifact.folder)),
         ("Source", f"{manifest.source.name or 'a model in memory'} ({source})"),
+        *([("Adapter", manifest.source.adapter)] if manifest.source.adapter else []),
         ("Passes", resolved_spec(report.passes)),
         ("Weights", formats or mebibytes(sum(report.bytes_by_format.values()))),
         ("Context", f"{manifest.signature.max_context:,} tokens"),

@@ -16,7 +16,10 @@ MAX_FILE_BYTES = 4 * 2**20
 
 ModelName = Annotated[
     str,
-    Argument(metavar="MODEL", help="An artifact. Or a Hub id or a model's folder, which is compiled once and cached."),
+    Argument(
+        metavar="MODEL",
+        help="An artifact's folder or Hub id. Or any source of `compile`, which is compiled once and cached.",
+    ),
 ]
 Passes = Annotated[str | None, Option(metavar="SPEC", help="Compile MODEL with these. [default: as for compile]")]
 Revision = Annotated[str | None, Option(help="A Hub model's branch, tag or commit.")]

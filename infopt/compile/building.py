@@ -1,5 +1,6 @@
 """Has a backend build a program, and stamps the build with all that it depends on."""
 
+import logging
 from functools import partial
 from pathlib import Path
 
@@ -12,15 +13,21 @@ from infopt.calibration.data import Calibration
 from infopt.compile.pipeline.run import fuse
 from infopt.ir import Program
 from infopt.ir.analysis import signature
+from infopt.ir.reencoding import with_plain_encodings
 from infopt.runtime.backend import Backend, Sample
 from infopt.runtime.builds import Stamp, fingerprint
 from infopt.support.progress import Progress
+
+_log = logging.getLogger("infopt")
 
 
 def write_build(
     artifact: Artifact, backend: Backend, fused: Program, folder: Path, sample: Sample, progress: Progress
 ) -> None:
     backend.require_kernels(fused)
+    fused, notices = (fused, []) if backend.reads_every_encoding else with_plain_encodings(fused)
+    for notice in notices:
+        _log.warning(notice)
     backend.build(fused, folder, sample, progress)
     files = {path.name: Checksum.of(path) for path in sorted(folder.iterdir())}
     stamp = Stamp(fingerprint=fingerprint(artifact, backend), files=files)

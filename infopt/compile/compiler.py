@@ -1,6 +1,7 @@
 """The whole compilation, in order: check the request, capture, run the passes, write the artifact, build."""
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from infopt.artifact.card import write_card
 from infopt.artifact.folder import RECIPE, Artifact, checked_destination
 from infopt.artifact.manifest import MANIFEST, PassReport, Source
 from infopt.artifact.programs import read_program
@@ -22,6 +24,7 @@ from infopt.compile.pipeline.auto import Auto
 from infopt.compile.pipeline.base import Pass, Stage
 from infopt.compile.pipeline.recipe import DEFAULT_PASSES, Passes, read_recipe, recipe_text, resolve
 from infopt.compile.pipeline.run import Dump, Run, check_passes, run_passes
+from infopt.compile.report.card import card_text
 from infopt.compile.report.contents import CompileReport
 from infopt.compile.report.gathering import measured_report, plain_report
 from infopt.compile.report.page import write_report
@@ -29,7 +32,8 @@ from infopt.compile.report.quality import COMPILED_KL, compiled_kl, graph_kl, is
 from infopt.compile.temporary import temporary_model, without_notices
 from infopt.compile.writer import Contents, write_artifact
 from infopt.errors import DeviceError, UsageError
-from infopt.ir import Program
+from infopt.ir import Program, QuantizedWeight
+from infopt.ir.reencoding import widen
 from infopt.measure.evaluator import Evaluator
 from infopt.runtime.backend import Sample, choose_backend
 from infopt.runtime.loading import model_to_save, open_model
@@ -53,6 +57,7 @@ def optimize(
     *,
     recipe: PathLike | None = None,
     revision: str | None = None,
+    adapter: PathLike | None = None,
     backend: str = "auto",
     device: str = "cpu",
     arch: str | None = None,
@@ -70,12 +75,14 @@ def optimize(
     """Compile a model. `save` the result to keep it.
 
     Args:
-        source: A Hub id, a model's folder, a loaded transformers model (which is left unchanged), or an artifact's
-            folder, to which passes of later stages are added.
+        source: A Hub id, a model's or an adapter's folder, a GGUF file, a loaded transformers or PEFT model (which is
+            left unchanged), or an artifact's folder, to which passes of later stages are added.
         passes: A SPEC such as "quantize:bits=4", or a list of SPECs and `infopt.passes` objects. The default is
-            "quantize:bits=8". "none" keeps the weights as they are, and "auto:max-kl=0.05" searches.
+            "quantize:bits=8", or "none" for a source whose own integers can be kept. "none" keeps the weights as they
+            are, and "auto:max-kl=0.05" searches.
         recipe: A YAML or JSON file that lists the passes instead.
         revision: For a Hub id, a branch, a tag or a commit. The artifact records the commit.
+        adapter: The folder or Hub id of a LoRA adapter, to merge into the source.
         backend: "tvm", which "auto" chooses, or "ort".
         device: "cpu" or "cuda".
         arch: With "cuda", a GPU to build for, such as "sm_80". None need be present, and the result can only be saved.
@@ -100,6 +107,7 @@ class Compilation:
     passes: Passes | None = None
     recipe: PathLike | None = None
     revision: str | None = None
+    adapter: PathLike | None = None
     backend: str = "auto"
     device: str = "cpu"
     arch: str | None = None
@@ -123,6 +131,8 @@ class Compilation:
                 raise UsageError(f"{name} must be a whole number of {least} or more, not {value!r}.")
         if self.revision is not None and (self._is_artifact or not isinstance(self.source, str | Path)):
             raise UsageError("A revision is a branch, tag or commit on the Hub, so the source must be a Hub id.")
+        if self.adapter is not None and self._is_artifact:
+            raise UsageError("An adapter is merged before quantization, so give its base model, and not an artifact.")
         named = DEFAULT_PASSES if self.passes is None else self.passes
         steps, holds_out = read_recipe(self.recipe) if self.recipe else (resolve(named), False)
         self._passes = [each for each in steps if isinstance(each, Pass)]
@@ -154,13 +164,14 @@ class Compilation:
     def forecast(self) -> list[Forecast]:
         """What compiling would give. Of a source model it reads only the config."""
         with self.progress.working("Tracing the config"):
-            from infopt.capture.sources.loading import find_source
             from infopt.capture.weightless import weightless_program
 
             if self._is_artifact:
                 start = _reopen(Artifact.open(self.source), self._passes, self.max_context)
             else:
-                config = find_source(self.source, self.revision, self.trust_remote_code).config
+                config = (found := self._find_source()).config
+                if getattr(found, "is_quantized", False) and not self._needs_floats:
+                    raise UsageError("A dry run of a quantized source needs --passes that quantize it again.")
                 program = weightless_program(config, self.max_context, self.trust_remote_code)
                 start = Contents(program, Source(name=str(self.source), model_type=config.model_type))
         self._backend.require_kernels(start.program)
@@ -184,6 +195,7 @@ class Compilation:
             if is_lossy(run.reports[len(start.passes) :]):
                 artifact, report = self._with_quality(artifact, start, run, report)
         write_report(report, folder)
+        write_card(card_text(artifact.manifest, report), folder)
         settings = f"--seed {self.seed} --max-context {run.program.max_context} --threads {self._threads}"
         recipe = recipe_text(run.reports[len(start.passes) :], self._calibration.holds_out, settings)
         (folder / RECIPE).write_text(recipe, encoding="utf-8")
@@ -250,28 +262,54 @@ class Compilation:
 
     def _recipes(self, done: list[PassReport]) -> list[list[Pass]]:
         """The passes that will run, or several lists that span what a search may choose."""
-        is_open = not any(Stage[each.stage] >= Stage.QUANTIZE for each in done)
-        return auto_range(self._auto, self._passes) if self._auto and is_open else [self._passes]
+        return auto_range(self._auto, self._passes) if self._auto and _is_open(done) else [self._passes]
+
+    @property
+    def _needs_floats(self) -> bool:
+        """Whether what was asked for, and not just the default, changes the weights."""
+        is_given = self.passes is not None or self.recipe is not None
+        return is_given and bool(self._auto or any(each.stage <= Stage.QUANTIZE for each in self._passes))
+
+    def _find_source(self) -> Any:
+        from infopt.capture.sources.adapters import Adapter
+        from infopt.capture.sources.loading import find_source
+
+        adapter = None if self.adapter is None else Adapter.find(os.fspath(self.adapter))
+        return find_source(self.source, self.revision, self.trust_remote_code, adapter)
+
+    def _settle_integers(self, start: Contents) -> None:
+        """Those of a quantized source are kept by default, and widened for passes that need floats."""
+        is_quantized = any(isinstance(weight, QuantizedWeight) for weight in start.program.weights.values())
+        if not is_quantized or not _is_open(start.passes):
+            return
+        if self._needs_floats:
+            _log.warning("The source is already quantized, so these passes add their loss to its own.")
+            with self.progress.working("Widening the weights"):
+                widen(start.program)
+        elif self.passes is None and self.recipe is None:
+            self._passes = []
 
     def _starting_point(self, folder: Path) -> Contents:
         with self.progress.working("Loading the model"):
             from infopt.capture import capture
             from infopt.capture.sources.checkpoint import Checkpoint
-            from infopt.capture.sources.loading import find_source, load_source
+            from infopt.capture.sources.loading import Adapted, load_source
             from infopt.capture.sources.tokenizer import text_files
 
             if self._is_artifact:
                 start = _reopen(Artifact.open(self.source), self._passes, self.max_context)
+                self._settle_integers(start)
                 require_resources(needs(start.program, 1, self._recipes(start.passes), self._extra_steps), folder)
                 text = text_files(self.tokenizer, self.trust_remote_code) if self.tokenizer else start.text
                 return replace(start, text=text)
-            found = find_source(self.source, self.revision, self.trust_remote_code)
-            is_previewed = isinstance(found, Checkpoint) and self._preview(found, folder)
+            base = found.base if isinstance(found := self._find_source(), Adapted) else found
+            is_previewed = isinstance(base, Checkpoint) and self._preview(base, folder)
             loaded = load_source(found, self.tokenizer, self.trust_remote_code)
         program = capture(loaded.model, self.max_context, self.progress)
+        self._settle_integers(start := Contents(program, loaded.source, loaded.text, loaded.generation))
         if not is_previewed:
             require_resources(needs(program, 1, self._recipes([]), self._extra_steps), folder)
-        return Contents(program, loaded.source, loaded.text, loaded.generation)
+        return start
 
     def _preview(self, checkpoint: "Checkpoint", folder: Path) -> bool:
         """Refuses what is unsupported or too large before its weights are fetched, and says if it could tell."""
@@ -281,7 +319,9 @@ class Compilation:
             preview = first_layers(checkpoint, self.max_context)
         if preview:
             self._backend.require_kernels(preview[0])
-        needed = needs(*preview, self._recipes([]), self._extra_steps) if preview else Needs()
+        needed = Needs()  # The config of a quantized checkpoint does not say what its weights will take.
+        if preview and not checkpoint.is_quantized:
+            needed = needs(*preview, self._recipes([]), self._extra_steps)
         require_resources(needed, folder, checkpoint.download())
         return needed != Needs()
 
@@ -303,6 +343,11 @@ class Compilation:
         given = (start.program, self.seed, ResultCache(), self.progress, compile_program, calibrate, prompts)
         context = Context(*given, start.source)
         return context
+
+
+def _is_open(done: list[PassReport]) -> bool:
+    """Whether passes that change the weights may still follow these."""
+    return not any(Stage[each.stage] >= Stage.QUANTIZE for each in done)
 
 
 def _reopen(artifact: Artifact, passes: list[Pass], max_context: int | None) -> Contents:

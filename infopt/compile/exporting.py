@@ -18,6 +18,7 @@ from infopt.artifact.text_files import TextFiles
 from infopt.compile.pipeline.run import fuse
 from infopt.errors import UsageError
 from infopt.ir import MAIN, Program, ops
+from infopt.ir.reencoding import with_plain_encodings
 from infopt.runtime.decoding.options import default_options
 from infopt.runtime.decoding.text import Tokenizer
 from infopt.runtime.speculation.head import HEAD
@@ -64,10 +65,10 @@ def export(path: PathLike, output: PathLike, *, format: str = "genai", force: bo
     if destination.resolve().is_relative_to(artifact.folder):
         raise UsageError("The output must lie outside the artifact.")
     manifest, text = artifact.manifest, artifact.text_files
-    program = fuse(stored := read_program(artifact.folder), native_ops=chosen.native_ops)
+    program, notes = with_plain_encodings(fuse(stored := read_program(artifact.folder), native_ops=chosen.native_ops))
     with staged(destination) as folder:
         settings = _settings(manifest, text)
-        notes = [*chosen.write(program, settings, folder), *_left_out(program, text)]
+        notes += [*chosen.write(program, settings, folder), *_left_out(program, text)]
         if any(stored.nodes(ops.two_stage_linear)) and not any(program.nodes(ops.two_stage_linear)):
             notes.append("The two-stage head is left out of this format, so every token is scored with the full table.")
         write_json(folder / "generation_config.json", settings)

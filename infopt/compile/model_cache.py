@@ -10,17 +10,18 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from infopt.artifact.hub import fetch
 from infopt.artifact.manifest import MANIFEST, Manifest
 from infopt.artifact.staging import lock_for, staged
 from infopt.errors import ArtifactError, UsageError
 from infopt.support.cache import cache_folder
-from infopt.support.files import user_path
+from infopt.support.files import is_gguf, user_path
 from infopt.support.hashing import content_key
 from infopt.support.progress import Progress
 from infopt.support.version import VERSION
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_CONFIG = "config.json"
+_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _ARTIFACT, _STAMP = "artifact", "stamp"
 """An entry holds the artifact, and a hash of what would make it stale."""
 
@@ -39,8 +40,8 @@ class ModelSpec:
 
     @property
     def name(self) -> str:
-        """The Hub id, or the folder's name."""
-        return self._path.resolve().name if self._path.exists() else self.model
+        """The Hub id, or the name of the folder or file."""
+        return self._absolute.name.removesuffix(".gguf") if self._path.exists() else self.model
 
     def artifact(self, progress: Progress) -> Path:
         """The folder to load. It is compiled now unless the cache has it."""
@@ -49,11 +50,13 @@ class ModelSpec:
                 raise UsageError(f"--revision is for a Hub id, and {self.model} is an artifact.")
             return self._path
         is_local = self._path.exists()
-        source = str(self._path.resolve()) if is_local else self.model
+        source = str(self._absolute) if is_local else self.model
         key = content_key([ascii((source, self.passes, self.revision, self.backend, self.device))])
         entry = cache_folder() / "models" / key[:32]
-        stamp = content_key([VERSION, _listing(self._path) if self._path.is_dir() else ""])
+        stamp = content_key([VERSION, _listing(self._path)])
         if not _is_current(entry, stamp):
+            if self.passes is None and (fetched := fetch(self.model, self.revision)):
+                return fetched
             self._require_source(is_local)
             self._compile_once(source, entry, stamp, progress)
         return entry / _ARTIFACT
@@ -62,12 +65,19 @@ class ModelSpec:
     def _path(self) -> Path:
         return user_path(self.model)
 
+    @property
+    def _absolute(self) -> Path:
+        """A link to a file is kept, since in the Hub's cache only that has the file's name."""
+        return self._path.absolute() if self._path.is_file() else self._path.resolve()
+
     def _require_source(self, is_local: bool) -> None:
         """Refuses a mistyped name before the compiler's imports, which take many seconds."""
-        if is_local and not any((self._path / name).is_file() for name in (_CONFIG, MANIFEST)):
+        if self._path.is_dir() and not any((self._path / x).is_file() for x in (_CONFIG, _ADAPTER_CONFIG, MANIFEST)):
             raise ArtifactError(
                 f"{self.model} is not an artifact or a model's folder: it has neither {MANIFEST} nor {_CONFIG}."
             )
+        if not is_local and is_gguf(self.model):
+            raise ArtifactError(f"There is no file {self.model}.")
         nearest = None if is_local else _nearest_folder(self._path)
         hint = f" Did you mean '{nearest}'?" if nearest else ""
         missing = f"{self.model} is not an artifact: there is no such folder"
@@ -109,9 +119,11 @@ class ModelSpec:
                 (folder / _STAMP).write_text(stamp, encoding="ascii")
 
 
-def _listing(folder: Path) -> str:
+def _listing(model: Path) -> str:
     """Changes with any file of a model. Subfolders, such as a trainer's checkpoints, are no part of it."""
-    stats = ((path.name, path.stat()) for path in sorted(folder.glob("[!.]*")) if path.is_file())
+    if not model.exists():
+        return ""
+    stats = ((path.name, path.stat()) for path in (model, *sorted(model.glob("[!.]*"))) if path.is_file())
     return ascii([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats])
 
 

@@ -11,7 +11,7 @@ from infopt.ir.program import Program, operands
 from infopt.ir.verifier import widths
 from infopt.ir.weights import Weight, WeightName
 
-_DERIVED = "derived."
+DERIVED = "derived."
 
 
 def decompose(program: Program, native: Collection[str] = ()) -> Program:
@@ -33,7 +33,7 @@ def decompose(program: Program, native: Collection[str] = ()) -> Program:
 
 def derived_tensors(program: Program) -> dict[str, Tensor]:
     """Those that decompositions added. They are not in the artifact, so a build has to keep them."""
-    return {name: tensor for name, tensor in program.tensors().items() if name.startswith(_DERIVED)}
+    return {name: tensor for name, tensor in program.tensors().items() if name.startswith(DERIVED)}
 
 
 @dataclass
@@ -55,4 +55,4 @@ class _Node(Symbol):
         return _Node(self.program, self.native, node, width)
 
     def store(self, name: str, weight: Weight) -> WeightName:
-        return self.program.store(_DERIVED + name, weight)
+        return self.program.store(DERIVED + name, weight)

@@ -12,6 +12,7 @@ import torch
 from infopt.artifact.manifest import Source
 from infopt.calibration.samples import as_chats
 from infopt.capture.float_model import float_model
+from infopt.capture.sources.adapters import Adapter
 from infopt.capture.sources.loading import find_source, load_model
 from infopt.errors import UsageError
 from infopt.runtime.executor import shared_length
@@ -130,8 +131,10 @@ def _load_reference(source: Source, given: Any, trust_remote_code: bool) -> tupl
     if given is None and not source.name:
         raise UsageError("This model was compiled from one in memory, so name the reference to compare it with.")
     wanted, revision = (source.name, source.revision) if given is None else (given, None)
-    model, loaded = load_model(found := find_source(wanted, revision, trust_remote_code))
+    adapter = Adapter.find(source.adapter, source.adapter_revision) if given is None and source.adapter else None
+    model, loaded = load_model(found := find_source(wanted, revision, trust_remote_code, adapter))
     name = "a model in memory" if model is found else "@".join(filter(None, (loaded.name, loaded.revision)))
+    name += f" with the adapter {loaded.adapter}" if loaded.adapter else ""
     if source.weights_digest is None:
         return model, f"{name} (the artifact is too old to say whether these weights were compiled)"
     if loaded.weights_digest == source.weights_digest:

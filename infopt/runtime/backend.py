@@ -37,6 +37,8 @@ class Backend(ABC):
     """The composite ops that it has kernels for, by name. It is given the decompositions of all others."""
     missing_ops: ClassVar[Mapping[str, str]] = {}
     """The primitives that it has no kernels for, by name, each with the kind of layer that needs it."""
+    reads_every_encoding: ClassVar[bool] = False
+    """Otherwise it is given only the plain integer encodings."""
     others: Sequence["Backend"] = ()
     """Its counterparts for other CPUs, whose builds a compilation also writes."""
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from infopt.artifact.checksums import Checksum
 from infopt.artifact.folder import BUILDS, STAMP, Artifact
+from infopt.artifact.hub import is_fetched
 from infopt.artifact.staging import lock_for
 from infopt.errors import ArtifactError
 from infopt.runtime.backend import Backend
@@ -39,6 +40,8 @@ def existing_build(artifact: Artifact, backend: Backend) -> Build | None:
     """The best that is good here: one made for this very machine, or else one for a CPU target that fits it."""
     builds = [Build(backend, folder) for folder in (_own(artifact, backend), _cached(artifact, backend))]
     builds += [Build(substitute, _own(artifact, substitute)) for substitute in backend.substitutes()]
+    if is_fetched(artifact.folder):
+        builds = [Build(backend, _cached(artifact, backend))]
     return next((build for build in builds if _unusable(artifact, build.backend, build.folder) is None), None)
 
 
@@ -57,7 +60,9 @@ def current_build(artifact: Artifact, backend: Backend, rebuild: bool = False) -
 
     is_writable = all(os.access(folder, os.W_OK) for folder in (artifact.folder, own.parent) if folder.exists())
     # What a link leads to is not ours to replace.
-    destination = own if is_writable and own.resolve() == own else _cached(artifact, backend)
+    destination = (
+        own if is_writable and own.resolve() == own and not is_fetched(artifact.folder) else _cached(artifact, backend)
+    )
     with lock_for(destination):
         if rebuild or _unusable(artifact, backend, destination):  # Another process may have just made it.
             _log.warning("Building for %s in %s, since %s.", backend.label, destination, reason)
@@ -88,6 +93,8 @@ def _code_digest(name: str) -> str:
 
 
 def _why_none_is_usable(artifact: Artifact, backend: Backend) -> str:
+    if is_fetched(artifact.folder):
+        return "builds from the Hub are not trusted"
     labels = artifact.build_labels
     for candidate in (backend, *backend.substitutes()):
         if candidate.label in labels and (reason := _unusable(artifact, candidate, _own(artifact, candidate))):

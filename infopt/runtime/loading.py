@@ -5,6 +5,7 @@ from typing import NoReturn
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from infopt.artifact.folder import WEIGHTS, Artifact
+from infopt.artifact.hub import artifact_folder
 from infopt.artifact.tensors import map_tensors
 from infopt.errors import UsageError
 from infopt.runtime.backend import Backend, choose_backend
@@ -34,6 +35,7 @@ def load(
     """Open an artifact.
 
     Args:
+        path: Its folder, or as a string its Hub id. A build from the Hub is never run: one is made here instead.
         threads: The default is one for each physical core that the process may use, within any CPU quota.
         backend: "auto" is the one that the artifact was compiled for. Another is built now.
         device: "cpu" or "cuda". Any artifact runs on either, and is built for it now if need be.
@@ -45,7 +47,10 @@ def load(
             that shortens the context.
     """
     memory = None if cache_memory is None else parse_memory(cache_memory)
-    artifact, smaller = Artifact.open(path), None if draft is None else Artifact.open(draft)
+    artifact, smaller = (
+        Artifact.open(artifact_folder(path)),
+        None if draft is None else Artifact.open(artifact_folder(draft)),
+    )
     if smaller:
         _require_same_vocabulary(artifact, smaller)
     count = choose_threads(threads)

@@ -22,6 +22,12 @@ def user_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
 
 
+def is_gguf(path: PathLike) -> bool:
+    """Whether a model's name is that of a GGUF file. Any file is taken for one, since Ollama's have no suffix."""
+    own = user_path(path)
+    return own.is_file() or (own.suffix.lower() == ".gguf" and not own.is_dir())
+
+
 def read_text(path: PathLike, what: str, limit: int, encoding: str | None = None) -> str:
     """The text of a file of at most `limit` bytes. `what` names the file's purpose in errors."""
     return decode(read_bytes(path, what, limit), f"{what} {path}", limit, encoding)

@@ -28,6 +28,7 @@ from infopt.ir.ports import graph_input
 from infopt.ir.program import attributes
 from infopt.ir.weights import InputMajor, IntegerEncoding, input_major
 from infopt.ir.weights.packing import PLANES
+from infopt.ir.weights.rounding import round_to_nearest
 from infopt.ir.weights.spilling import spilled
 from infopt.support.options import Many
 
@@ -35,7 +36,6 @@ from .budget import Sensitivities, count, measure_sensitivities, spend
 from .calibrated import matrix_groups, quantize_calibrated, weights_of
 from .choices import Shares, options, screen_kl
 from .experts import split_busy
-from infopt.ir.weights.rounding import round_to_nearest
 
 _SHORTEST_SIDE = 16
 """A matrix with a shorter side, such as a gate, stays float: it is tiny, and every output depends on it."""

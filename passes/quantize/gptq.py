@@ -10,7 +10,6 @@ from torch import Tensor
 
 from infopt.errors import NumericalError
 from infopt.ir import QuantizedWeight
-
 from infopt.ir.weights.rounding import extreme_scales
 
 _DAMPING = 0.1

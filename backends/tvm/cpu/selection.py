@@ -25,7 +25,7 @@ from .kernels import recurrent, routing, rowwise
 from .kernels.attention import Attention
 from .kernels.dsl import Array, Columns
 from .kernels.experts import ExpertMatmul
-from .kernels.formats import Floats, FloatSheet, Packed, PackedSheet, rounded_width
+from .kernels.formats import Floats, FloatSheet, Packed, PackedSheet, Rounded
 from .kernels.functions import POINTWISE
 from .kernels.isa import Isa
 from .kernels.matmul import FloatMatmul, PackedMatmul, output_starts
@@ -278,14 +278,16 @@ class _Selector:
 
     def matmul_input(self, x: Value, width: int, form: Floats | Packed) -> Value:
         if isinstance(form, Packed):
-            return self.row(rowwise.Round(width, self.isa.zero_point(form.bits)), rounded_width(width), x)
+            rounded = Rounded.of(form.encoding, self.isa)
+            return self.row(rowwise.Round(width, rounded), rounded.words(width), x)
         return self.from_start(x, width)
 
     def expert_linear(self, node: fx.Node, x: Value, choices: Value) -> Value:
         name, experts = (attributes(node)[key] for key in ("weight", "experts"))
         form, (width, k) = self.format(name), map(self.widths.__getitem__, operands(node))
-        own_columns = rounded_width(form.shape[1]) if isinstance(form, Packed) else form.shape[1]
-        run = 0 if width == form.shape[1] else own_columns
+        inputs = form.shape[1]
+        own_columns = Rounded.of(form.encoding, self.isa).words(inputs) if isinstance(form, Packed) else inputs
+        run = 0 if width == inputs else own_columns
         tensors = [self.matmul_input(x, width, form).tensor, self.from_start(choices, k).tensor]
         tensors.append(Tensor((MAX_STEP_TOKENS, round_up(self.widths[node], BLOCK))))
         strides: Any = tuple(tensor.shape[1] for tensor in tensors)

@@ -3,11 +3,14 @@
 import importlib
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
+from transformers.initialization import no_init_weights
 from transformers.modeling_outputs import CausalLMOutput
 
+from infopt.capture.float_model import STORED_TYPES
 from infopt.errors import UnsupportedModelError
 
 
@@ -51,3 +54,20 @@ def _classes_for(config: Any) -> list[Any]:
     classes = (each for each in vars(module).values() if isinstance(each, type))
     models: list[Any] = [each for each in classes if issubclass(each, PreTrainedModel)]
     return [each for each in models if each.config_class is type(config) and each.forward is not nn.Module.forward]
+
+
+def weightless_model(config: Any, trust_remote_code: bool) -> Any:
+    """Its parameters have their shapes and types, but take no memory."""
+
+    def without_memory(module: nn.Module, name: str, weight: nn.Parameter | None) -> Any:
+        if weight is None or not any(weight.stride()):  # A tied one comes by again.
+            return None
+        if isinstance(module, nn.Conv1d):  # It writes to its weight as it is made, and that is small.
+            return None
+        dtype = torch.float32 if weight.is_floating_point() and weight.dtype not in STORED_TYPES else weight.dtype
+        return nn.Parameter(torch.zeros((), dtype=dtype).expand(weight.shape), requires_grad=False)
+
+    with nn.modules.module.register_module_parameter_registration_hook(without_memory), no_init_weights():
+        model = causal_model(config, trust_remote_code)
+    model.tie_weights()
+    return model

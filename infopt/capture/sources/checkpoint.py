@@ -47,6 +47,10 @@ class Checkpoint:
         return cls(name, commit, config, trust_remote_code)
 
     @property
+    def is_quantized(self) -> bool:
+        return False
+
+    @property
     def has_local_weights(self) -> bool:
         return self.commit is None and any(any(Path(self.name).glob(pattern)) for pattern in _WEIGHT_FILES)
 

@@ -1,25 +1,32 @@
 """Loads a source model with its tokenizer and generation settings, from the Hub, a folder or memory."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import transformers
+from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from infopt.artifact.manifest import Source
 from infopt.artifact.text_files import TextFiles
+from infopt.capture.encoded import Encoded
+from infopt.capture.sources.adapters import Adapter, is_adapter, is_peft_model, merged
+from infopt.capture.sources.causal import weightless_model
 from infopt.capture.sources.checkpoint import Checkpoint, folder_or_hub_id
 from infopt.capture.sources.generation import generation_defaults
+from infopt.capture.sources.gguf import GgufCheckpoint
+from infopt.capture.sources.quantized import QuantizedCheckpoint
 from infopt.capture.sources.tokenizer import own_tokenizer, text_files
 from infopt.capture.sources.towers import copy_without_towers, without_towers
 from infopt.capture.sources.wrappers import text_config, text_model, text_weights, wrapper_class
 from infopt.capture.traits import refuse_by_trait, refuse_other_heads, require_causal_class
-from infopt.errors import UsageError, first_line
+from infopt.errors import UnsupportedModelError, UsageError, first_line
 from infopt.ir.weights import raw_bytes
+from infopt.support.files import is_gguf, user_path
 from infopt.support.hashing import content_key
 
 _log = logging.getLogger("infopt")
@@ -36,10 +43,53 @@ class Loaded:
     generation: dict[str, Any]
 
 
-def find_source(source: Any, revision: str | None = None, trust_remote_code: bool = False) -> Any:
-    """The `Checkpoint` that a Hub id or a folder names, or a model in memory. Of a wrapper, it gives the text model."""
+@dataclass(frozen=True)
+class Adapted:
+    base: Any
+    """A checkpoint, or a model in memory."""
+    adapter: Adapter
+
+    @property
+    def config(self) -> Any:
+        return self.base.config
+
+
+def find_source(
+    source: Any, revision: str | None = None, trust_remote_code: bool = False, adapter: Adapter | None = None
+) -> Any:
+    """A `Checkpoint` or a model in memory, either of which may be `Adapted`. Of a wrapper, it gives the text model."""
+    if isinstance(source, str | Path) and not is_gguf(source) and is_adapter(source, revision):
+        if adapter:
+            raise UsageError(f"{source} is an adapter too. Give one adapter, and its base model.")
+        adapter = Adapter.find(source, revision)
+        source = adapter.base
+        revision = None if Path(source).exists() else adapter.config.revision
+    elif is_peft_model(source):
+        source = merged(source)
+    found = _find_model(source, revision, trust_remote_code)
+    if adapter is None:
+        return found
+    if isinstance(found, Checkpoint) and found.wrapper is not None:
+        raise UnsupportedModelError(
+            "An adapter for a multimodal model is merged only in Python. Pass its PeftModel to infopt.optimize."
+        )
+    if isinstance(found, Checkpoint) and not hasattr(found.config, "auto_map"):
+        adapter.attach(weightless_model(found.config, False))  # Refuses a misfit before any weights are fetched.
+    adapter.warn_if_another_base(_origin(found)[0])
+    return Adapted(found, adapter)
+
+
+def _find_model(source: Any, revision: str | None, trust_remote_code: bool) -> Any:
+    if isinstance(source, str | Path) and is_gguf(source):
+        if revision is not None:
+            raise UsageError(f"A revision is a branch, tag or commit on the Hub, and {source} is a file.")
+        if not user_path(source).is_file():
+            raise UsageError(f"There is no file {source}. To fetch one from the Hub, use `hf download REPO FILE`.")
+        return GgufCheckpoint.open(user_path(source).absolute())  # In the Hub's cache, a link has the file's name.
     if isinstance(source, str | Path):
-        return _text_checkpoint(Checkpoint.find(source, revision, trust_remote_code))
+        checkpoint = Checkpoint.find(source, revision, trust_remote_code)
+        is_quantized = getattr(checkpoint.config, "quantization_config", None)
+        return _text_checkpoint(QuantizedCheckpoint.of(checkpoint) if is_quantized else checkpoint)
     if not isinstance(source, transformers.PreTrainedModel):
         raise UsageError(f"The source must be a Hub id, a folder or a transformers model, not {type(source).__name__}.")
     if wrapper_class(source.config) is None:
@@ -51,30 +101,43 @@ def find_source(source: Any, revision: str | None = None, trust_remote_code: boo
 
 
 def load_source(found: Any, tokenizer: Any = None, trust_remote_code: bool = False) -> Loaded:
-    """`found` is from `find_source`. A model in memory has a tokenizer only if it remembers where it came from."""
-    name, commit = _origin(found)
+    """`found` is from `find_source`."""
     with _quiet():
-        if tokenizer is not None:
-            text = text_files(tokenizer, trust_remote_code, commit if tokenizer == name else None)
-        else:
-            try:
-                text = text_files(own_tokenizer(name), trust_remote_code, commit)
-            except UsageError as error:
-                if isinstance(found, Checkpoint):
-                    raise
-                _log.warning("The compiled model will take token ids only. %s", error)
-                text = TextFiles()
+        text = _text(found, tokenizer, trust_remote_code)
     model, origin = load_model(found)
     return Loaded(model, origin, text, generation_defaults(model))
 
 
+def _text(found: Any, tokenizer: Any, trust_remote_code: bool) -> TextFiles:
+    """A model in memory has a tokenizer only if it remembers where it came from. An adapter's own comes first."""
+    if isinstance(found, Adapted):
+        return _text(found.base, tokenizer or own_tokenizer(str(found.adapter.folder)), trust_remote_code)
+    name, commit = _origin(found)
+    if tokenizer is not None:
+        return text_files(tokenizer, trust_remote_code, commit if tokenizer == name else None)
+    if isinstance(found, GgufCheckpoint):
+        return text_files(found.tokenizer(), False)
+    try:
+        return text_files(own_tokenizer(name), trust_remote_code, commit)
+    except UsageError as error:
+        if isinstance(found, Checkpoint):
+            raise
+        _log.warning("The compiled model will take token ids only. %s", error)
+        return TextFiles()
+
+
 def load_model(found: Any) -> tuple[Any, Source]:
     """`found` is from `find_source`."""
+    found, adapter = (found.base, found.adapter) if isinstance(found, Adapted) else (found, None)
     with _quiet():
         model = _load_weights(found) if isinstance(found, Checkpoint) else found
-    name, commit = _origin(found)
-    digest = _weights_digest(model)
-    return model, Source(name=name, model_type=model.config.model_type, revision=commit, weights_digest=digest)
+    model, (name, commit) = merged(adapter.attach(model)) if adapter else model, _origin(found)
+    source = Source(
+        name=name, model_type=model.config.model_type, revision=commit, weights_digest=_weights_digest(model)
+    )
+    return model, source.model_copy(
+        update={"adapter": adapter.name, "adapter_revision": adapter.commit} if adapter else {}
+    )
 
 
 def _origin(found: Any) -> tuple[str, str | None]:
@@ -96,6 +159,8 @@ def _text_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _load_weights(checkpoint: Checkpoint) -> Any:
+    if isinstance(checkpoint, GgufCheckpoint | QuantizedCheckpoint):
+        return checkpoint.load()
     if checkpoint.wrapper is None:
         model, missing = _from_pretrained(AutoModelForCausalLM, checkpoint)
         _require_whole(checkpoint, missing)
@@ -126,8 +191,13 @@ def _require_whole(checkpoint: Checkpoint, missing: set[str]) -> None:
 
 def _weights_digest(model: Any) -> str:
     """A hash of the parameters' values in float32, so that it is the same for a model that was loaded wider."""
-    pieces = (piece for weight in model.parameters() for piece in weight.detach().flatten().split(_HASHED_TOGETHER))
-    return content_key(raw_bytes(piece.cpu().float()) for piece in pieces)
+
+    def pieces(weight: Tensor) -> Iterable[memoryview | str]:
+        if encoded := Encoded.of(weight):
+            return [encoded.weight.digest]
+        return (raw_bytes(piece.cpu().float()) for piece in weight.detach().flatten().split(_HASHED_TOGETHER))
+
+    return content_key(piece for weight in model.parameters() for piece in pieces(weight))
 
 
 @contextmanager

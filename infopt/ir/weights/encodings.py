@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from infopt.ir.weights.packing import BLOCK
+
 
 @dataclass(frozen=True)
 class FloatEncoding:
@@ -30,6 +32,18 @@ class IntegerEncoding:
 
     bits: int
     group_size: int
+    """Whole blocks, or half of one."""
+    has_offsets: bool = False
+    """Then a group also has a float16 offset, which is added to its entries."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether passes write it, and so every backend reads it. The others come from quantized sources."""
+        return self.group_size >= BLOCK and not self.has_offsets
+
+    @property
+    def groups_per_block(self) -> int:
+        return max(BLOCK // self.group_size, 1)
 
     @property
     def zero_point(self) -> int:
@@ -37,7 +51,7 @@ class IntegerEncoding:
 
     @property
     def bytes_per_weight(self) -> float:
-        return self.bits / 8 + 2 / self.group_size
+        return self.bits / 8 + 2 * (1 + self.has_offsets) / self.group_size
 
     def codes(self, levels: Tensor) -> Tensor:
         """The uint8 codes of int8 `levels`."""
@@ -52,7 +66,7 @@ class IntegerEncoding:
         return self.levels(codes).float().mul_(scales[..., None])
 
     def __str__(self) -> str:
-        return f"int{self.bits}/{self.group_size}"
+        return f"int{self.bits}/{self.group_size}" + "+offsets" * self.has_offsets
 
 
 Encoding = FloatEncoding | IntegerEncoding

@@ -24,29 +24,34 @@ class RowMajor:
 
 @dataclass(frozen=True)
 class Tiled:
-    """Integers in tiles of 16 outputs, packed for dot-product instructions as `packing` describes."""
+    """Integers in tiles of 16 outputs, packed for dot-product instructions as `packing` describes.
+
+    The offsets of a group of a tile, if it has any, follow its 16 scales.
+    """
 
     @staticmethod
     def shapes(shape: Shape, encoding: IntegerEncoding) -> tuple[Shape, Shape]:
         """Of the stored codes and scales, for a matrix of `[outputs, inputs]`."""
         tiles, inputs = round_up(shape[0], TILE) // TILE, round_up(shape[1], encoding.group_size)
-        return (tiles, inputs // BLOCK, encoding.bits, LINE), (tiles, inputs // encoding.group_size, TILE)
+        scales = (tiles, inputs // encoding.group_size, TILE * (1 + encoding.has_offsets))
+        return (tiles, inputs // BLOCK, encoding.bits, LINE), scales
 
     @staticmethod
     def encoding(codes: Tensor, scales: Tensor) -> IntegerEncoding:
-        return IntegerEncoding(codes.shape[2], codes.shape[1] * BLOCK // scales.shape[1])
+        return IntegerEncoding(codes.shape[2], codes.shape[1] * BLOCK // scales.shape[1], scales.shape[2] > TILE)
 
     @staticmethod
-    def pack(codes: Tensor, scales: Tensor, encoding: IntegerEncoding) -> tuple[Tensor, Tensor]:
+    def pack(codes: Tensor, scales: Tensor, offsets: Tensor | None, encoding: IntegerEncoding) -> tuple[Tensor, Tensor]:
         spare = (0, 0, 0, -len(codes) % TILE)
         packed = packing.pack(functional.pad(codes, spare, value=encoding.zero_point), encoding.bits)
-        return packed, functional.pad(scales, spare).unflatten(0, (-1, TILE)).transpose(1, 2).contiguous()
+        parts = (functional.pad(each.half(), spare) for each in (scales, offsets) if each is not None)
+        return packed, torch.cat([each.unflatten(0, (-1, TILE)).transpose(1, 2) for each in parts], 2).contiguous()
 
     def codes(self, stored: Tensor, outputs: int) -> Tensor:
         return packing.unpack(stored)[:outputs]
 
     def scales(self, stored: Tensor, outputs: int) -> Tensor:
-        return stored.transpose(1, 2).flatten(0, 1)[:outputs]
+        return stored[..., :TILE].transpose(1, 2).flatten(0, 1)[:outputs]
 
 
 @dataclass(frozen=True)

@@ -74,11 +74,13 @@ class QuantizedWeight:
     layout: Tiled | InputMajor = field(default_factory=Tiled)
 
     @classmethod
-    def from_levels(cls, levels: Tensor, scales: Tensor, bits: int, group_size: int) -> Self:
-        """Pack int8 `levels` of `[outputs, inputs]` with their `scales` of `[outputs, groups]`."""
+    def from_levels(
+        cls, levels: Tensor, scales: Tensor, bits: int, group_size: int, offsets: Tensor | None = None
+    ) -> Self:
+        """Pack int8 `levels` of `[outputs, inputs]` with their `scales` and `offsets` of `[outputs, groups]`."""
         (outputs, inputs), encoding = levels.shape, IntegerEncoding(bits, group_size)
         codes = encoding.codes(functional.pad(levels, (0, -inputs % group_size)))
-        return cls((outputs, inputs), *Tiled.pack(codes, scales.half(), encoding))
+        return cls((outputs, inputs), *Tiled.pack(codes, scales, offsets, encoding))
 
     @classmethod
     def stack(cls, parts: Sequence[Self]) -> Self:
@@ -121,8 +123,19 @@ class QuantizedWeight:
         """float32 `[outputs, groups]`."""
         return self.layout.scales(self.scales, self.shape[0]).float()
 
+    def group_offsets(self) -> Tensor | None:
+        """Like the scales."""
+        return self.layout.scales(self.scales[..., TILE:], self.shape[0]).float() if self.encoding.has_offsets else None
+
     def dense(self) -> Tensor:
-        return self.encoding.decode(self.group_codes(), self.group_scales()).flatten(1)[:, : self.shape[1]]
+        values, offsets = self.encoding.decode(self.group_codes(), self.group_scales()), self.group_offsets()
+        return (values if offsets is None else values.add_(offsets[..., None])).flatten(1)[:, : self.shape[1]]
+
+    def select(self, index: Tensor) -> Self:
+        """A tiled matrix of these rows."""
+        levels, offsets = self.encoding.levels(self.group_codes()[index]).flatten(1), self.group_offsets()
+        own = (self.group_scales()[index], self.bits, self.group_size, None if offsets is None else offsets[index])
+        return self.from_levels(levels[:, : self.shape[1]], *own)
 
     def rows(self, index: Tensor) -> Tensor:
         if isinstance(self.layout, InputMajor):

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 from infopt.passes.quantize.gptq import _DAMPING, Gptq
-from infopt.ir.weights.rounding import round_to_nearest
 
 import infopt
 from infopt.artifact.programs import read_program
 from infopt.ir import FloatWeight, ops, sublayers
+from infopt.ir.weights.rounding import round_to_nearest
 from tests.conftest import BACKENDS
 from tests.tiny import DATA, random_ids, relative_error, source_logits, tiny_model
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from infopt.ir.weights.rounding import round_to_nearest
 
 import infopt
 from infopt.artifact.programs import read_program
 from infopt.errors import NumericalError, UsageError
 from infopt.ir import FloatWeight, QuantizedWeight
+from infopt.ir.weights.rounding import round_to_nearest
 from tests.conftest import BACKENDS
 from tests.tiny import DATA, random_ids, relative_error, source_logits, tiny_model
 

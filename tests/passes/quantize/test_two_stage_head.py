@@ -5,13 +5,13 @@ import onnx_ir
 import pytest
 import torch
 from infopt.passes import Quantize
-from infopt.ir.weights.rounding import round_to_nearest
 
 import infopt
 from infopt.artifact.programs import read_program
 from infopt.ir import head, ops
 from infopt.ir.outline import Outline
 from infopt.ir.weights import FloatWeight
+from infopt.ir.weights.rounding import round_to_nearest
 from infopt.runtime.executor import Span
 from tests.conftest import BACKENDS
 from tests.tiny import DATA, random_ids, tiny_model, tiny_tokenizer

@@ -9,15 +9,34 @@ from infopt.ir.weights import InputMajor, IntegerEncoding, Tiled
 from infopt.ir.weights.packing import BLOCK, OCTET, PLANES, QUADS, STRIP, TILE, fields, round_up, runs
 
 from .dsl import Array, Buffer, Expr, bitcast, cast, index, lanes, let, like, load, part, splat
+from .isa import Isa
 
-SCALE, OFFSET, BLOCK_WORDS = QUADS, QUADS + 1, QUADS + 2
-"""A block of rounded activations is ten 32-bit words: 32 int8, their scale, and an offset that undoes the zero
-point of the weights they will meet: minus that zero point times their scaled sum."""
+SCALE, SUMS = QUADS, QUADS + 1
 
 
-def rounded_width(width: int) -> int:
-    """The words in a row of rounded activations."""
-    return round_up(width, BLOCK) // BLOCK * BLOCK_WORDS
+@dataclass(frozen=True)
+class Rounded:
+    """Activations as they are rounded for weights of one encoding.
+
+    A block of them is 32-bit words: 32 int8, their scale, and their scaled sum over each of the weights' groups.
+    """
+
+    groups: int
+    """In a block."""
+    factor: int
+    """Of the sums. It is minus the weights' zero point, which they then undo, or 1 if they are to meet offsets."""
+
+    @classmethod
+    def of(cls, encoding: IntegerEncoding, isa: Isa) -> "Rounded":
+        return cls(encoding.groups_per_block, 1 if encoding.has_offsets else -isa.zero_point(encoding.bits))
+
+    @property
+    def block_words(self) -> int:
+        return SUMS + self.groups
+
+    def words(self, width: int) -> int:
+        """In a row."""
+        return round_up(width, BLOCK) // BLOCK * self.block_words
 
 
 @dataclass(frozen=True)
@@ -66,6 +85,12 @@ class Packed:
     def arrays(self) -> tuple[Array, ...]:
         codes, scales = Tiled.shapes(self.shape, self.encoding)
         return Array(codes, "uint8"), Array(scales, "float16")
+
+    def group(self, block: Expr, number: int) -> Expr:
+        """The group that is the block's first or second."""
+        if self.group_size < BLOCK:
+            return let(block * self.encoding.groups_per_block + number)
+        return let(tirx.truncdiv(block, self.group_size // BLOCK))
 
     def codes(
         self, buffer: Buffer, block: tuple[Expr, ...], pair: Expr, half: int, output: Expr | int, outputs: int

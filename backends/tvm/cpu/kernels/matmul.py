@@ -166,16 +166,27 @@ class Tile:
         for total in sums:
             total.write(0, splat(0, TILE))
         with loop(self._blocks) as block:
-            group = let(tirx.truncdiv(block, form.group_size // BLOCK))
+            groups = [form.group(block, number) for number in range(form.encoding.groups_per_block)]
             ahead = _PREFETCH_BYTES if self.unpacked is None else self._blocks * form.bits * LINE  # The next tile.
             for line in range(form.bits):
                 dsl.prefetch(dsl.address(self.codes, block, line, 0) + ahead)
-            dsl.prefetch(dsl.address(self.scales, group, 0) + _PREFETCH_BYTES // 4)
-            activations = Block(self.isa, form.bits, block)
-            dots = activations.dots(partial(self._quad, block), inputs)
-            steps = {o: let(cast(load(self.scales, group, o, count=lanes), "float32")) for o in self._outputs}
-            for (row, output), dot in dots.items():
-                sums[row].write(output, activations.add(sums[row].read(output, lanes), dot, inputs[row], steps[output]))
+            activations = Block(self.isa, form.encoding, block)
+            for number, group in enumerate(groups):
+                dsl.prefetch(dsl.address(self.scales, group, 0) + _PREFETCH_BYTES // 4)
+                dots = activations.dots(partial(self._quad, block), inputs, number)
+                scaling = {output: self._scaling(group, output) for output in self._outputs}
+                for (row, output), dot in dots.items():
+                    total = sums[row].read(output, lanes)
+                    sums[row].write(output, activations.add(total, dot, inputs[row], *scaling[output], number))
+
+    def _scaling(self, group: Expr, output: int) -> tuple[Expr, Expr | None]:
+        """The `steps` and `bases` of `Block.add`."""
+        lanes = self.isa.lanes
+        steps = let(cast(load(self.scales, group, output, count=lanes), "float32"))
+        if not self.form.encoding.has_offsets:
+            return steps, None
+        offsets = cast(load(self.scales, group, TILE + output, count=lanes), "float32")
+        return steps, let(fma(steps, splat(-self.isa.zero_point(self.form.bits), lanes), offsets))
 
 
 FLOAT_OUTPUTS, FLOAT_TOKENS = 2, 4

@@ -17,7 +17,7 @@ from infopt.ir.weights.packing import BLOCK, QUADS, TILE, round_up
 
 from . import dsl, functions
 from .dsl import Array, Buffer, Expr, Register, Row, bitcast, cast, fma, let, like, load, loop, splat, store, sweep
-from .formats import BLOCK_WORDS, OFFSET, SCALE, Floats, Packed
+from .formats import SCALE, SUMS, Floats, Packed, Rounded
 from .isa import Isa
 from .sharing import small_or_shared
 
@@ -77,10 +77,16 @@ class Lookup:
             return
         tile, output = let(tirx.truncdiv(row, TILE)), let(tirx.truncmod(row, TILE))
         with loop(round_up(table.shape[1], BLOCK) // BLOCK) as block:
-            step = let(cast(load(stored[1], tile, tirx.truncdiv(block, table.group_size // BLOCK), output), "float32"))
             quads = [table.codes(stored[0], (tile, block), dsl.index(q // 2), q % 2, output, 1) for q in range(QUADS)]
             levels = cast(tirx.Shuffle(quads, list(range(BLOCK))), "float32") - splat(2 ** (table.bits - 1), BLOCK)
-            result.write(block * BLOCK, levels * splat(step, BLOCK))
+            size = min(table.group_size, BLOCK)
+            for start in range(0, BLOCK, size):
+                group = table.group(block, start // size)
+                step = let(cast(load(stored[1], tile, group, output), "float32"))
+                values = dsl.part(levels, start, size) * splat(step, size)
+                if table.encoding.has_offsets:
+                    values += splat(let(cast(load(stored[1], tile, group, TILE + output), "float32")), size)
+                result.write(block * BLOCK + start, values)
 
 
 @dataclass(frozen=True)
@@ -273,13 +279,13 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Round:
-    """Rounds activations to int8, each block by its own largest magnitude, for weights with `zero_point`."""
+    """Rounds activations to int8, each block by its own largest magnitude."""
 
     width: int
-    zero_point: int
+    form: Rounded
 
     def emit(self, result: Row, *operands: Any) -> None:
-        (x,) = operands
+        (x,), size = operands, BLOCK // self.form.groups
         for column, count in sweep(self.width, BLOCK):
             values = let(x.read(column, BLOCK) if count == BLOCK else self._padded(x, column, count))
             # Compared as integers, magnitudes keep their order and NaN is the greatest, so it is not lost.
@@ -288,11 +294,12 @@ class Round:
             inverse = tirx.Select(largest > like(1e-30, largest), like(127, largest) / largest, like(0, largest))
             biased = let(functions.round_to_int32(values * splat(inverse, BLOCK)))
             levels = let(biased - functions.round_to_int32(splat(0, BLOCK)))
-            total = cast(dsl.fold(operator.add, levels), "float32")
-            words = let(tirx.truncdiv(column, BLOCK) * BLOCK_WORDS)
+            words = let(tirx.truncdiv(column, BLOCK) * self.form.block_words)
             result.write(words, bitcast(cast(levels, "int8"), "float32"))
             result.write(words + SCALE, scale)
-            result.write(words + OFFSET, total * scale * like(-self.zero_point, scale))
+            for group in range(self.form.groups):
+                total = cast(dsl.fold(operator.add, dsl.part(levels, group * size, size)), "float32")
+                result.write(words + SUMS + group, total * scale * like(self.form.factor, scale))
 
     @staticmethod
     def _padded(x: Row, column: Expr, count: int) -> Expr:

@@ -169,9 +169,9 @@ class PackedStrips:
         with loop(*patch.blocks) as number:
             first, stop = (let(load(ends, number - patch.blocks[0] + end)) for end in (0, 1))
             with loop(first, stop - 1) as bundle:
-                add_bundle(Block(isa, bits, number), bundle, is_last=False)
+                add_bundle(Block(isa, self.form.encoding, number), bundle, is_last=False)
             with dsl.when(first < stop):
-                add_bundle(Block(isa, bits, number), stop - 1, is_last=True)
+                add_bundle(Block(isa, self.form.encoding, number), stop - 1, is_last=True)
 
     def add_all(self, patch: Patch) -> None:
         isa, unpacked = self.isa, dsl.scratch(QUADS, 4 * STRIP, element="uint8")
@@ -180,7 +180,7 @@ class PackedStrips:
             return load(unpacked, 2 * pair + half, 4 * (tile * TILE + output), count=4 * isa.lanes)
 
         with loop(*patch.blocks) as number, loop(*patch.strips) as strip:
-            block = Block(isa, self.form.bits, number)
+            block = Block(isa, self.form.encoding, number)
             self._prefetch_scales(number, strip)
             with loop(QUADS) as quad:
                 rows = [number * BLOCK + 4 * quad + row for row in range(4)]
@@ -200,7 +200,9 @@ class PackedStrips:
         store(ends, 0, value=index(0))
         with loop(*patch.blocks) as number:
             with loop(QUADS) as quad:
-                levels = let(bitcast(Block(self.isa, self.form.bits, number).word(Row(self.x, token), quad), "int8"))
+                levels = let(
+                    bitcast(Block(self.isa, self.form.encoding, number).word(Row(self.x, token), quad), "int8")
+                )
                 for row in range(4):
                     active.offer(number * BLOCK + 4 * quad + row, dsl.part(levels, row, 1))
             store(ends, number - patch.blocks[0] + 1, value=active.pad())

@@ -17,11 +17,11 @@ from infopt.ir.ops.experts import fills_tiles
 from infopt.ir.ports import graph_features, graph_outputs
 from infopt.ir.program import attributes, operands
 from infopt.ir.weights.packing import BLOCK
+from infopt.ir.weights.rounding import round_to_nearest
 from infopt.runtime.executor import MAX_STEP_TOKENS, Span
 
 from ....quantize.gptq import Gptq
 from ....quantize.moments import second_moments
-from infopt.ir.weights.rounding import round_to_nearest
 
 _TOKENS, _TOP_K = 8192, 16
 _BITS, _STATE_BITS = 4, 8

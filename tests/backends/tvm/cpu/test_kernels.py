@@ -13,7 +13,7 @@ import tvm_ffi
 from infopt.backends.tvm.cpu.codegen import Cpu, compile_kernel, compile_module
 from infopt.backends.tvm.cpu.kernels import isa
 from infopt.backends.tvm.cpu.kernels.dsl import Array, bitcast, cast, dtype, like
-from infopt.backends.tvm.cpu.kernels.formats import rounded_width
+from infopt.backends.tvm.cpu.kernels.formats import Rounded
 from infopt.backends.tvm.cpu.kernels.matmul import PackedMatmul, output_starts
 from infopt.backends.tvm.cpu.kernels.rowwise import Operand, Pointwise, Round, RowKernel
 from infopt.backends.tvm.cpu.kernels.sparse import PARTIAL_ROWS, SparseMatmul
@@ -113,9 +113,9 @@ def some_zeros(rng, x):
     x[2, 32:64] = 0
 
 
-def check_packed_matmul(run, instructions, bits, sparse, tokens=(1, 2, 3, 5, 7, 19, 70)):
+def check_packed_matmul(run, instructions, bits, sparse, tokens=(1, 2, 3, 5, 7, 19, 70), group=64, offsets=False):
     """Rounds activations and multiplies them by two weights. The first rows hold the extremes that could overflow."""
-    rng, inputs, group, half = np.random.default_rng(bits), 104, 64, 2 ** (bits - 1)
+    rng, inputs, half = np.random.default_rng(bits), 104 if group == 64 else 128, 2 ** (bits - 1)
     x = rng.standard_normal((72, 128)).astype("f4")
     some_zeros(rng, x)
     x[0], x[1, 5] = 3.0, 1000.0
@@ -123,14 +123,15 @@ def check_packed_matmul(run, instructions, bits, sparse, tokens=(1, 2, 3, 5, 7, 
     for outputs in (140, 19):
         levels = rng.integers(-half, half, (outputs, inputs)).astype("i1")
         levels[0], levels[1] = half - 1, -half
-        scales = torch.tensor(rng.standard_normal((outputs, 2)))
-        weights.append(QuantizedWeight.from_levels(torch.tensor(levels), scales, bits, group))
-    blocks = np.pad(x[:, :inputs], ((0, 0), (0, 24))).reshape(72, -1, 32)
+        scales, shifts = torch.tensor(rng.standard_normal((2, outputs, 128 // group)))
+        shifts = shifts if offsets else None
+        weights.append(QuantizedWeight.from_levels(torch.tensor(levels), scales, bits, group, shifts))
+    blocks = np.pad(x[:, :inputs], ((0, 0), (0, 128 - inputs))).reshape(72, -1, 32)
     largest = np.abs(blocks).max(-1, keepdims=True).clip(1e-20)
     rounded = (np.rint(blocks * (np.float32(127) / largest)) * largest / 127).reshape(72, -1)[:, :inputs]
 
-    words = rounded_width(inputs)
-    rounding = row_kernel(Round(inputs, instructions.zero_point(bits)), 128, words)
+    form = Rounded.of(weights[0].encoding, instructions)
+    rounding = row_kernel(Round(inputs, form), 128, words := form.words(inputs))
     activations = run(rounding.build(instructions), 1, 72, np.zeros((72, words), "f4"), x)[2]
     check_products(run, instructions, in_one_sheet(weights) if sparse else weights, activations, rounded, tokens)
 
@@ -149,6 +150,12 @@ LAYOUTS = pytest.mark.parametrize("sparse", [False, True], ids=["tiles", "input-
 @LAYOUTS
 def test_packed_matmul_on_this_cpu(feature, bits, sparse):
     check_packed_matmul(run_here, NATIVE[feature], bits, sparse)
+
+
+@pytest.mark.parametrize(("bits", "group", "offsets"), [(3, 16, True), (4, 32, True), (6, 16, False), (8, 128, True)])
+@pytest.mark.parametrize("instructions", [isa.best_isa(HOST.enabled), EmulatedVnni()], ids=["native", "vnni"])
+def test_packed_matmul_with_offsets_or_half_blocks(instructions, bits, group, offsets):
+    check_packed_matmul(run_here, instructions, bits, False, [1, 19], group, offsets)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

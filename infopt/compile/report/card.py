@@ -1,0 +1,42 @@
+"""The text of an artifact's model card, for the Hub. It names no path of the machine that compiled it."""
+
+from pathlib import PurePath
+
+import yaml
+
+from infopt.artifact.manifest import Manifest
+from infopt.compile.pipeline.recipe import resolved_spec
+from infopt.compile.report.contents import CompileReport
+from infopt.support.units import mebibytes, nats
+
+
+def card_text(manifest: Manifest, report: CompileReport) -> str:
+    source = manifest.source
+    front: dict[str, object] = {"library_name": "infopt", "pipeline_tag": "text-generation", "tags": ["infopt"]}
+    if source.revision:
+        front |= {"base_model": source.name, "base_model_relation": "finetune" if source.adapter else "quantized"}
+    facts = {
+        "source": _origin(source.name, source.revision) or "a model in memory",
+        **({"adapter": _origin(source.adapter, source.adapter_revision)} if source.adapter else {}),
+        "passes": resolved_spec(manifest.report.passes),
+        "weights": mebibytes(sum(manifest.report.bytes_by_format.values())),
+        "context": manifest.signature.max_context,
+    }
+    listing = "".join(f"    {line}\n" for line in yaml.safe_dump(facts, sort_keys=False, width=1000).splitlines())
+    return (
+        f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n\n# An infopt artifact\n\n{listing}\n"
+        f"## Quality\n\n{_quality(report)}\n\n"
+        '## Use\n\n    infopt run FOLDER_OR_HUB_ID "Hello"\n\nThe license of the source model applies.\n'
+    )
+
+
+def _origin(name: str, revision: str | None) -> str:
+    return f"{name}@{revision}" if revision else PurePath(name).name
+
+
+def _quality(report: CompileReport) -> str:
+    last = report.rows[-1]
+    if last.kl is None:
+        return "Not measured by this compile. `infopt eval` measures it on your own text."
+    text = "held-out text" if report.measured else "four short, model-written passages"
+    return f"KL divergence from the model that this compile started with: {nats(last.kl)} nats, on {text}."
