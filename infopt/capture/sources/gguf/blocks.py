@@ -66,14 +66,17 @@ def read_rows(kind: gguf.GGMLQuantizationType, rows: NDArray[np.uint8]) -> Weigh
 
 
 def _read_chunk(kind: gguf.GGMLQuantizationType, rows: NDArray[np.uint8]) -> Weight:
-    values = torch.from_numpy(gguf.dequantize(rows, kind))
+    def decoded(blocks: NDArray[np.uint8]) -> Tensor:  # As one row, since the package loops over rows in Python.
+        return torch.from_numpy(gguf.dequantize(blocks.reshape(1, -1), kind)).view(len(rows), -1)
+
+    values = decoded(rows)
     if (form := INTEGERS.get(kind.name)) is None:
         return FloatWeight(values)
 
     def filled(byte: int) -> Tensor:
         blocks = rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]).copy()
         blocks[:, form.codes] = byte
-        return torch.from_numpy(gguf.dequantize(blocks, kind)).view(len(rows), -1, form.group_size)[..., :1]
+        return decoded(blocks)[:, :: form.group_size, None]
 
     (lowest, highest), middle = map(filled, form.extremes), 2 ** (form.bits - 1)
     scales = (highest - lowest) / (2**form.bits - 1)
