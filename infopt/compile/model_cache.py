@@ -72,7 +72,8 @@ class ModelSpec:
 
     def _require_source(self, is_local: bool) -> None:
         """Refuses a mistyped name before the compiler's imports, which take many seconds."""
-        if self._path.is_dir() and not any((self._path / x).is_file() for x in (_CONFIG, _ADAPTER_CONFIG, MANIFEST)):
+        has_marker = any((self._path / name).is_file() for name in (_CONFIG, _ADAPTER_CONFIG, MANIFEST))
+        if is_local and not has_marker and not is_gguf(self.model):
             raise ArtifactError(
                 f"{self.model} is not an artifact or a model's folder: it has neither {MANIFEST} nor {_CONFIG}."
             )

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from infopt.errors import UsageError
@@ -23,9 +24,12 @@ def user_path(path: PathLike) -> Path:
 
 
 def is_gguf(path: PathLike) -> bool:
-    """Whether a model's name is that of a GGUF file. Any file is taken for one, since Ollama's have no suffix."""
-    own = user_path(path)
-    return own.is_file() or (own.suffix.lower() == ".gguf" and not own.is_dir())
+    """Whether a model's name is that of a GGUF file. Ollama's have no suffix, so they are known by their first bytes."""
+    if (own := user_path(path)).suffix.lower() == ".gguf":
+        return not own.is_dir()
+    with suppress(OSError, ValueError), own.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
 
 
 def read_text(path: PathLike, what: str, limit: int, encoding: str | None = None) -> str:
