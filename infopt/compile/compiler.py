@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -279,15 +280,16 @@ class Compilation:
 
     def _settle_integers(self, start: Contents) -> None:
         """Those of a quantized source are kept by default, and widened for passes that need floats."""
-        is_quantized = any(isinstance(weight, QuantizedWeight) for weight in start.program.weights.values())
-        if not is_quantized or not _is_open(start.passes):
+        weights = start.program.weights.values()
+        integers = sum(prod(weight.shape) for weight in weights if isinstance(weight, QuantizedWeight))
+        if not integers or not _is_open(start.passes):
             return
         if self._needs_floats:
             _log.warning("The source is already quantized, so these passes add their loss to its own.")
             with self.progress.working("Widening the weights"):
                 widen(start.program)
-        elif self.passes is None and self.recipe is None:
-            self._passes = []
+        elif self.passes is None and self.recipe is None and 2 * integers > sum(prod(x.shape) for x in weights):
+            self._passes = []  # Otherwise most weights were widened, and the default rounds those.
 
     def _starting_point(self, folder: Path) -> Contents:
         with self.progress.working("Loading the model"):

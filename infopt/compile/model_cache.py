@@ -6,7 +6,7 @@ Finding a model that has been compiled needs neither the network nor the compile
 import difflib
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -55,8 +55,8 @@ class ModelSpec:
         entry = cache_folder() / "models" / key[:32]
         stamp = content_key([VERSION, _listing(self._path)])
         if not _is_current(entry, stamp):
-            if self.passes is None and (fetched := fetch(self.model, self.revision)):
-                return fetched
+            if fetched := fetch(self.model, self.revision):
+                return replace(self, model=str(fetched), revision=None).artifact(progress)
             self._require_source(is_local)
             self._compile_once(source, entry, stamp, progress)
         return entry / _ARTIFACT

@@ -24,7 +24,7 @@ def user_path(path: PathLike) -> Path:
 
 
 def is_gguf(path: PathLike) -> bool:
-    """Whether a model's name is that of a GGUF file. Ollama's have no suffix, so they are known by their first bytes."""
+    """Whether a model's name is that of a GGUF file. Ollama's have no suffix, so their first bytes tell."""
     if (own := user_path(path)).suffix.lower() == ".gguf":
         return not own.is_dir()
     with suppress(OSError, ValueError), own.open("rb") as file:

@@ -40,3 +40,10 @@ def test_a_full_disk_is_named(monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", fail)
     with pytest.raises(ResourceError, match=r"No space left on device.*INFOPT_CACHE"):
         spilled(FloatWeight(torch.zeros(512, 512)))
+
+
+def test_without_a_cache_folder_weights_stay_in_memory(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("INFOPT_CACHE", str(tmp_path / "file/cache"))
+    weight = FloatWeight(torch.zeros(512, 512))
+    assert spilled(weight).tensor is weight.tensor and "kept in memory" in caplog.text

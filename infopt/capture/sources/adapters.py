@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 import sys
 import warnings
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ _log = logging.getLogger("infopt")
 
 CONFIG = "adapter_config.json"
 _FILES = [CONFIG, "adapter_model.*", "tokenizer*", "vocab.json", "merges.txt", "*tokens*.json", "chat_template.*"]
+_MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+_QUANTIZED_SUFFIXES = re.compile(r"([._-](i?q\d.*|b?f16|f32|fp8.*|awq|gptq.*|(unsloth-)?bnb-\dbit|gguf))+$")
 _WRAPPINGS = ("", ".base_layer", ".token_adapter.base_layer")
 """What PEFT puts between a table's name and its weight's."""
 _SPARE_COPIES = (".modules_to_save.weight", ".original_module.weight", ".trainable_tokens_delta")
@@ -69,7 +72,8 @@ class Adapter:
     def warn_if_another_base(self, base: str) -> None:
         """Models of one shape can be told apart by their names alone."""
         trained_on = self.config.base_model_name_or_path
-        if trained_on and base and Path(trained_on).name.lower() not in Path(base).name.lower():
+        names = {_QUANTIZED_SUFFIXES.sub("", Path(each).name.lower()) for each in (trained_on, base) if each}
+        if len(names) > 1:
             _log.warning("The adapter was trained on %s. Make sure that %s is the same model.", trained_on, base)
 
     def attach(self, base: Any) -> Any:
@@ -105,18 +109,21 @@ class Adapter:
 
 
 def is_adapter(source: str | Path, revision: str | None = None) -> bool:
-    """Whether a folder or a Hub id has an adapter, and no model."""
+    """Whether a folder or a Hub id has an adapter, and no model's weights."""
 
     def has(file: str) -> bool:
         if Path(name).exists():
             return (Path(name) / file).is_file()
         try:
-            return bool(huggingface_hub.hf_hub_download(name, file, revision=revision))
+            cached = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
+            return isinstance(cached, str) or (
+                cached is None and huggingface_hub.file_exists(name, file, revision=revision)
+            )
         except Exception:  # Any real fault is reported when the model is looked for.
             return False
 
     name = folder_or_hub_id(source)
-    return not has("config.json") and has(CONFIG)
+    return has(CONFIG) and not any(has(f"{file}{index}") for file in _MODEL_FILES for index in ("", ".index.json"))
 
 
 def is_peft_model(source: Any) -> bool:
@@ -161,8 +168,10 @@ def _sharing(model: Any) -> Any:
     """A copy whose parameters can be replaced. Integers are widened, since merging needs floats."""
 
     def shared(weight: nn.Parameter) -> nn.Parameter:
-        encoded = Encoded.of(weight)
-        return nn.Parameter(spilled_half(encoded.decode()) if encoded else weight.data, requires_grad=False)
+        if encoded := Encoded.of(weight):
+            return nn.Parameter(spilled_half(encoded.decode()), requires_grad=False)
+        is_vector = weight.ndim == 1  # PEFT loads an adapter's biases over the model's own.
+        return nn.Parameter(weight.data.clone() if is_vector else weight.data, requires_grad=False)
 
     return copy.deepcopy(model, {id(weight): shared(weight) for weight in model.parameters()})
 

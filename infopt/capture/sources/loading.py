@@ -175,10 +175,16 @@ def _load_weights(checkpoint: Checkpoint) -> Any:
 def _from_pretrained(model_class: Any, checkpoint: Checkpoint, **options: Any) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that the checkpoint lacks."""
     options |= {"revision": checkpoint.commit, "trust_remote_code": checkpoint.trust_remote_code}
+    options["adapter_kwargs"] = {"subfolder": "none"}  # Or transformers would load an adapter that lies beside them.
     try:
         model, report = model_class.from_pretrained(checkpoint.name, dtype="auto", output_loading_info=True, **options)
     except Exception as error:  # Each checkpoint format has errors of its own.
         raise UsageError(f"Cannot load the weights of {checkpoint.name}: {first_line(error)}") from error
+    if scales := [key for key in report["unexpected_keys"] if ".weight_scale" in key]:
+        raise UnsupportedModelError(
+            f"Cannot compile {checkpoint.name}: it has {min(scales)}, so it is quantized, but its config has no "
+            "quantization_config to say how. Start from its float checkpoint."
+        )
     return model, set(report["missing_keys"])
 
 

@@ -4,9 +4,12 @@ A spilled tensor is a map of a file in the user's cache folder. The file has no 
 or when the process is killed.
 """
 
+import errno
+import logging
 import sys
 import tempfile
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +20,8 @@ from infopt.errors import ResourceError
 from infopt.ir.weights.layouts import InputMajor
 from infopt.ir.weights.weight import FloatWeight, QuantizedWeight, raw_bytes
 from infopt.support.cache import cache_folder
+
+_warn_once = cache(logging.getLogger("infopt").warning)
 
 _LEAST_BYTES = 2**18
 """A smaller tensor stays in memory."""
@@ -43,6 +48,9 @@ def spilled_tensor(tensor: Tensor) -> Tensor:
             Path(file.name).write_bytes(raw_bytes(tensor))
             return torch.from_file(file.name, shared=False, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
     except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            _warn_once(f"Cannot write to {folder}: {error.strerror}. So the weights are kept in memory.")
+            return tensor
         raise ResourceError(
             f"Cannot write weights to {folder}: {error.strerror}. Free some space, or set INFOPT_CACHE to a folder on "
             "another disk. What has been cached is kept, and the same command goes on from there."

@@ -39,6 +39,7 @@ def trained(base, folder, tokens=None, **settings):
     [
         (False, {"use_rslora": True, "rank_pattern": {"v_proj": 2}}),
         (False, {"use_dora": True}),
+        (False, {"bias": "all"}),
         (True, {"target_modules": ["q_proj", "lm_head"]}),
         (True, {"target_modules": ["q_proj", "embed_tokens"]}),
         (False, {"tokens": 310, "modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
@@ -47,7 +48,7 @@ def trained(base, folder, tokens=None, **settings):
     ],
 )
 def test_a_merged_adapter_gives_pefts_logits(tmp_path, is_tied, settings):
-    base, ids = small(tie_word_embeddings=is_tied), [*IDS, settings.get("tokens", 300) - 1]
+    base, ids = small(tie_word_embeddings=is_tied, attention_bias=True), [*IDS, settings.get("tokens", 300) - 1]
     before, adapted = source_logits(base, IDS), trained(base, tmp_path, **settings)
     expected = source_logits(adapted, ids)
     for found in (find_source(base, adapter=Adapter.find(tmp_path)), find_source(adapted)):
@@ -66,6 +67,16 @@ def test_an_adapter_alone_brings_its_base_and_its_tokenizer(source_folder, llama
     assert model.engine.artifact.text_files.chat_template == tokenizer.chat_template
     quality = infopt.evaluate(model, "Some words to score. " * 3)
     assert quality.kl_mean < 1e-6 and f"with the adapter {tmp_path}" in quality.reference
+
+
+def test_a_folder_is_an_adapter_unless_it_has_a_models_weights(tmp_path):
+    (base := small()).save_pretrained(tmp_path / "base")
+    base.name_or_path = str(tmp_path / "base")
+    adapted = trained(base, folder := tmp_path / "adapter")
+    base.config.save_pretrained(folder)
+    assert_close(source_logits(load_model(find_source(folder))[0], IDS), source_logits(adapted, IDS))
+    base.save_pretrained(folder)
+    assert_close(source_logits(load_model(find_source(folder))[0].requires_grad_(False), IDS), source_logits(base, IDS))
 
 
 def test_half_precision_keeps_more_of_the_change_than_bfloat16_would(tmp_path):
@@ -100,10 +111,10 @@ def test_an_adapter_for_another_base_is_refused_from_the_config(tmp_path, other,
 
 
 def test_a_base_of_another_name_gets_a_notice(source_folder, llama, tmp_path, caplog):
-    (base := copy.deepcopy(llama)).name_or_path = "someone/another"
+    (base := copy.deepcopy(llama)).name_or_path = "someone/tin"
     trained(base, tmp_path)
     find_source(source_folder, adapter=Adapter.find(tmp_path))
-    assert "trained on someone/another" in caplog.text
+    assert "trained on someone/tin" in caplog.text
 
 
 def test_what_cannot_be_merged_is_refused(source_folder, artifact, tmp_path):

@@ -41,8 +41,8 @@ def formats(model):
 
 def vocabulary(**more):
     tokens = tiny_tokenizer().convert_ids_to_tokens(range(300))
-    tokens[299], tokens[298] = "<|im_end|>", "ab"
-    kinds = [3 if token.startswith("<") and len(token) > 1 else 1 for token in tokens]
+    tokens[297:] = "<▁user▁>", "ab", "<|im_end|>"
+    kinds = [3 if token.startswith("<") and len(token) > 1 else 1 for token in tokens[:-1]] + [1]
     fields = {"model": "gpt2", "pre": "llama-bpe", "tokens": tokens, "token_type": kinds, "merges": ["a b"]}
     fields |= {"bos_token_id": 1, "eos_token_id": 2} | more
     return {f"tokenizer.ggml.{key}": value for key, value in fields.items()} | {
@@ -141,7 +141,8 @@ def test_run_compiles_a_file_once(mixed):
 def test_the_tokenizer_template_and_stop_tokens_come_along(mixed):
     loaded = load_source(find_source(mixed[0]))
     assert loaded.generation == {"eos_token_id": [2, 299]} and loaded.text.chat_template == CHAT_TEMPLATE
-    assert Tokenizer.from_str(loaded.text.tokenizer).encode("ab<|im_end|>").ids == [1, 298, 299]
+    assert Tokenizer.from_str(loaded.text.tokenizer).encode("<▁user▁>ab<|im_end|>").ids == [1, 297, 298, 299]
+    assert Tokenizer.from_str(loaded.text.tokenizer).get_vocab_size() == 300
     assert json.loads(loaded.text.tokenizer)["model"]["ignore_merges"]
 
 
@@ -150,6 +151,11 @@ def test_a_type_without_kernels_is_widened_with_a_notice(tmp_path, caplog):
     loaded = load_model(find_source(write_gguf(tmp_path / "tiny.gguf", model, lambda _: Kind.IQ4_NL)))[0]
     assert "no kernels for IQ4_NL" in caplog.text and loaded.lm_head.weight.dtype == torch.float16
     assert relative_error(source_logits(loaded.float(), IDS), source_logits(model, IDS)) < 3e-3
+
+
+def test_by_default_a_file_that_is_mostly_widened_is_rounded_to_8_bits(tmp_path):
+    path = write_gguf(tmp_path / "x", tiny_model(**ONE), lambda x: Kind.Q4_0 if x == "output.weight" else Kind.IQ4_NL)
+    assert formats(infopt.optimize(path, backend="ort")) == {"int4/32", "int8/32", "float32"}
 
 
 def test_any_part_of_a_split_file_stands_for_all(tmp_path):

@@ -181,3 +181,14 @@ def test_tensors_that_are_not_of_the_method_are_refused(tmp_path):
     save(tiny_model(num_hidden_layers=1), tmp_path, int8, GPTQ)
     with pytest.raises(UsageError, match="as gptq: it has no 'scales'"):
         load_model(find_source(tmp_path))
+
+
+def test_scales_that_would_be_passed_over_are_refused(tmp_path):
+    save(tiny_model(num_hidden_layers=1), tmp_path, fp8, None)
+    with pytest.raises(UnsupportedModelError, match="no quantization_config to say how"):
+        load_model(find_source(tmp_path))
+    stored = {name: x.clone() for name, x in safetensors.torch.load_file(tmp_path / "model.safetensors").items()}
+    stored |= {"lm_head.bias": torch.zeros(300), "model.layers.0.mlp.act.scales": torch.ones(96)}
+    write(tmp_path, stored, {"quant_method": "fp8", "weight_block_size": [64, 64]})
+    with pytest.raises(UnsupportedModelError, match=r"act\.scales is not supported"):
+        load_model(find_source(tmp_path))

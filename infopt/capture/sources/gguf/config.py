@@ -56,8 +56,10 @@ _OPTIONAL = {
 """Each is taken if the config has such a field."""
 _SCALING = {"factor": "factor", "original_context_length": "original_max_position_embeddings"}
 _SCALING |= {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
-_IMPLIED = {"attention.value_length", "vocab_size", "rope.scaling.original_context_length"}
-"""By the tensors' shapes, or without effect by themselves."""
+_IMPLIED = {"attention.value_length", "vocab_size", "rope.scaling.original_context_length", "use_parallel_residual"}
+_IMPLIED |= {"expert_shared_feed_forward_length"}
+_IMPLIED |= {f"ssm.{name}" for name in ("conv_kernel", "group_count", "inner_size", "state_size", "time_step_rank")}
+"""By which tensors there are and their shapes, or without effect in these architectures."""
 _GEMMA_27B_LAYERS = 62
 
 
@@ -75,6 +77,7 @@ def architecture_of(header: Header, path: str) -> tuple[str, Architecture]:
 def read_config(header: Header, path: str) -> Any:
     name, architecture = architecture_of(header, path)
     own = {key.removeprefix(f"{name}."): x for key, x in header.metadata.items() if key.startswith(f"{name}.")}
+    own = {key: x[0] if isinstance(x, list) and len({*x}) == 1 else x for key, x in own.items()}  # One for each layer.
     model_type = "mixtral" if name == "llama" and own.get("expert_count") else architecture.model_type
     try:
         config = AutoConfig.for_model(model_type, **_fields(model_type, own, header))

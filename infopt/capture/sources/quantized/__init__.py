@@ -34,6 +34,10 @@ _STACKING = [[(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]]
 """transformers' steps, with their axes, that make a stack of experts."""
 
 
+_UNUSED = (r"\.(input|output|[qkv]|kv)_(scale|zero_point)$", r"\.inv_freq$", r"\.attn\.(masked_)?bias$")
+"""Tensors that change no weight."""
+
+
 @dataclass(frozen=True)
 class QuantizedCheckpoint(Checkpoint):
     """Its config is that of the float model."""
@@ -47,7 +51,7 @@ class QuantizedCheckpoint(Checkpoint):
         if part := "a multimodal model" if is_wrapper else unsupported_part(settings):
             raise UnsupportedModelError(
                 f"Cannot compile {checkpoint.name}: it is already quantized, and that is not supported for {part}. "
-                "Start from its float checkpoint."
+                "Start from its float checkpoint. If it is an adapter's base, give that with --adapter."
             )
         del config.quantization_config
         return cls(**vars(checkpoint), settings=settings)
@@ -117,6 +121,10 @@ class QuantizedCheckpoint(Checkpoint):
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
             if name in own and pattern is None:
                 places[name][()] = key
+            elif name not in own and not _is_unused(key, stored[key], model):
+                raise UnsupportedModelError(
+                    f"Cannot compile {self.name}: its tensor {key} is not supported. Start from its float checkpoint."
+                )
             elif name in own:
                 rule = next(each for each in converters if pattern in each.source_patterns)
                 if [(type(x), getattr(x, "dim", None)) for x in rule.operations] not in _STACKING:
@@ -126,3 +134,12 @@ class QuantizedCheckpoint(Checkpoint):
                     )
                 places[name][*map(int, re.findall(r"\.(\d+)(?=\.)", key)), rule.source_patterns.index(pattern)] = key
         return {name: [keys[place] for place in sorted(keys)] for name, keys in places.items()}
+
+
+def _is_unused(key: str, stored: Any, model: Any) -> bool:
+    """Old GPTQ checkpoints give every linear a bias of zeros. Some models have a layer more, to draft with."""
+    if key.endswith(".bias") and not stored.any():
+        return True
+    drafting = rf"(^|\.)(mtp|layers\.{model.config.num_hidden_layers})\."
+    ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, key) for pattern in (*_UNUSED, drafting, *ignored))

@@ -218,5 +218,7 @@ def test_activations(kind):
 def test_rounding_activations_does_not_hide_a_nan():
     x = np.ones((1, 32), "f4")
     x[0, 9] = np.nan
-    rounded = run_here(row_kernel(Round(32, 8), 32, 10).build(isa.Isa()), 1, 1, np.zeros((1, 10), "f4"), x)[2]
+    rounded = run_here(
+        row_kernel(Round(32, Rounded(1, -8)), 32, 10).build(isa.Isa()), 1, 1, np.zeros((1, 10), "f4"), x
+    )[2]
     assert np.isnan(rounded[0, 8])
