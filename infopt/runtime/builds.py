@@ -38,10 +38,10 @@ class Stamp(BaseModel):
 
 def existing_build(artifact: Artifact, backend: Backend) -> Build | None:
     """The best that is good here: one made for this very machine, or else one for a CPU target that fits it."""
-    builds = [Build(backend, folder) for folder in (_own(artifact, backend), _cached(artifact, backend))]
-    builds += [Build(substitute, _own(artifact, substitute)) for substitute in backend.substitutes()]
-    if is_fetched(artifact.folder):
-        builds = [Build(backend, _cached(artifact, backend))]
+    builds = [Build(backend, _cached(artifact, backend))]
+    if not is_fetched(artifact.folder):
+        own, *substitutes = (Build(each, _own(artifact, each)) for each in (backend, *backend.substitutes()))
+        builds = [own, *builds, *substitutes]
     return next((build for build in builds if _unusable(artifact, build.backend, build.folder) is None), None)
 
 

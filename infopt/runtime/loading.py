@@ -47,10 +47,8 @@ def load(
             that shortens the context.
     """
     memory = None if cache_memory is None else parse_memory(cache_memory)
-    artifact, smaller = (
-        Artifact.open(artifact_folder(path)),
-        None if draft is None else Artifact.open(artifact_folder(draft)),
-    )
+    artifact = Artifact.open(artifact_folder(path))
+    smaller = None if draft is None else Artifact.open(artifact_folder(draft))
     if smaller:
         _require_same_vocabulary(artifact, smaller)
     count = choose_threads(threads)

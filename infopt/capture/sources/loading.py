@@ -131,12 +131,16 @@ def load_model(found: Any) -> tuple[Any, Source]:
     found, adapter = (found.base, found.adapter) if isinstance(found, Adapted) else (found, None)
     with _quiet():
         model = _load_weights(found) if isinstance(found, Checkpoint) else found
-    model, (name, commit) = merged(adapter.attach(model)) if adapter else model, _origin(found)
-    source = Source(
-        name=name, model_type=model.config.model_type, revision=commit, weights_digest=_weights_digest(model)
-    )
-    return model, source.model_copy(
-        update={"adapter": adapter.name, "adapter_revision": adapter.commit} if adapter else {}
+    if adapter:
+        model = merged(adapter.attach(model))
+    name, commit = _origin(found)
+    return model, Source(
+        name=name,
+        model_type=model.config.model_type,
+        revision=commit,
+        weights_digest=_weights_digest(model),
+        adapter=adapter.name if adapter else None,
+        adapter_revision=adapter.commit if adapter else None,
     )
 
 
