@@ -2,9 +2,7 @@
 
 import ipaddress
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import psutil
@@ -19,7 +17,8 @@ REPLICAS = min(usable_cpus(), 2)
 FLAGS = ("--ray", "local", "--replicas", REPLICAS, "--threads", 1)
 
 
-def test_replicas_serve_from_their_own_build_and_on_loopback_alone(artifact, model):
+def test_replicas_serve_from_their_own_build_and_on_loopback_alone(artifact, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("INFOPT_CACHE", str(tmp_path))  # Another test leaves a build of this artifact in the cache.
     with served_by_command(artifact, *FLAGS) as (process, api):
 
         def complete(prompt):
@@ -32,7 +31,7 @@ def test_replicas_serve_from_their_own_build_and_on_loopback_alone(artifact, mod
         assert json.loads(api.ask("/tokenize", {"prompt": "ab"})[1])["tokens"] == model.engine.request("ab").tokens
         assert json.loads(api.ask("/v1/completions", {"prompt": "a", "regex": "yes"})[1])["choices"][0]["text"] == "yes"
         assert api.metric("replicas") == REPLICAS
-        assert list(Path(os.environ["INFOPT_CACHE"]).glob("builds/*/build/tvm/build.json"))
+        assert list(tmp_path.glob("builds/*/build/tvm/build.json"))
 
         family = psutil.Process(process.pid).children(recursive=True)
         hosts = {ipaddress.ip_address(x.laddr.ip) for child in family for x in child.net_connections("tcp")}
