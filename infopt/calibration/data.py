@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+from functools import partial
 from importlib import resources
 from typing import Any
 
@@ -13,6 +14,7 @@ from infopt.calibration.tool_chats import tool_chats
 from infopt.errors import UsageError
 from infopt.ir import Program, QuantizedWeight
 from infopt.ir.analysis import signature
+from infopt.ir.outline import Outline
 from infopt.ir.signature import Signature
 from infopt.runtime.decoding.bans import NO_BANS
 from infopt.runtime.decoding.text import Tokenizer
@@ -25,7 +27,11 @@ _log = logging.getLogger("infopt")
 MAX_TOKENS = 16_384
 SEQUENCE_TOKENS = 512
 _WRITTEN_TOKENS = 256
-"""What the model writes after each bundled prompt."""
+"""The most that the model writes after each bundled prompt."""
+_SMALL_MODEL = 1e9
+"""A dense model with more weights writes less, down to half. That saves minutes, and rounds a few percent worse."""
+_PROMPT_TOKENS, _CHARACTERS_PER_TOKEN = 24, 4
+"""Typical figures."""
 _BATCH = 16
 HELD_OUT_TOKENS, _HELD_OUT_LENGTH = 6144, 256
 _ENOUGH_SPARE, _LEAST_SPARE = 2048, 256
@@ -45,12 +51,20 @@ class Calibration:
         self.holds_out = holds_out and source is not None
         self.is_unused = source is not None
 
+    @property
+    def approximate_tokens(self) -> int | None:
+        """Of the user's data, without a tokenizer. None if the model is to write its own."""
+        samples = as_samples(self._rows)
+        counts = (len(x) if isinstance(x[0], int) else len(str(x)) // _CHARACTERS_PER_TOKEN for x in samples)
+        return min(sum(counts), MAX_TOKENS) if samples else None
+
     def sequences(self, text: TextFiles, context: Context, backend: str) -> list[list[int]]:
         """Of the user's data, at most `MAX_TOKENS` in all. Where there is more, the seed chooses."""
         if not self._rows:
             tokenizer, sizes = Tokenizer(text) if text.tokenizer else None, signature(context.original)
             starts, chats = bundled_starts(tokenizer, sizes, context.seed), _tool_prompts(tokenizer, sizes)
-            return _written_by_model(starts, chats, context, backend, context.seed, _WRITTEN_TOKENS)
+            count = _written_length(Outline.of(context.original))
+            return _written_by_model(starts, chats, context, backend, context.seed, count)
         return self.at_hand(text, context.original, context.seed)
 
     def held_out(self, text: TextFiles, context: Context, backend: str) -> list[list[int]]:
@@ -111,6 +125,17 @@ class Calibration:
         return [ids for ids in encoded if ids]
 
 
+def written_tokens(model: Outline) -> int:
+    """About how many the model's own calibration text has."""
+    return len(bundled_lines(__package__, "prompts.txt")) * (_PROMPT_TOKENS + _written_length(model))
+
+
+def _written_length(model: Outline) -> int:
+    """Each routed expert sees few of the tokens, so a model that has them writes the most."""
+    share = _SMALL_MODEL / sum(model.weights.values()) if model.routed == 1 else 1
+    return round(_WRITTEN_TOKENS * min(max(share, 0.5), 1))
+
+
 def _take(pieces: list[list[int]], room: int) -> tuple[list[list[int]], list[list[int]]]:
     """The first `room` tokens, and the rest."""
     taken, rest = [], []
@@ -150,19 +175,22 @@ def _written_by_model(
     """From a quick 8-bit build, a sample of `count` tokens after each start, and a reply to each chat."""
     batches = [(starts[at : at + _BATCH], count, True) for at in range(0, len(starts), _BATCH)]
     batches += [(chats[at : at + _BATCH], count // 2, False) for at in range(0, len(chats), _BATCH)]
+    key = content_key(["calibration", context.original.digest(), json.dumps([batches, seed, backend])])
+
+    def write_batch(model: Model, batch: list[list[int]], most: int, ignore_eos: bool, done: int) -> bytes:
+        sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+        own = {"seed": seed + done, "ignore_eos": ignore_eos, "speculate": False}
+        results = model.generate_batch(batch, most, **own, **sampling, **NO_BANS)
+        model.reset()
+        return json.dumps([start + result.token_ids for start, result in zip(batch, results, strict=True)]).encode()
 
     def write() -> bytes:
-        model = quick_model(context)
-        sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
-        written: list[list[int]] = []
-        for batch, most, ignore_eos in context.progress.track(batches, "Writing calibration text"):
-            own = {"seed": seed + len(written), "ignore_eos": ignore_eos, "speculate": False}
-            results = model.generate_batch(batch, most, **own, **sampling, **NO_BANS)
-            written += [start + result.token_ids for start, result in zip(batch, results, strict=True)]
-            model.reset()
+        model, written = quick_model(context), list[list[int]]()
+        for batch in context.progress.track(batches, "Writing calibration text"):
+            work = partial(write_batch, model, *batch, len(written))
+            written += json.loads(context.cache.remember(content_key([key, str(len(written))]), work))
         return json.dumps(written).encode()
 
-    key = content_key(["calibration", context.original.digest(), json.dumps([batches, seed, backend])])
     return json.loads(context.cache.remember(key, write))
 
 

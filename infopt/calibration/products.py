@@ -8,10 +8,13 @@ from torch.nn import functional
 
 from infopt.ir import FloatWeight, Weight
 
+_MOST_COPIED = 2**26
+"""oneDNN makes its own copy of a weight, which for a large head would be the peak of a compile's memory."""
+
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` in float32. On AMD's CPUs, oneDNN does it up to twice as fast as the MKL that torch would pick."""
-    if x.is_cpu and x.numel() and torch.backends.mkldnn.is_available():
+    if x.is_cpu and weight.numel() <= _MOST_COPIED and x.numel() and torch.backends.mkldnn.is_available():
         return functional.linear(x.to_mkldnn(), weight).to_dense()
     return functional.linear(x, weight)
 

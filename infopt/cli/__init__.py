@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+from pathlib import Path
 from types import FrameType
 
 from infopt.errors import InfoptError
@@ -22,6 +23,8 @@ def main() -> None:
     # For a quick start: imports make no garbage, and pydantic would read every installed package to look for plugins.
     gc.set_threshold(100_000)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")
+    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():  # Page faults in torch's large tensors slow calibration.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # A model may say what the terminal's encoding cannot.

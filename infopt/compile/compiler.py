@@ -20,7 +20,8 @@ from infopt.calibration.context import Context
 from infopt.calibration.data import Calibration
 from infopt.compile.auto.deadline import Deadline
 from infopt.compile.auto.search import Search
-from infopt.compile.forecast import ExtraSteps, Forecast, auto_range, forecast, needs
+from infopt.compile.forecast import Forecast, auto_range, forecast
+from infopt.compile.needs import ExtraSteps, needs
 from infopt.compile.pipeline.auto import Auto
 from infopt.compile.pipeline.base import Pass, Stage
 from infopt.compile.pipeline.recipe import DEFAULT_PASSES, Passes, read_recipe, recipe_text, resolve
@@ -43,7 +44,7 @@ from infopt.support.cache import ResultCache
 from infopt.support.cpus import choose_threads
 from infopt.support.files import PathLike, user_path
 from infopt.support.progress import Progress
-from infopt.support.resources import Needs, require_resources
+from infopt.support.resources import Download, Needs, require_resources
 from infopt.support.torch_threads import torch_threads
 
 if TYPE_CHECKING:
@@ -259,7 +260,7 @@ class Compilation:
 
     @property
     def _extra_steps(self) -> ExtraSteps:
-        return ExtraSteps(writes_text=self.calibration is None, measures=bool(self._auto or self.report))
+        return ExtraSteps(self._calibration.approximate_tokens, measures=bool(self._auto or self.report))
 
     def _recipes(self, done: list[PassReport]) -> list[list[Pass]]:
         """The passes that will run, or several lists that span what a search may choose."""
@@ -295,22 +296,23 @@ class Compilation:
         with self.progress.working("Loading the model"):
             from infopt.capture import capture
             from infopt.capture.sources.checkpoint import Checkpoint
-            from infopt.capture.sources.loading import Adapted, load_source
+            from infopt.capture.sources.loading import Adapted, load_source, note_origins
             from infopt.capture.sources.tokenizer import text_files
 
             if self._is_artifact:
                 start = _reopen(Artifact.open(self.source), self._passes, self.max_context)
                 self._settle_integers(start)
-                require_resources(needs(start.program, 1, self._recipes(start.passes), self._extra_steps), folder)
+                self._require(needs(start.program, 1, self._recipes(start.passes), self._extra_steps), folder)
                 text = text_files(self.tokenizer, self.trust_remote_code) if self.tokenizer else start.text
                 return replace(start, text=text)
             base = found.base if isinstance(found := self._find_source(), Adapted) else found
             is_previewed = isinstance(base, Checkpoint) and self._preview(base, folder)
             loaded = load_source(found, self.tokenizer, self.trust_remote_code)
         program = capture(loaded.model, self.max_context, self.progress)
+        note_origins(program, loaded)
         self._settle_integers(start := Contents(program, loaded.source, loaded.text, loaded.generation))
         if not is_previewed:
-            require_resources(needs(program, 1, self._recipes([]), self._extra_steps), folder)
+            self._require(needs(program, 1, self._recipes([]), self._extra_steps), folder)
         return start
 
     def _preview(self, checkpoint: "Checkpoint", folder: Path) -> bool:
@@ -324,8 +326,14 @@ class Compilation:
         needed = Needs()  # The config of a quantized checkpoint does not say what its weights will take.
         if preview and not checkpoint.is_quantized:
             needed = needs(*preview, self._recipes([]), self._extra_steps)
-        require_resources(needed, folder, checkpoint.download())
+        self._require(needed, folder, checkpoint.download())
         return needed != Needs()
+
+    def _require(self, needed: Needs, folder: Path, download: Download | None = None) -> None:
+        require_resources(needed, folder, download)
+        if needed != Needs():
+            seconds = 60 * self._auto.minutes if self._auto else needed.seconds
+            self.progress.say(replace(needed, seconds=seconds).summary(download))
 
     def _context(self, start: Contents) -> Context:
         backend = choose_backend(self.backend, "cpu" if self.arch else self.device)  # For this machine alone.

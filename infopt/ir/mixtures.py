@@ -9,6 +9,7 @@ from infopt.ir import ops
 from infopt.ir.analysis import ancestors
 from infopt.ir.program import Program, attributes, operands
 from infopt.ir.weights import FloatWeight, WeightName
+from infopt.ir.weights.spilling import spilled
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Mixture:
             choices = graph.call_function(ops.expert_rows, (self.choices,), {"table": table})
         for node in self.stacks:
             name, whole = WeightName(f"{attributes(node)['weight']}.{suffix}"), program.resolve(node)["weight"]
-            program.weights[name] = FloatWeight(whole.tensor.unflatten(0, (self.experts, -1))[kept].flatten(0, 1))
+            rows = whole.tensor.unflatten(0, (self.experts, -1))[kept].flatten(0, 1)
+            program.weights[name] = spilled(FloatWeight(rows))
             with graph.inserting_before(node):
                 given: dict[str, fx.node.Argument] = {"weight": name, "experts": len(kept), "among": among}
                 found.append(graph.call_function(ops.expert_linear, (operands(node)[0], choices), given))

@@ -24,6 +24,17 @@ Of a two-stage head, the screen is the head. Its full table is hardly read, and 
 
 
 @dataclass(frozen=True)
+class Effort:
+    """How long a pass takes. Work is counted in multiply-adds of a float32 matmul that would take as long."""
+
+    per_weight: float = 0
+    per_token: float = 0
+    """For each token of calibration text, and each weight that a token reads."""
+    seconds: float = 0
+    """A budget, which is the same on any machine."""
+
+
+@dataclass(frozen=True)
 class Change:
     """What a pass does to an outline. A role that is not named stays as it is."""
 
@@ -41,6 +52,8 @@ class Change:
     """Whether the pass learns from data, which takes memory while it runs."""
     routed: float = 1
     """The factor by which the share of the experts that a token chooses changes."""
+    effort: Effort | None = None
+    """Without it, a pass that calibrates is said to be left out of the estimate of time."""
 
 
 @dataclass(frozen=True)

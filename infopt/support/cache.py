@@ -59,7 +59,8 @@ class ResultCache:
     def _store(self, path: Path, result: bytes) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self._folder) as partial:
-            (Path(partial) / path.name).write_bytes(hashlib.sha256(result).digest() + result)
+            with (Path(partial) / path.name).open("wb") as file:
+                file.writelines([hashlib.sha256(result).digest(), result])
             (Path(partial) / path.name).replace(path)
         self._evict()
 

@@ -25,22 +25,34 @@ OVERRIDE = "INFOPT_SKIP_RESOURCE_CHECK"
 
 
 @dataclass(frozen=True)
+class Download:
+    folder: Path
+    size: int
+
+
+@dataclass(frozen=True)
 class Needs:
-    """In bytes."""
+    """Sizes are in bytes."""
 
     least_memory: float = 0
     peak_memory: float = 0
-    """A prediction, which counts the mapped checkpoint."""
+    """A prediction, of private memory."""
     least_disk: float = 0
     """For the artifact."""
     least_spilled: float = 0
     """For the weights that wait in the cache folder until the artifact is written."""
+    peak_disk: float = 0
+    """A prediction, for the artifact and the cache folder together."""
+    seconds: float = 0
+    untimed: tuple[str, ...] = ()
+    """The passes that `seconds` leaves out."""
 
-
-@dataclass(frozen=True)
-class Download:
-    folder: Path
-    size: int
+    def summary(self, download: Download | None) -> str:
+        time = f"{self.seconds / 60:,.0f} min" if self.seconds > 90 else f"{self.seconds:.0f} s"
+        fetching = f", after a download of {_size(download.size)}" if download and download.size else ""
+        more = f" The time does not include {', '.join(self.untimed)}." if self.untimed else ""
+        sizes = f"{_size(self.peak_memory)} of memory and {_size(self.peak_disk)} of disk"
+        return f"From an empty cache, this takes about {time}, {sizes}{fetching}.{more}"
 
 
 def require_resources(needs: Needs, output: Path, download: Download | None = None) -> None:

@@ -23,7 +23,7 @@ from infopt.ir import FloatWeight, Program, QuantizedWeight, head, linear_groups
 from infopt.ir.analysis import routers
 from infopt.ir.mixtures import Mixture, mixtures
 from infopt.ir.ops.experts import fills_tiles
-from infopt.ir.outline import Change, roles
+from infopt.ir.outline import Change, Effort, roles
 from infopt.ir.ports import graph_input
 from infopt.ir.program import attributes
 from infopt.ir.weights import InputMajor, IntegerEncoding, input_major
@@ -44,6 +44,7 @@ _SCREEN_GROUP, _LEAST_SCREENED = 64, 8192
 """A smaller vocabulary gains too little from a two-stage head."""
 _SCREENED_BITS = 6
 """So does a table with fewer bits."""
+_RTN_EFFORT, _GPTQ_EFFORT, _MIXED_EFFORT = Effort(200), Effort(7000, 1.5), Effort(9000, 2.8)
 
 
 class Quantize(Pass):
@@ -124,7 +125,8 @@ class Quantize(Pass):
         chosen = self._chosen(program)[0]
         widths = self._widths(program, chosen, evenly)
         change = Shares(program, roles(program)).change(widths, self.group_size, self.method == "gptq")
-        change = self._with_screen(program, chosen, change)
+        effort = _RTN_EFFORT if self.method == "rtn" else _GPTQ_EFFORT if self.bits in PLANES else _MIXED_EFFORT
+        change = replace(self._with_screen(program, chosen, change), effort=effort)
         if not self.busy_bits:
             return change
         experts = Counter({form: share * (1 - _BUSY_SHARE) for form, share in change.formats["experts"].items()})

@@ -22,7 +22,7 @@ from infopt.ir.weights.spilling import spilled
 from .experts import insert_own_transforms, quantize_stack
 from .folding import fold_gains
 from .gptq import Gptq
-from .moments import second_moments
+from .moments import Hessian, second_moments
 from .transform import Transform
 
 Group = list[fx.Node]
@@ -85,7 +85,7 @@ def own_groups(program: Program, chosen: Collection[str]) -> list[Group]:
     return [group for group in groups if all(x in chosen and readers.count(x) == 1 for x in weights_of(group))]
 
 
-def prepare(program: Program, group: Group, stream: Stream, seed: int) -> tuple[Transform, Tensor]:
+def prepare(program: Program, group: Group, stream: Stream, seed: int) -> tuple[Transform, Hessian]:
     """The group's transform, and the second moments of its inputs after that.
 
     Experts that each have an input of their own are taken as one, with one choice of each token.

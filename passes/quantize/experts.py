@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, fx
 
-from infopt.calibration.moments import add_outer_products, mirrored
 from infopt.calibration.stream import Stream, statistics_device
 from infopt.ir import FloatWeight, Program, QuantizedWeight, WeightName, ops
 from infopt.ir.mixtures import Mixture, mixtures
@@ -17,7 +16,7 @@ from infopt.ir.program import attributes, operands
 from infopt.ir.weights import unstack
 
 from .gptq import Gptq
-from .moments import second_moments, token_weights
+from .moments import Hessian, block_sizes, second_moments, token_weights, weighted_sums
 from .transform import Transform
 
 _PRIOR = 0.5
@@ -36,11 +35,12 @@ def quantize_stack(
     inputs, matrices = stack[0].shape[1], (each.dense().to(statistics_device()) for each in stack)
     if is_shared := batches[0].shape[1] == inputs:
         prior = second_moments(batches)
-        energy = torch.stack([each.dense().square().sum(0) for each in stack]).sum(0).to(prior.device)
+        energy = torch.stack([each.dense().square().sum(0) for each in stack]).sum(0).to(statistics_device())
         transform = Transform.fit(prior, energy, False, seed)
     rows, weights = torch.cat(batches).view(-1, inputs), shares.abs() / shares.abs().mean().clamp(min=1e-20)
     if not is_shared:  # Other experts' neurons say nothing of this one's, but for their size.
-        prior = torch.eye(inputs, device=rows.device) * rows.square().mean(1).median()
+        typical = rows.square().mean(1).median()
+        prior = Hessian([torch.eye(size, device=rows.device) * typical for size in block_sizes(inputs)])
 
     gains, parts = [], []
     for expert, matrix in enumerate(matrices):
@@ -54,12 +54,12 @@ def quantize_stack(
     return gains[0] if is_shared else torch.stack(gains), QuantizedWeight.stack(parts)
 
 
-def _moments(x: Tensor, shares: Tensor, prior: Tensor) -> Tensor:
-    total, pseudo_tokens = torch.zeros_like(prior), _PRIOR * len(prior)
-    if len(x):
-        (weights,) = token_weights([x])
-        add_outer_products(total, x * (shares * weights / weights.mean()).sqrt()[:, None])
-    return mirrored(total).add_(prior, alpha=pseudo_tokens).div_(shares.sum() + pseudo_tokens)
+def _moments(x: Tensor, shares: Tensor, prior: Hessian) -> Hessian:
+    if not len(x):
+        return Hessian(prior.blocks)
+    (weights,), pseudo_tokens = token_weights([x]), _PRIOR * x.shape[1]
+    pairs = zip(weighted_sums([x], [shares * weights / weights.mean()]), prior.blocks, strict=True)
+    return Hessian([own.add_(other, alpha=pseudo_tokens).div_(shares.sum() + pseudo_tokens) for own, other in pairs])
 
 
 def insert_own_transforms(program: Program, node: fx.Node, gains: Tensor) -> None:

@@ -8,46 +8,63 @@ feedback then moves.
 import torch
 from torch import Tensor
 
-from infopt.errors import NumericalError
 from infopt.ir import QuantizedWeight
 from infopt.ir.weights.rounding import extreme_scales
 
-_DAMPING = 0.1
-"""Of the inputs' mean energy. Less fits the calibration data better, and other text worse."""
+from .moments import Hessian, damped_cholesky
+
 _CANDIDATES = 16
 _SPREAD = (-1.25, 1.0)
 """Where the scales tried put the end of the range, in levels past a group's largest weight."""
-_LEAF = 8
+_RUN, _LEAF = 256, 8
+"""So many inputs take earlier errors in one matrix product: those of earlier groups, and those of their own."""
 
 
 class Gptq:
-    """For all matrices that read one input, whose second moments are `hessian`. Inputs with more energy go first."""
+    """For all matrices that read one input. Errors are fed back within each block of the Hessian."""
 
-    def __init__(self, hessian: Tensor, group_size: int) -> None:
+    def __init__(self, hessian: Hessian, group_size: int) -> None:
+        self._group_size, self._sizes = group_size, hessian.sizes
+        self._blocks = [_Block(block, hessian.damping, group_size) for block in hessian.blocks]
+
+    def quantize(self, matrix: Tensor, bits: int) -> QuantizedWeight:
+        parts = zip(self._blocks, matrix.split(self._sizes, 1), strict=True)
+        levels, scales = zip(*(block.round(part, bits) for block, part in parts), strict=True)
+        return QuantizedWeight.from_levels(torch.cat(levels).T.cpu(), torch.cat(scales).T.cpu(), bits, self._group_size)
+
+    def error_variances(self, matrix: Tensor) -> Tensor:
+        """What `quantize` would leave in each output, up to a factor that depends only on the width."""
+        return matrix.square() @ torch.cat([block.costs[block.order.argsort()] for block in self._blocks])
+
+
+class _Block:
+    """Inputs with more energy go first."""
+
+    def __init__(self, hessian: Tensor, damping: float, group_size: int) -> None:
         energy = hessian.diagonal()
         inputs = torch.arange(len(energy), device=energy.device)
         groups = [group[energy[group].argsort(descending=True, stable=True)] for group in inputs.split(group_size)]
         self._group_size, self._groups = group_size, sorted(groups, key=lambda group: -float(energy[group].mean()))
-        self._order = torch.cat(self._groups)
-        self._feedback, self._costs = _factorize(hessian[self._order][:, self._order])
+        self.order = torch.cat(self._groups)
+        self._feedback, self.costs = _factorize(hessian[self.order][:, self.order], damping)
 
-    def quantize(self, matrix: Tensor, bits: int) -> QuantizedWeight:
+    def round(self, matrix: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+        """The levels `[inputs, outputs]` and the scales `[groups, outputs]`."""
         # An input to a row, so that each step works on contiguous memory. Until it is rounded, a weight is all error.
-        errors = matrix.T[self._order]
+        errors = matrix.T[self.order]
         levels, scales = torch.empty_like(errors, dtype=torch.int8), errors.new_empty(len(self._groups), len(matrix))
-        start = 0
+        start, run = 0, slice(0, 0)
         for group in self._groups:
             own = slice(start, start + len(group))
-            targets = errors[own].addmm(self._feedback[own, :start], errors[:start])
-            chosen, step = _round_group(targets, errors[own], self._feedback[own, own], self._costs[own], bits)
+            if own.stop > run.stop:
+                run = slice(start, start + _RUN)
+                moved = errors[run].addmm(self._feedback[run, :start], errors[:start])
+            near = slice(run.start, start)
+            targets = moved[start - run.start :][: len(group)].addmm_(self._feedback[own, near], errors[near])
+            chosen, step = _round_group(targets, errors[own], self._feedback[own, own], self.costs[own], bits)
             errors[own] -= chosen * step
             levels[own], scales[int(group[0]) // self._group_size], start = chosen, step, own.stop
-        in_place = levels[self._order.argsort()]
-        return QuantizedWeight.from_levels(in_place.T.cpu(), scales.T.cpu(), bits, self._group_size)
-
-    def error_variances(self, matrix: Tensor) -> Tensor:
-        """What `quantize` would leave in each output, up to a factor that depends only on the width."""
-        return matrix.square() @ self._costs[self._order.argsort()]
+        return levels[self.order.argsort()], scales
 
 
 def _round_group(targets: Tensor, weights: Tensor, feedback: Tensor, costs: Tensor, bits: int) -> tuple[Tensor, Tensor]:
@@ -69,22 +86,11 @@ def _round_group(targets: Tensor, weights: Tensor, feedback: Tensor, costs: Tens
     return levels[:, best], steps.flatten()[best]
 
 
-def _factorize(hessian: Tensor) -> tuple[Tensor, Tensor]:
+def _factorize(hessian: Tensor, damping: float) -> tuple[Tensor, Tensor]:
     """How much of each earlier input's error to add to an input before rounding it, and what its own error costs.
 
     With `hessian = L.T @ D @ L` and `L` unit lower triangular, those are `L - I` and `D` (Chee et al., 2023, show that
     this is GPTQ). One Cholesky factorization of the reversed matrix gives both, with no inverse.
     """
-    factor = damped_cholesky(hessian.flip(0, 1), _DAMPING)
+    factor = damped_cholesky(hessian.flip(0, 1), damping)
     return (factor / factor.diagonal()).flip(0, 1).T.tril(-1).contiguous(), factor.diagonal().flip(0).square()
-
-
-def damped_cholesky(hessian: Tensor, damping: float) -> Tensor:
-    """Damped by that share of the mean energy, or by more if rounding has left the matrix short of positive."""
-    for share in (damping, 10 * damping, 100 * damping):
-        damped = hessian.clone()
-        damped.diagonal().add_(share * hessian.diagonal().mean() + 1e-20)
-        factor, failed = torch.linalg.cholesky_ex(damped)
-        if not failed:
-            return factor
-    raise NumericalError("The calibration data gives activations that are not finite.")

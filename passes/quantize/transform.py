@@ -6,7 +6,7 @@ outliers evenly over it (QuIP#, Tseng et al., 2024; QuaRot, Ashkboos et al., 202
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, fx
@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from infopt.ir import WeightName, ops
 from infopt.ir.program import operands
 
-from .gptq import damped_cholesky
+from .moments import Hessian, damped_cholesky
 
 _BLOCK = 64
 _GAIN_LIMIT = 16.0
@@ -28,9 +28,10 @@ class Transform:
     """Mixing would fill in an input's zeros, so a sparse one gets the gain alone."""
 
     @classmethod
-    def fit(cls, hessian: Tensor, weight_energy: Tensor, is_sparse: bool, seed: int) -> "Transform":
+    def fit(cls, hessian: Hessian, weight_energy: Tensor, is_sparse: bool, seed: int) -> "Transform":
         """The fourth root balances the two energies. Random signs keep a block's common offset from piling up."""
-        weights, inputs = (x + 1e-4 * x.median() + 1e-30 for x in (weight_energy, _unexplained_energy(hessian)))
+        input_energy = torch.cat([_unexplained_energy(block) for block in hessian.blocks])
+        weights, inputs = (x + 1e-4 * x.median() + 1e-30 for x in (weight_energy, input_energy))
         gain = (weights.log() - inputs.log()) / 4
         gain = (gain - gain.median()).exp().clamp(1 / _GAIN_LIMIT**2, _GAIN_LIMIT)
         signs = torch.randint(2, gain.shape, generator=torch.Generator().manual_seed(seed)) * 2 - 1
@@ -43,11 +44,11 @@ class Transform:
     def of_weights(self, matrix: Tensor) -> Tensor:
         return ops.hadamard(matrix / self.gain, size=self.size)
 
-    def of_inputs(self, x: Tensor) -> Tensor:
-        return ops.hadamard(x * self.gain, size=self.size)
+    def of_hessian(self, hessian: Hessian) -> Hessian:
+        def moved(block: Tensor, gain: Tensor) -> Tensor:
+            return ops.hadamard(ops.hadamard(block * gain, size=self.size).T * gain, size=self.size)
 
-    def of_hessian(self, hessian: Tensor) -> Tensor:
-        return self.of_inputs(self.of_inputs(hessian).T)
+        return replace(hessian, blocks=list(map(moved, hessian.blocks, self.gain.split(hessian.sizes))))
 
     def insert_before(self, linears: list[fx.Node], gain: WeightName) -> None:
         """Make a group read its transformed input."""

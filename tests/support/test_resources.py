@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 import infopt
 from infopt.capture import capture
-from infopt.compile.forecast import ExtraSteps, needs
+from infopt.compile.needs import ExtraSteps, needs
 from infopt.compile.pipeline.recipe import resolve
 from infopt.errors import ResourceError, UsageError
 from infopt.support import cgroups, resources
@@ -49,7 +49,7 @@ def test_a_model_that_is_too_large_is_refused_from_its_config(machine, llama_70b
 
 @pytest.mark.parametrize("passes", ["none", "quantize:bits=3:method=rtn:exclude=layers.0", "quantize:exclude=layers.3"])
 def test_the_bound_from_the_first_layers_is_no_more_than_the_artifact(llama, passes):
-    bound = needs(capture(tiny_model(num_hidden_layers=2)), 2, [resolve(passes)], ExtraSteps(False, False))
+    bound = needs(capture(tiny_model(num_hidden_layers=2)), 2, [resolve(passes)], ExtraSteps(100, False))
     size = sum(infopt.optimize(llama, passes, backend="ort")._artifact.manifest.report.bytes_by_format.values())
     assert bound.least_spilled <= size >= bound.least_disk
 

@@ -25,6 +25,7 @@ from infopt.capture.sources.towers import copy_without_towers, without_towers
 from infopt.capture.sources.wrappers import text_config, text_model, text_weights, wrapper_class
 from infopt.capture.traits import refuse_by_trait, refuse_other_heads, require_causal_class
 from infopt.errors import UnsupportedModelError, UsageError, first_line
+from infopt.ir import FloatWeight, Program
 from infopt.ir.weights import raw_bytes
 from infopt.support.files import is_gguf, user_path
 from infopt.support.hashing import content_key
@@ -208,6 +209,16 @@ def _weights_digest(model: Any) -> str:
         return (raw_bytes(piece.cpu().float()) for piece in weight.detach().flatten().split(_HASHED_TOGETHER))
 
     return content_key(piece for weight in model.parameters() for piece in pieces(weight))
+
+
+def note_origins(program: Program, loaded: Loaded) -> None:
+    """A weight that is a view of a whole parameter is identified by the source's digest, and is not hashed again."""
+    places = {(x.data_ptr(), x.numel(), x.dtype): name for name, x in loaded.model.named_parameters()}
+    for name, weight in program.weights.items():
+        x = weight.tensor if isinstance(weight, FloatWeight) else None
+        if x is not None and (place := places.get((x.data_ptr(), x.numel(), x.dtype))):
+            origin = content_key([f"{loaded.source.weights_digest} {place} {x.stride()}"])
+            program.weights[name] = FloatWeight(x, origin=origin)
 
 
 @contextmanager

@@ -24,6 +24,8 @@ class FloatWeight:
     tensor: Tensor
     """In the input-major layout, a view of the sheet."""
     layout: RowMajor | InputMajor = field(default_factory=RowMajor)
+    origin: str = ""
+    """A key that already identifies the values, so that they need not be hashed."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,7 +49,7 @@ class FloatWeight:
 
     @cached_property
     def digest(self) -> str:
-        return content_key([raw_bytes(self.tensor)])
+        return self.origin or content_key([raw_bytes(self.tensor)])
 
     def dense(self) -> Tensor:
         return self.tensor.float()

@@ -21,7 +21,7 @@ from infopt.calibration.stream import statistics_device
 from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
 from infopt.errors import UsageError
 from infopt.ir import Program, head
-from infopt.ir.outline import Change
+from infopt.ir.outline import Change, Effort
 from infopt.runtime.speculation.head import HEAD
 from infopt.support.hashing import content_key
 
@@ -81,7 +81,8 @@ class DraftHeads(Pass):
 
     def _trained_change(self, program: Program) -> Change:
         tokens, hidden = program.resolve(head(program.main))["weight"].shape
-        return Change(added_bytes=head_bytes(hidden, min(self.vocabulary, tokens)), calibrates=True)
+        size = head_bytes(hidden, min(self.vocabulary, tokens))
+        return Change(added_bytes=size, calibrates=True, effort=Effort(seconds=60 * self.minutes))
 
     @classmethod
     def choices(cls, program: Program, context: Context, limits: Limits) -> list[Choice]:

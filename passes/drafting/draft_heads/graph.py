@@ -12,6 +12,7 @@ from infopt.ir.weights import FloatEncoding, IntegerEncoding
 from infopt.ir.weights.packing import BLOCK
 
 from ...quantize.gptq import Gptq
+from ...quantize.moments import Hessian
 from .examples import EPS, Basis, Examples
 from .network import BLOCKS, WIDTH, Block, Network
 from .shared_ends import token_lookup
@@ -84,7 +85,7 @@ class _Builder:
     def linear(self, x: fx.Node, weight: Tensor, bias: Tensor, bits: int = _BITS) -> fx.Node:
         """The bias makes up for the mean error of rounding, so only the inputs' spread matters to it."""
         inputs, weight = self._values[x], weight.cpu()
-        rounded = Gptq(inputs.T.cov(), BLOCK).quantize(weight, bits)
+        rounded = Gptq(Hessian([inputs.T.cov()]), BLOCK).quantize(weight, bits)
         if not rounded.scales.isfinite().all():
             raise NumericalError("The draft head's weights are too large. Does the model write nothing but one token?")
         names = {slot: WeightName(f"draft_head.{len(self.graph.nodes)}.{slot}") for slot in ("weight", "bias")}

@@ -21,7 +21,7 @@ from infopt.calibration.study import Study
 from infopt.compile.pipeline.base import Pass, Stage
 from infopt.errors import UsageError
 from infopt.ir import Program
-from infopt.ir.outline import Change
+from infopt.ir.outline import Change, Effort
 from infopt.ir.residual import left_alone
 
 from .lessons import Teacher
@@ -49,7 +49,7 @@ class Distill(Pass):
         return left_alone(program.main, self.name, "experts")
 
     def foresee(self, program: Program) -> Change:
-        return Change(calibrates=True)
+        return Change(calibrates=True, effort=Effort(seconds=60 * self.minutes))
 
     def run(self, program: Program, context: Context) -> Record:
         if program.weights == context.original.weights:

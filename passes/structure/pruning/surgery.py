@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from infopt.errors import NumericalError, UsageError
 from infopt.ir import FloatWeight, Program, Sublayer, WeightName, ops
 from infopt.ir.program import attributes, operands, weight_names
+from infopt.ir.weights.spilling import spilled
 
 
 def remove_sublayers(graph: fx.Graph, removed: Iterable[Sublayer]) -> dict[fx.Node, fx.Node]:
@@ -88,4 +89,4 @@ def store(program: Program, node: fx.Node, slot: str, tensor: Tensor) -> None:
     if not name or any(name in weight_names(other) for other in program.main.nodes if other is not node):
         name = f"{attributes(node).get('weight') or node.name}.{node.name}.{slot}"
         node.update_kwarg(slot, WeightName(name))
-    program.weights[str(name)] = FloatWeight(tensor.contiguous())
+    program.weights[str(name)] = spilled(FloatWeight(tensor.contiguous()))
