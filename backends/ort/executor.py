@@ -54,6 +54,8 @@ class OrtExecutor(Executor):
                 generated[: placement.prompt], generated[placement.prompt :] = 0, 1
             if self.signature.rope_switch:
                 session.array("is_long", (tokens, 1), np.float32)[span] = placement.is_long
+            if "adapter" in session.inputs:
+                session.array("adapter", (tokens, 1), np.float32)[span] = placement.adapter
             if placement.states is not None:
                 session.array("states", (tokens, placement.states.shape[1]), np.float32)[span] = placement.states
         session.array("wanted", (some_rows,))[:] = wanted or 0

@@ -17,7 +17,7 @@ from .plan import NATIVE_OPS
 from .standard_ops import StandardOps
 from .writer import FLOAT, INT64, Writer
 
-FLOAT_INPUTS = ("states", "generated", "is_long")
+FLOAT_INPUTS = ("states", "generated", "is_long", "adapter")
 _ONNX_OPS = NATIVE_OPS | {name: name.title() for name in ("add", "div", "exp", "log", "mul", "sigmoid", "sqrt", "sub")}
 
 

@@ -37,7 +37,7 @@ class TvmBackend(Backend):
     """With no `target`, it builds for this machine's very CPU."""
 
     name = "tvm"
-    native_ops = frozenset({"two_stage_linear"})
+    native_ops = frozenset({"two_stage_linear", "low_rank"})
     reads_every_encoding = True
 
     def __init__(self, target: Target | None = None) -> None:

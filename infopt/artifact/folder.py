@@ -17,6 +17,7 @@ from infopt.support.hashing import content_key
 GRAPHS = "graphs.json"
 WEIGHTS = "weights.safetensors"
 DRAFT_TABLES = "drafting.safetensors"
+PROVENANCE = "provenance.safetensors"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 BUILDS = "build"
@@ -24,7 +25,18 @@ STAMP = "build.json"
 RECIPE, REPORT_DATA, REPORT_PAGE = _FOR_PEOPLE = "recipe.yaml", "report.json", "report.html"
 """Loading neither reads nor checks these."""
 
-_OWN_NAMES = {MANIFEST, GRAPHS, WEIGHTS, DRAFT_TABLES, TOKENIZER, CHAT_TEMPLATE, BUILDS, *_FOR_PEOPLE, ".DS_Store"}
+_OWN_NAMES = {
+    MANIFEST,
+    GRAPHS,
+    WEIGHTS,
+    DRAFT_TABLES,
+    PROVENANCE,
+    TOKENIZER,
+    CHAT_TEMPLATE,
+    BUILDS,
+    *_FOR_PEOPLE,
+    ".DS_Store",
+}
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
+from safetensors import SafetensorError
 from torch import fx
 
-from infopt.artifact.folder import DRAFT_TABLES, GRAPHS, WEIGHTS, read_draft_tables
+from infopt.artifact.folder import DRAFT_TABLES, GRAPHS, PROVENANCE, WEIGHTS, read_draft_tables
 from infopt.artifact.manifest import damaged
+from infopt.artifact.provenance import read_provenance, write_provenance
 from infopt.artifact.tensors import map_tensors, write_tensors
 from infopt.artifact.weights import describe_weight, make_weight
 from infopt.errors import InvalidProgramError
@@ -29,6 +31,8 @@ def write_program(program: Program, folder: Path) -> None:
     }
     (folder / GRAPHS).write_text(json.dumps(description), encoding="utf-8")
     write_tensors(folder / WEIGHTS, program.tensors())
+    if program.provenance:
+        write_provenance(program.provenance, folder / PROVENANCE)
     if program.draft_tables:
         (folder / DRAFT_TABLES).write_bytes(safetensors.numpy.save(vars(program.draft_tables)))
 
@@ -36,7 +40,15 @@ def write_program(program: Program, folder: Path) -> None:
 def read_program(folder: Path) -> Program:
     try:
         return _read(folder)
-    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, InvalidProgramError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+        InvalidProgramError,
+        SafetensorError,
+    ) as error:
         raise damaged(folder, f"{GRAPHS} and its weights are not a program ({error!r})") from error
 
 
@@ -48,6 +60,8 @@ def _read(folder: Path) -> Program:
     program.rope_switch = description.get("rope_switch")
     if budget := description.get("token_budget"):
         program.token_budget = TokenBudget(**budget)
+    if (folder / PROVENANCE).exists():
+        program.provenance = read_provenance(folder / PROVENANCE)
     verify(program)
     return program
 

@@ -26,6 +26,7 @@ from infopt.ir.mixtures import mixtures
 from infopt.ir.ops.spec import SPECS, Op
 from infopt.ir.ports import new_graph
 from infopt.ir.program import operands
+from infopt.ir.provenance import Provenance
 
 _MATRIX_OPS = {"linear", "addmm", "matmul", "bmm", "attention", "expert_linear"}
 
@@ -130,11 +131,11 @@ class _Rewriter:
             return view
         match term:
             case Term("linear", x, weight, bias) if weight.is_constant:
-                return self._linear(self.value(x), self._weight(weight), bias)
+                return self._linear(self.value(x), self._noted(weight, self._weight(weight)), bias)
             case Term("addmm", bias, x, weight) | Term("matmul", x, weight, bias) if _is_matrix(weight):
-                return self._linear(self.value(x), self.views.store(weight.parameter, weight.value().T), bias)
+                return self._linear(self.value(x), self._transposed(weight), bias)
             case Term("mm", x, weight) if _is_matrix(weight):
-                return self._linear(self.value(x), self.views.store(weight.parameter, weight.value().T), None)
+                return self._linear(self.value(x), self._transposed(weight), None)
             case Term("matmul", weight, x) if _is_matrix(weight):
                 return self._linear(self.value(x).mT, self._weight(weight), None).mT
             case Term("matmul", x, y) if "ids" in x.sources & y.sources:
@@ -285,6 +286,17 @@ class _Rewriter:
             raise NoCanonicalForm("is attention whose scores have a bias other than ALiBi's")
         slopes = {"slopes": tuple(scores.slopes.tolist())} if scores.slopes.any() else {}
         return self.attention.write(query, key, value, scale=scores.scale, **slopes)
+
+    def _transposed(self, matrix: Term) -> WeightName:
+        name = self.views.store(matrix.parameter, matrix.value().T)
+        return self._noted(matrix.first if matrix.is_transposition else matrix, name)
+
+    def _noted(self, matrix: Term, name: WeightName) -> WeightName:
+        """Records the provenance of a linear's weight that is a parameter, and not computed from one."""
+        program = self.views.program
+        if matrix.op == "placeholder" and matrix.parameter:
+            program.provenance[name] = Provenance(matrix.parameter, program.weights[name].shape[0])
+        return name
 
     def _weight(self, constant: Term) -> WeightName:
         if not constant.is_constant:

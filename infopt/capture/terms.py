@@ -60,6 +60,12 @@ class Term:
         """Whether it depends on positions, and on nothing else."""
         return bool(self.sources) and "ids" not in self.sources
 
+    @property
+    def is_transposition(self) -> bool:
+        """Of a matrix."""
+        is_permutation = self.op == "permute" and list(self.second) == [1, 0]
+        return is_permutation or self.op in ("t", "numpy_T")
+
     def argument(self, place: int, name: str, default: Any = None) -> Any:
         return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
 

@@ -7,6 +7,7 @@ to the view alone, and cost nothing. Columns are moved only when an op reads the
 
 import bisect
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -142,6 +143,9 @@ class Views:
         if torch.equal(outputs, torch.arange(self._widths[linear])):
             return linear
         given = {slot: name and self._rows(name, outputs) for slot, name in attributes(linear).items()}
+        if made := self.program.provenance.get(attributes(linear)["weight"]):
+            rows = outputs if made.rows is None else made.rows[outputs]
+            self.program.provenance[given["weight"]] = replace(made, rows=rows)
         return self.emit(ops.linear, *operands(linear), **given)
 
     def _rows(self, name: WeightName, rows: Tensor) -> WeightName:

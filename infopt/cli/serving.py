@@ -7,7 +7,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -49,6 +49,10 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="INFOPT_API_KEY", show_envvar=True, help="Require this key.")] = None,
     name: Annotated[str | None, Option(help="The model's name in replies. [default: its id or folder]")] = None,
+    adapter: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=LORA", help="A PEFT folder or Hub id, for requests whose model is NAME. May be repeated."),
+    ] = None,
     max_requests: Annotated[int, Option(min=1, help="Sequences running or waiting, past which comes 429.")] = 256,
     cors_origin: Annotated[
         list[str] | None, Option(metavar="ORIGIN", help="Let pages from here call the server. May be repeated.")
@@ -75,7 +79,10 @@ def serve(
         raise UsageError("The API key is empty. Give one, or leave --api-key out.")
     _check_flags(context)
     name, origins = name or options.model_spec(context).name, list(map(_origin, cors_origin or ()))
-    settings = app.ServerSettings(name, api_key and api_key.strip(), max_requests, origins)
+    adapters = _adapters(adapter or [], name)
+    if adapters and ray:
+        raise UsageError("--adapter does not work with --ray. Merge one with `infopt compile MODEL --adapter`.")
+    settings = app.ServerSettings(name, api_key and api_key.strip(), max_requests, origins, list(adapters))
     with ExitStack() as stack:
         listener = stack.enter_context(server.bind(host, port))
         folder = _artifact(context)
@@ -86,7 +93,9 @@ def serve(
 
             engine = stack.enter_context(deploy(remote, allocation, max_requests))
         else:
-            engine = stack.enter_context(closing(LocalClient(load(folder, **options.load_options(context)).engine)))
+            with Bars().working("Adding the adapters") if adapters else nullcontext():
+                loaded = load(folder, adapters=adapters, **options.load_options(context))
+            engine = stack.enter_context(closing(LocalClient(loaded.engine)))
         if not api_key and not server.is_loopback(listener):
             print("note: Anyone who can reach this port can use the model. Consider --api-key.", file=sys.stderr)
         _log_requests()
@@ -177,6 +186,18 @@ def _check_flags(context: Context) -> None:
         raise UsageError(f"--threads must be 1 or more, not {given['threads']}.")
     if given["cache_memory"] is not None:
         parse_memory(given["cache_memory"])
+
+
+def _adapters(given: list[str], base: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for each in given:
+        name, _, source = each.partition("=")
+        if not (name and source):
+            raise UsageError(f"--adapter takes a name and a folder or Hub id, like sql=my-lora, not {each!r}.")
+        if name == base or name in found:
+            raise UsageError(f"The name {name!r} is taken by {'the model' if name == base else 'another adapter'}.")
+        found[name] = source
+    return found
 
 
 def _origin(given: str) -> str:

@@ -1,6 +1,7 @@
 """Has a backend build a program, and stamps the build with all that it depends on."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -34,12 +35,18 @@ def write_build(
     (folder / STAMP).write_text(stamp.model_dump_json(indent=1), encoding="utf-8")
 
 
-def build_saved(artifact: Artifact, backends: dict[Path, Backend], progress: Progress) -> None:
+def build_saved(
+    artifact: Artifact,
+    backends: dict[Path, Backend],
+    progress: Progress,
+    rewrite: Callable[[Program], None] | None = None,
+) -> None:
     """Build an artifact's program with each backend, replacing the folder that it stands under."""
-
     program = read_program(artifact.folder)
     if signature(program) != artifact.manifest.signature:
         raise damaged(artifact.folder, "the sizes in its manifest are not those of its graphs")
+    if rewrite:
+        rewrite(program)
     sample = partial(Calibration(None).at_hand, artifact.text_files, program, artifact.manifest.seed)
     for destination, backend in backends.items():
         with staged(destination) as folder:

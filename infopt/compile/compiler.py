@@ -296,7 +296,7 @@ class Compilation:
         with self.progress.working("Loading the model"):
             from infopt.capture import capture
             from infopt.capture.sources.checkpoint import Checkpoint
-            from infopt.capture.sources.loading import Adapted, load_source, note_origins
+            from infopt.capture.sources.loading import Adapted, load_source, share_digest
             from infopt.capture.sources.tokenizer import text_files
 
             if self._is_artifact:
@@ -309,7 +309,7 @@ class Compilation:
             is_previewed = isinstance(base, Checkpoint) and self._preview(base, folder)
             loaded = load_source(found, self.tokenizer, self.trust_remote_code)
         program = capture(loaded.model, self.max_context, self.progress)
-        note_origins(program, loaded)
+        share_digest(program, loaded)
         self._settle_integers(start := Contents(program, loaded.source, loaded.text, loaded.generation))
         if not is_previewed:
             self._require(needs(program, 1, self._recipes([]), self._extra_steps), folder)

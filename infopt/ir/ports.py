@@ -15,6 +15,8 @@ INPUTS = {
     "generated": "bool",
     # A column: 1 for the tokens of a sequence that is longer than `Program.rope_switch`, and otherwise 0.
     "is_long": "float32",
+    # A column: the number of each token's adapter, or 0. Only a graph that has been given adapters has this input.
+    "adapter": "float32",
 }
 """Each one's type."""
 
@@ -27,7 +29,8 @@ and has a row for every token."""
 def new_graph() -> fx.Graph:
     graph = fx.Graph()
     for name in INPUTS:
-        graph.placeholder(name)
+        if name != "adapter":
+            graph.placeholder(name)
     return graph
 
 

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from infopt.ir.draft_tables import DraftTables
 from infopt.ir.ports import graph_outputs
+from infopt.ir.provenance import Provenance
 from infopt.ir.signature import MAIN, TokenBudget
 from infopt.ir.weights import Weight, WeightName
 from infopt.support.hashing import content_key
@@ -45,6 +46,8 @@ class Program:
     """For the runtime to hold the cache to. `run` keeps every token."""
     rope_switch: int | None = None
     """With LongRoPE, the length past which a whole sequence is computed otherwise."""
+    provenance: dict[str, Provenance] = field(default_factory=dict)
+    """By the name of a linear's weight. A pass that rescales or reorders one must update its entry, or drop it."""
 
     @property
     def main(self) -> fx.Graph:
@@ -58,7 +61,7 @@ class Program:
     def copy(self) -> "Program":
         """A program that can be rewritten without changing this one. Weights are immutable, so they are shared."""
         graphs = {name: copy.deepcopy(graph) for name, graph in self.graphs.items()}
-        return replace(self, graphs=graphs, weights=dict(self.weights))
+        return replace(self, graphs=graphs, weights=dict(self.weights), provenance=dict(self.provenance))
 
     def store(self, name: str, weight: Weight) -> WeightName:
         """Add a weight once, however often it is stored. Another of the same name gets a number."""
@@ -91,6 +94,7 @@ class Program:
                     graph.erase_node(node)
         used = (name for graph in self.graphs.values() for node in graph.nodes for name in weight_names(node))
         self.weights = {str(name): self.weights[name] for name in used if name in self.weights}
+        self.provenance = {name: self.provenance[name] for name in self.weights if name in self.provenance}
 
     def resolve(self, node: fx.Node) -> dict[str, Any]:
         """A node's attributes, with weights in place of their names."""

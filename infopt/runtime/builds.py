@@ -3,9 +3,11 @@
 import inspect
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
@@ -20,6 +22,9 @@ from infopt.support.cache import cache_folder
 from infopt.support.hashing import code_digest, content_key
 from infopt.support.progress import Progress
 from infopt.support.version import VERSION
+
+if TYPE_CHECKING:
+    from infopt.ir import Program
 
 _log = logging.getLogger("infopt")
 
@@ -70,12 +75,25 @@ def current_build(artifact: Artifact, backend: Backend, rebuild: bool = False) -
     return Build(backend, destination)
 
 
+def rewritten_build(
+    artifact: Artifact, backend: Backend, key: str, rewrite: Callable[["Program"], None], rebuild: bool
+) -> Build:
+    """Of the program after a `rewrite`, for which `key` stands. It is kept in the cache, and never in the artifact."""
+    from infopt.compile.building import build_saved
+
+    destination = _cached(artifact, backend, key)
+    with lock_for(destination):
+        if rebuild or _unusable(artifact, backend, destination):
+            build_saved(artifact, {destination: backend}, Progress(), rewrite)
+    return Build(backend, destination)
+
+
 def _own(artifact: Artifact, backend: Backend) -> Path:
     return artifact.folder.resolve() / BUILDS / backend.label
 
 
-def _cached(artifact: Artifact, backend: Backend) -> Path:
-    return cache_folder() / "builds" / content_key([repr(fingerprint(artifact, backend))])[:32]
+def _cached(artifact: Artifact, backend: Backend, *keys: str) -> Path:
+    return cache_folder() / "builds" / content_key([repr(fingerprint(artifact, backend)), *keys])[:32]
 
 
 def fingerprint(artifact: Artifact, backend: Backend) -> dict[str, str]:

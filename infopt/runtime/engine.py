@@ -45,13 +45,14 @@ class Engine:
         executor: Executor,
         drafters: Sequence[Drafter] = (),
         cache_memory: int | None = None,
+        adapters: Sequence[str] = (),
     ) -> None:
         self.artifact, self.build = artifact, build
         self.executor = executor
         """For raw steps, which belong inside `spare_slot`."""
         self._scheduler = Scheduler(executor, Speculator(executor, drafters), cache_memory)
         self._lock = Lock(in_child=self._scheduler.drop_requests, survives_fork=build.backend.device == "cpu")
-        self.inputs = InputProcessor(artifact, self._scheduler.slots.max_context)
+        self.inputs = InputProcessor(artifact, self._scheduler.slots.max_context, adapters)
 
     def request(self, prompt: Prompt, **options: Any) -> Request:
         """Check and tokenize a prompt, with the options of `Model.generate`. The request is not yet submitted."""
@@ -100,12 +101,12 @@ class Engine:
                 if finished:
                     return
 
-    def logits(self, token_ids: Sequence[int], last: int | None = None) -> Floats:
+    def logits(self, token_ids: Sequence[int], last: int | None = None, adapter: str | None = None) -> Floats:
         """See `Model.logits`."""
-        ids = self.inputs.encode(token_ids)
+        ids, number = self.inputs.encode(token_ids), self.inputs.adapter_number(adapter)
         if last is not None and not 0 < last <= len(ids):
             raise UsageError(f"last must be 1 to {len(ids)}, the number of tokens, not {last}.")
-        return self._lock.run(lambda: self._logits(ids, last or len(ids)))
+        return self._lock.run(lambda: self._logits(ids, last or len(ids), number))
 
     def reset(self) -> None:
         """Forget the cached prefixes and whatever the drafters have learned, and free their memory."""
@@ -146,10 +147,11 @@ class Engine:
         used, limit = self.executor.held_bytes(), scheduler.slots.capacity
         return EngineStats(len(scheduler.slots.running), len(scheduler.waiting), used, limit)
 
-    def _logits(self, ids: list[int], last: int) -> Floats:
+    def _logits(self, ids: list[int], last: int, adapter: int) -> Floats:
         logits = np.empty((last, self.executor.signature.graphs[MAIN].logits), np.float32)
         first, filled = len(ids) - last, 0
         with self._scheduler.spare_slot() as slot:
+            self.executor.set_adapter(slot, adapter)
             self.executor.expect(slot, len(ids))
             while (start := self.executor.position(slot)) < len(ids):
                 chunk = ids[start : start + self._scheduler.evictor.make_room(slot)]

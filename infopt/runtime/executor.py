@@ -23,6 +23,8 @@ from infopt.runtime.state.recurrent import Recurrence, RecurrentStates
 
 MAX_STEP_TOKENS = 256
 MAX_TOP_K = 64
+NO_ADAPTER = 0
+"""Adapters are numbered from 1."""
 
 T = TypeVar("T")
 Floats = NDArray[np.float32]
@@ -102,6 +104,7 @@ class Placement:
     is_long: bool = False
     """Whether its sequence is past the signature's `rope_switch`."""
     recurrence: Recurrence | None = None
+    adapter: int = NO_ADAPTER
 
     def out_of_window(self, window: Window | int) -> Integers:
         """For each token, how many of the entries on its path, cached ones first, are too old for `window`."""
@@ -130,6 +133,7 @@ class Executor(ABC):
         self.signature, self.entry_bytes = signature, entry_bytes
         self._positions: dict[int, Integers] = {}
         self._long_slots: set[int] = set()
+        self._adapters: dict[int, int] = {}
         self.recurrent = RecurrentStates(signature.recurrent) if signature.recurrent.size else None
         self.mapped_files: Sequence[MappedFile] = ()
         """Those that its steps read from disk."""
@@ -175,6 +179,15 @@ class Executor(ABC):
     def suits(self, slot: int, length: int) -> bool:
         """Whether the slot's entries are what a sequence of this length would make of the same tokens."""
         return (slot in self._long_slots) == self.signature.is_long(length)
+
+    def adapter(self, slot: int) -> int:
+        return self._adapters.get(slot, NO_ADAPTER)
+
+    def set_adapter(self, slot: int, adapter: int) -> None:
+        """For the slot's steps from now on. Every entry depends on the adapter, so a change empties the slot."""
+        if adapter != self.adapter(slot):
+            self.keep(slot, ())
+            self._adapters[slot] = adapter
 
     def step(self, spans: Sequence[Span], top_k: int = 0, graph: str = MAIN) -> Result:
         """Run `graph` on `spans`. After a tree, `keep` one path of it before the slot's next step."""
@@ -252,6 +265,7 @@ class Executor(ABC):
             raise UsageError(f"Cannot copy {length} of slot {source}'s {self.length(source)} entries to slot {target}.")
         self.keep(target, ())
         if length:
+            self.set_adapter(target, self.adapter(source))
             self._copy(source, target, length)
             if self.recurrent:
                 self.recurrent.copy(source, target, length)
@@ -306,9 +320,8 @@ class Executor(ABC):
         entry_positions[: len(before)], entry_positions[len(before) :] = before, positions
         wanted = [index % count for index in span.wanted]
         prompt = min(max(span.prompt, 0), count)
-        return Placement(
-            span.slot, len(before), span.tokens, positions, wanted, entry_positions, paths, span.states, prompt, is_long
-        )
+        placed = (span.slot, len(before), span.tokens, positions, wanted, entry_positions, paths)
+        return Placement(*placed, span.states, prompt, is_long, adapter=self.adapter(span.slot))
 
     def _with_recurrence(self, span: Span, placement: Placement) -> Placement:
         assert self.recurrent

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from infopt.artifact.folder import Artifact
-from infopt.errors import ContextError, UsageError
+from infopt.errors import ContextError, UsageError, unknown
 from infopt.ir.signature import MAIN
 from infopt.runtime.decoding.constraints.matcher import Grammar
 from infopt.runtime.decoding.constraints.rules import Rules
@@ -18,6 +18,7 @@ from infopt.runtime.decoding.messages import Messages
 from infopt.runtime.decoding.options import GenerationOptions, default_options
 from infopt.runtime.decoding.replies.plan import ReplyPlan
 from infopt.runtime.decoding.text import Tokenizer
+from infopt.runtime.executor import NO_ADAPTER
 from infopt.runtime.locks import made_once
 from infopt.runtime.request import Request
 
@@ -31,7 +32,8 @@ _MOST_TOKENIZED = 2**17
 class InputProcessor:
     """Any thread may use it, even during a step."""
 
-    def __init__(self, artifact: Artifact, max_context: int) -> None:
+    def __init__(self, artifact: Artifact, max_context: int, adapters: Sequence[str] = ()) -> None:
+        self.adapters = list(adapters)
         text = artifact.text_files
         self.tokenizer = Tokenizer(text) if text.tokenizer else None
         self.defaults = default_options(artifact.manifest.generation, self.tokenizer)
@@ -83,6 +85,15 @@ class InputProcessor:
         variables = Rules.of(checked := self._options(options), most).variables
         return tokenizer.encode_chat(prompt, True, checked.continue_final_message, most, variables)
 
+    def adapter_number(self, name: str | None) -> int:
+        if name is None:
+            return NO_ADAPTER
+        if not self.adapters:
+            raise UsageError(f"There is no adapter {name[:100]!r}, since the model was loaded without any.")
+        if name not in self.adapters:
+            raise unknown("adapter", name, self.adapters)
+        return self.adapters.index(name) + 1
+
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise UsageError(f"{purpose} needs a tokenizer, and this model has none. Pass tokenizer= to optimize.")
@@ -112,7 +123,8 @@ class InputProcessor:
         plan = rules.plan(tokenizer, ids) if tokenizer and _is_chat(prompt) else None
         # A tokenizer that marks spaces drops the one that a reply starts with, but a grammar counts it.
         is_reply = _is_chat(prompt) and not (options.continue_final_message or rules.answer)
-        new = functools.partial(Request, ids, options, tokenizer, self.max_context)
+        adapter = self.adapter_number(options.adapter)
+        new = functools.partial(Request, ids, options, tokenizer, self.max_context, adapter=adapter)
         return [new(sample, is_reply, plan, grammar(plan)) for sample in range(samples)]
 
     @made_once

@@ -1,5 +1,7 @@
 """Loads an artifact as a model: finds its build, opens an executor and creates the drafters."""
 
+from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import NoReturn
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -16,9 +18,11 @@ from infopt.runtime.executor import Executor
 from infopt.runtime.mapped_file import MappedFile
 from infopt.runtime.model import Model
 from infopt.runtime.speculation.drafter import Target, create_drafters
+from infopt.support import installation
 from infopt.support.cpus import choose_threads
 from infopt.support.files import PathLike
 
+MAX_ADAPTERS = 128
 _FEWEST_ENTRIES = 32
 
 
@@ -31,6 +35,7 @@ def load(
     rebuild: bool = False,
     draft: PathLike | None = None,
     cache_memory: int | str | None = None,
+    adapters: Mapping[str, PathLike] | None = None,
 ) -> Model:
     """Open an artifact.
 
@@ -45,6 +50,7 @@ def load(
         cache_memory: The most that the key-value cache and any recurrent state hold for all requests and kept
             prefixes, in bytes or like "4GiB". The default is 1 GiB, or one whole context if that is more. Less than
             that shortens the context.
+        adapters: By name, the folders or Hub ids of LoRA adapters. `generate(adapter=NAME)` then uses one.
     """
     memory = None if cache_memory is None else parse_memory(cache_memory)
     artifact = Artifact.open(artifact_folder(path))
@@ -53,7 +59,7 @@ def load(
         _require_same_vocabulary(artifact, smaller)
     count = choose_threads(threads)
     chosen = choose_backend(artifact.manifest.backend if backend == "auto" else backend, device)
-    return open_model(artifact, chosen, count, rebuild, smaller, memory)
+    return open_model(artifact, chosen, count, rebuild, smaller, memory, adapters)
 
 
 def open_model(
@@ -63,14 +69,18 @@ def open_model(
     rebuild: bool = False,
     draft: Artifact | None = None,
     cache_memory: int | None = None,
+    adapters: Mapping[str, PathLike] | None = None,
 ) -> Model:
-    executor, build = _open_executor(artifact, backend, threads, rebuild)
+    build = (
+        _adapted_build(artifact, backend, adapters, rebuild) if adapters else current_build(artifact, backend, rebuild)
+    )
+    executor = _open_executor(artifact, build, threads)
     least = _FEWEST_ENTRIES * executor.entry_bytes + executor.state_bytes
     if cache_memory is not None and cache_memory < least:
         raise UsageError(f"cache_memory must be at least {least:,} bytes, for {_FEWEST_ENTRIES} tokens of this model.")
-    draft_executor = _open_executor(draft, backend, threads, rebuild)[0] if draft else None
+    draft_executor = _open_executor(draft, current_build(draft, backend, rebuild), threads) if draft else None
     drafters = create_drafters(Target(artifact, executor, draft_executor))
-    return Model(Engine(artifact, build, executor, drafters, cache_memory), threads)
+    return Model(Engine(artifact, build, executor, drafters, cache_memory, [*(adapters or ())]), threads)
 
 
 def model_to_save(artifact: Artifact, backend: Backend, threads: int) -> Model:
@@ -93,12 +103,26 @@ def parse_memory(size: int | str) -> int:
         raise UsageError(f"cache_memory must be a number of bytes or a size like '4GiB', not {size!r}.") from None
 
 
-def _open_executor(artifact: Artifact, backend: Backend, threads: int, rebuild: bool) -> tuple[Executor, Build]:
-    build, weights = current_build(artifact, backend, rebuild), artifact.folder / WEIGHTS
+def _adapted_build(artifact: Artifact, backend: Backend, adapters: Mapping[str, PathLike], rebuild: bool) -> Build:
+    if not isinstance(adapters, Mapping) or not all(isinstance(name, str) and name for name in adapters):
+        raise UsageError("adapters must map names to folders or Hub ids, like {'sql': 'my-lora'}.")
+    if len(adapters) > MAX_ADAPTERS:
+        raise UsageError(f"There are {len(adapters)} adapters, and the limit is {MAX_ADAPTERS}.")
+    if backend.device != "cpu":
+        raise UsageError("Adapters run only on the CPU. For a GPU, merge one with `infopt compile MODEL --adapter`.")
+    if installation.IS_BUNDLE or find_spec("peft") is None:
+        raise UsageError("Adapters need a full install of infopt, with torch and peft.")
+    from infopt.compile.adapting import adapted_build
+
+    return adapted_build(artifact, backend, adapters.values(), rebuild)
+
+
+def _open_executor(artifact: Artifact, build: Build, threads: int) -> Executor:
+    weights = artifact.folder / WEIGHTS
     mapped_files = [MappedFile(path) for path in build.backend.mapped_files(build.folder, weights)]
     executor = build.backend.open(build.folder, artifact.manifest.signature, map_tensors(weights), threads)
     executor.mapped_files = mapped_files
-    return executor, build
+    return executor
 
 
 def _require_same_vocabulary(main: Artifact, draft: Artifact) -> None:

@@ -62,12 +62,12 @@ class Model:
         self.engine.inputs.require_tokenizer("Streaming")
         return self.engine.stream_reply(self.engine.request(prompt, max_new_tokens=max_new_tokens, **options))
 
-    def logits(self, token_ids: Sequence[int], last: int | None = None) -> Floats:
+    def logits(self, token_ids: Sequence[int], last: int | None = None, adapter: str | None = None) -> Floats:
         """`[tokens, vocabulary]`: after each token, or each of the `last` ones, the logits of the next.
 
         After `sparsify`, every token but the first is computed as a generated one is.
         """
-        return self.engine.logits(token_ids, last)
+        return self.engine.logits(token_ids, last, adapter)
 
     def reset(self) -> None:
         """Forget the cached prefixes and whatever the drafters have learned, and free their memory."""
@@ -75,5 +75,7 @@ class Model:
 
     def save(self, path: PathLike, force: bool = False) -> None:
         """Write the artifact to a folder. `force` replaces an artifact that is there, but never anything else."""
+        if self.engine.inputs.adapters:
+            raise UsageError(f"A model with adapters cannot be saved. Its artifact is {self.engine.artifact.folder}.")
         build = self.engine.build
         self.engine.artifact.copy_to(path, force, build.folder, build.backend.label)

@@ -12,7 +12,7 @@ from infopt.runtime.decoding.replies.pieces import Piece, blocks, joined
 from infopt.runtime.decoding.replies.plan import ReplyPlan
 from infopt.runtime.decoding.sampling import Logprob, Sampler
 from infopt.runtime.decoding.text import Tokenizer
-from infopt.runtime.executor import Floats, Result
+from infopt.runtime.executor import NO_ADAPTER, Floats, Result
 from infopt.runtime.generation import Drafting, FinishReason, Generation, Stats
 
 
@@ -30,10 +30,12 @@ class Request:
         is_reply: bool = False,
         plan: ReplyPlan | None = None,
         grammar: Grammar | None = None,
+        adapter: int = NO_ADAPTER,
     ) -> None:
         """The text of a reply stands alone. Any other goes on from the prompt's."""
         self.group: Hashable = object()
         """The requests of one group share one caller's part of the slots. It must be set before they are submitted."""
+        self.adapter = adapter
         self.tokens = list(prompt)
         """The prompt and then the output."""
         self.logprobs: list[Logprob] = []

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from infopt.runtime.executor import MAX_STEP_TOKENS, Executor, Span
+from infopt.runtime.executor import MAX_STEP_TOKENS, NO_ADAPTER, Executor, Span
 from infopt.runtime.request import Request, top_k_for
 from infopt.runtime.speculation import Speculator
 from infopt.runtime.state.eviction import Evictor
@@ -97,7 +97,8 @@ class Scheduler:
     @contextmanager
     def spare_slot(self) -> Iterator[int]:
         with self._changing():
-            yield (slot := self.slots.unused())
+            self._executor.set_adapter(slot := self.slots.unused(), NO_ADAPTER)
+            yield slot
             self._executor.keep(slot, ())
 
     @contextmanager

@@ -4,6 +4,7 @@ Each group's result is cached under all that came before it, so an interrupted c
 """
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import safetensors.torch
@@ -60,6 +61,9 @@ def quantize_calibrated(
             outputs, inputs = program.weights[name.removesuffix(_SCREEN)].shape
             codes, scales = stored[f"{name}.codes"], stored[f"{name}.scales"]
             program.weights[name] = spilled(QuantizedWeight((outputs, inputs), codes, scales))
+        for name in program.provenance.keys() & names:
+            changes = {"input_gain": transform.gain, "hadamard_size": transform.size}
+            program.provenance[name] = replace(program.provenance[name], **changes)
         for lookup in program.nodes(ops.embedding):
             if attributes(lookup)["table"] in names:
                 transform.undo_after(lookup, gain)

@@ -34,6 +34,9 @@ def _absorb(program: Program, node: fx.Node, gain: Tensor) -> bool:
             _scale_vector(program, node, "weight", gain)
         case ops.linear if scaled := _scale_outputs(program, node, gain):
             program.weights[given["weight"]] = scaled
+            if made := program.provenance.get(given["weight"]):
+                total = gain if made.output_gain is None else gain * made.output_gain
+                program.provenance[given["weight"]] = replace(made, output_gain=total)
         case _:
             return False
     if given["bias"]:

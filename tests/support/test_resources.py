@@ -1,3 +1,4 @@
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -7,12 +8,14 @@ from transformers import AutoConfig
 
 import infopt
 from infopt.capture import capture
+from infopt.cli.display import Bars
+from infopt.compile.compiler import Compilation
 from infopt.compile.needs import ExtraSteps, needs
 from infopt.compile.pipeline.recipe import resolve
 from infopt.errors import ResourceError, UsageError
 from infopt.support import cgroups, resources
 from infopt.support.resources import Download, Needs, require_resources
-from tests.tiny import tiny_model
+from tests.tiny import DATA, tiny_model
 
 GIB = 2**30
 
@@ -79,3 +82,18 @@ def test_a_download_and_an_artifact_on_one_disk_add_up(machine, tmp_path):
 def test_what_may_not_fit_gets_only_a_notice(machine, tmp_path, caplog):
     require_resources(Needs(least_memory=8 * GIB, peak_memory=22 * GIB), tmp_path)
     assert "about 22.0 GiB of memory" in caplog.text
+
+
+def test_a_compile_says_what_it_will_take_before_it_fetches_weights(machine, llama_70b, capsys):
+    def said(passes):
+        with pytest.raises(UsageError, match="Cannot load the weights"):
+            Compilation(source=llama_70b, passes=passes, calibration=DATA, progress=Bars()).model()
+        found = re.search(
+            r"about ([\d,]+) min, (\S+) GiB of memory and (\S+) GiB of disk\.(.*)", capsys.readouterr().err
+        )
+        return int(found[1].replace(",", "")), float(found[2]), float(found[3]), found[4]
+
+    quick, slow = said("quantize:bits=4:method=rtn"), said("prune-mlp:ratio=0.1,quantize:bits=4")
+    # 70.55e9 weights take 37 GiB at 4.5 bits, and the head takes 3.9 GiB in float32.
+    assert quick[2] == pytest.approx(2 * 37, rel=0.03) and 3.9 < quick[1] < 6
+    assert slow[0] > 3 * quick[0] and (quick[3], slow[3]) == ("", " The time does not include prune-mlp.")

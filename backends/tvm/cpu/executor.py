@@ -45,6 +45,7 @@ class TvmExecutor(PagedExecutor):
             span = slice(tokens, tokens + len(placement.tokens))
             arrays[io.ids][span, 0] = placement.tokens
             arrays[io.positions][span, 0] = placement.positions
+            arrays[io.adapter][span] = placement.adapter
             arrays[io.wanted][rows : rows + len(placement.wanted), 0] = [tokens + index for index in placement.wanted]
             if placement.states is not None:
                 arrays[io.states][span, : placement.states.shape[1]] = placement.states

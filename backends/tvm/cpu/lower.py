@@ -12,6 +12,7 @@ from infopt.ir import Program
 from infopt.ir.exact_head import with_exact_head
 
 from .kernels.isa import Isa
+from .kernels.low_rank import LowRank
 from .kernels.matmul import PackedMatmul, ReadAhead
 from .kernels.rowwise import Operand, RowKernel
 from .plan import Io, Outputs, Plan, Scratch, Stored
@@ -60,7 +61,8 @@ def _fuse_rows(selection: Selection) -> Iterator[Call]:
         passed = [tensor for tensor in inside if tensor not in local]
         number = {tensor: index for index, tensor in enumerate(passed + local)}
         ops = tuple((call.op, tuple(_operand(x, number) for x in call.operands)) for call in run)
-        kernel = RowKernel(tuple(tensor.array for tensor in passed), tuple(tensor.shape[1] for tensor in local), ops)
+        arrays, widths = tuple(tensor.array for tensor in passed), tuple(tensor.shape[1] for tensor in local)
+        kernel = RowKernel(arrays, widths, ops, is_heavy=any(isinstance(call.op, LowRank) for call in run))
         yield Call(kernel, ("threads", count, *passed))
 
 

@@ -53,6 +53,7 @@ class Io:
     states: int
     generated: int
     is_long: int
+    adapter: int
     pages: int
     """The page numbers of the step's slots, one list after another."""
     places: int

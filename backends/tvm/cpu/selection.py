@@ -28,6 +28,7 @@ from .kernels.experts import ExpertMatmul
 from .kernels.formats import Floats, FloatSheet, Packed, PackedSheet, Rounded
 from .kernels.functions import POINTWISE
 from .kernels.isa import Isa
+from .kernels.low_rank import LowRank
 from .kernels.matmul import FloatMatmul, PackedMatmul, output_starts
 from .kernels.page_choice import ChoosePages, table_length
 from .kernels.rescore import Rescore
@@ -135,7 +136,7 @@ class Interface:
         hidden = widths(program, program.main)[graph_outputs(program.main)["hidden"]]
         inputs = {name: _per_token(1) for name in INPUTS}
         inputs["states"] = _per_token(round_up(hidden, BLOCK), dtype="float32")
-        inputs |= {name: _per_token(1, dtype="float32") for name in ("generated", "is_long")}
+        inputs |= {name: _per_token(1, dtype="float32") for name in ("generated", "is_long", "adapter")}
         most_pages = round_up(program.max_context + MAX_STEP_TOKENS, PAGE) // PAGE
         interface = cls(inputs, Tensor((MAX_STEP_TOKENS * most_pages,), "int32", pinned=True))
         heads: dict[tuple[int, str], int] = {}
@@ -231,6 +232,9 @@ class _Selector:
             case ops.block_linear:
                 kernel = rowwise.BlockLinear(self.format(given["weight"]))
                 return self.row(kernel, width, x, *self.stored(given["weight"]))
+            case ops.low_rank:
+                update = LowRank(self.format(given["down"]), self.format(given["up"]), given["ranks"])
+                return self.row(update, width, *inputs, *self.stored(given["down"]), *self.stored(given["up"]))
             case ops.hadamard:
                 return self.row(rowwise.Hadamard(width, given["size"]), width, x)
             case ops.sparsify:

@@ -13,10 +13,12 @@ import huggingface_hub
 import torch
 from torch import nn
 
+from infopt.artifact.checksums import Checksum
 from infopt.capture.encoded import Encoded
 from infopt.capture.sources.checkpoint import folder_or_hub_id
 from infopt.errors import UnsupportedModelError, UsageError, first_line
 from infopt.ir.weights.spilling import spilled_half, spilled_tensor
+from infopt.support.hashing import content_key
 
 _log = logging.getLogger("infopt")
 
@@ -69,6 +71,19 @@ class Adapter:
             raise UsageError(f"The adapter {self.name} does not name its base model. Give that, with --adapter.")
         return self.config.base_model_name_or_path
 
+    @property
+    def digest(self) -> str:
+        files = [self.folder / CONFIG, *sorted(self.folder.glob("adapter_model.*"))]
+        return content_key(Checksum.of(path).sha256 for path in files)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        from peft import load_peft_weights
+
+        try:
+            return load_peft_weights(str(self.folder), device="cpu")
+        except Exception as error:  # Each file format has errors of its own.
+            raise UsageError(f"Cannot load the weights of the adapter {self.name}: {first_line(error)}") from error
+
     def warn_if_another_base(self, base: str) -> None:
         """Models of one shape can be told apart by their names alone."""
         trained_on = self.config.base_model_name_or_path
@@ -78,30 +93,26 @@ class Adapter:
 
     def attach(self, base: Any) -> Any:
         """A `PeftModel` that shares the weights of `base`, which may be weightless, and leaves it unchanged."""
-        from peft import PeftModel, load_peft_weights
+        from peft import PeftModel
 
-        try:
-            tensors = load_peft_weights(str(self.folder), device="cpu")
-        except Exception as error:  # Each file format has errors of its own.
-            raise UsageError(f"Cannot load the weights of the adapter {self.name}: {first_line(error)}") from error
         model = _sharing(base)
-        _make_room(model, tensors)
+        _make_room(model, self.tensors())
         try:
             with warnings.catch_warnings(action="ignore"):  # What matters among them is checked here.
                 adapted = PeftModel(model, copy.deepcopy(self.config))
                 report = adapted.load_adapter(str(self.folder), adapted.active_adapter, torch_device="cpu")
         except (ValueError, RuntimeError, LookupError, TypeError, AttributeError) as error:
-            raise self._misfit(
+            raise self.misfit(
                 next((x for x in str(error).split("\n") if "mismatch" in x), first_line(error))
             ) from error
         # PEFT may save several copies of a table that it has wrapped, and reads only one.
         if unplaced := [key for key in report.unexpected_keys if not key.endswith(_SPARE_COPIES)]:
-            raise self._misfit(f"the model has no place for {unplaced[0]}")
+            raise self.misfit(f"the model has no place for {unplaced[0]}")
         if report.missing_keys:
-            raise self._misfit(f"it lacks {report.missing_keys[0]}")
+            raise self.misfit(f"it lacks {report.missing_keys[0]}")
         return adapted
 
-    def _misfit(self, cause: str) -> UsageError:
+    def misfit(self, cause: str) -> UsageError:
         trained_on = self.config.base_model_name_or_path or "another model"
         return UsageError(
             f"The adapter {self.name} does not fit this model: {cause.strip().rstrip('.')}. It is for {trained_on}."

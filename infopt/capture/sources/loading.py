@@ -211,14 +211,14 @@ def _weights_digest(model: Any) -> str:
     return content_key(piece for weight in model.parameters() for piece in pieces(weight))
 
 
-def note_origins(program: Program, loaded: Loaded) -> None:
+def share_digest(program: Program, loaded: Loaded) -> None:
     """A weight that is a view of a whole parameter is identified by the source's digest, and is not hashed again."""
     places = {(x.data_ptr(), x.numel(), x.dtype): name for name, x in loaded.model.named_parameters()}
     for name, weight in program.weights.items():
         x = weight.tensor if isinstance(weight, FloatWeight) else None
         if x is not None and (place := places.get((x.data_ptr(), x.numel(), x.dtype))):
-            origin = content_key([f"{loaded.source.weights_digest} {place} {x.stride()}"])
-            program.weights[name] = FloatWeight(x, origin=origin)
+            digest = content_key([f"{loaded.source.weights_digest} {place} {x.stride()}"])
+            program.weights[name] = FloatWeight(x, known_digest=digest)
 
 
 @contextmanager

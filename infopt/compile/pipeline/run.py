@@ -7,7 +7,7 @@ from pathlib import Path
 
 from infopt.artifact.manifest import PassReport
 from infopt.calibration.context import Context
-from infopt.compile.pipeline.base import Fusion, Pass
+from infopt.compile.pipeline.base import Fusion, Pass, Stage
 from infopt.errors import InvalidProgramError, UsageError
 from infopt.ir import Program, verify
 from infopt.ir.decomposition import decompose
@@ -59,6 +59,8 @@ def run_passes(passes: Sequence[Pass], context: Context, dump: Dump, run: Run) -
     for each in passes:
         start, program = time.perf_counter(), run.program.copy()
         record = each.run(program, context)
+        if each.stage <= Stage.RECOVERY:  # It is no longer the model that an adapter was trained on.
+            program.provenance = {}
         _finish(each.name, program, dump)
         report = PassReport(
             name=each.name,

@@ -7,6 +7,7 @@ arguments are values, and its keyword arguments are attributes.
 from infopt.ir.ops import composites
 from infopt.ir.ops.columns import Piece, hadamard, pick, rearrange, rows, sum_runs
 from infopt.ir.ops.experts import expert_linear, expert_rows, mix, take, top_k
+from infopt.ir.ops.low_rank import low_rank
 from infopt.ir.ops.matrices import block_linear, embedding, linear, linears
 from infopt.ir.ops.norms import add_norm, norm
 from infopt.ir.ops.pointwise import (
@@ -64,6 +65,7 @@ __all__ = [
     "linear_attention",
     "linears",
     "log",
+    "low_rank",
     "mix",
     "mul",
     "norm",

@@ -24,7 +24,7 @@ class FloatWeight:
     tensor: Tensor
     """In the input-major layout, a view of the sheet."""
     layout: RowMajor | InputMajor = field(default_factory=RowMajor)
-    origin: str = ""
+    known_digest: str = ""
     """A key that already identifies the values, so that they need not be hashed."""
 
     @property
@@ -49,7 +49,7 @@ class FloatWeight:
 
     @cached_property
     def digest(self) -> str:
-        return self.origin or content_key([raw_bytes(self.tensor)])
+        return self.known_digest or content_key([raw_bytes(self.tensor)])
 
     def dense(self) -> Tensor:
         return self.tensor.float()

@@ -80,6 +80,8 @@ class GenerationOptions(Options):
     """Variables for the chat template, such as `enable_thinking`."""
     reasoning_budget: int | None = Field(None, ge=0)
     """After this many tokens of reasoning, it is closed, so that the model answers."""
+    adapter: str | None = None
+    """The name of one of the adapters that the model was loaded with."""
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

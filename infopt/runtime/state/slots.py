@@ -33,7 +33,7 @@ class _Prefix(NamedTuple):
 
 
 class Slots:
-    """A request starts from the longest prefix that any slot holds. Idle slots are dropped, least lately used first."""
+    """A request starts from the longest prefix in a slot of its own adapter. The idlest slots are dropped first."""
 
     def __init__(self, executor: Executor, evictor: Evictor, memory: int | None) -> None:
         self._executor, self._evictor = executor, evictor
@@ -76,7 +76,8 @@ class Slots:
         """Whether a running request is about to read a part of this one's prompt."""
         gains = {}
         for slot, other in self.running.items():
-            if self._executor.position(slot) < other.prompt_length and self._executor.suits(slot, len(request.tokens)):
+            is_reading = other.adapter == request.adapter and self._executor.position(slot) < other.prompt_length
+            if is_reading and self._executor.suits(slot, len(request.tokens)):
                 common = self._common(other.tokens, request, other.prompt_length)
                 # Under a token budget, the middle of a long prompt is gone again too soon to be waited for.
                 gains[slot] = common if common >= other.prompt_length - 1 else min(common, self._longest)
@@ -106,6 +107,7 @@ class Slots:
             return False
         else:
             slot = self.unused()
+        self._executor.set_adapter(slot, request.adapter)
         self.running[slot] = request
         self.snapshots.plan(slot, request, parted)
         request.start(shared)
@@ -158,6 +160,8 @@ class Slots:
         """Of equals, that of an idle slot that ends there."""
         best, rank, parted = (-1, 0), (0, math.inf), 0
         for slot, known in (self._idle | {slot: self._reusable(each) for slot, each in self.running.items()}).items():
+            if self._executor.adapter(slot) != request.adapter:
+                continue
             shared = self._common(known, request, position := self._executor.position(slot))
             parted = max(parted, shared)
             shared = self._executor.reachable(slot, shared) if self._executor.recurrent else shared

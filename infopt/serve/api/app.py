@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -48,12 +48,15 @@ class ServerSettings:
     max_requests: int
     cors_origins: Sequence[str] = ()
     """The web pages that may read its replies."""
+    adapters: Sequence[str] = ()
+    """A request whose `model` is one of these names gets that adapter. Any other gets the base."""
 
 
 def create_app(engine: EngineClient, settings: ServerSettings) -> ASGIApp:
     app, metrics = FastAPI(openapi_url=None), Metrics()
     completions = _Completions(engine, settings, metrics)
     card = {"id": settings.model_name, "object": "model", "created": int(time.time()), "owned_by": "infopt"}
+    cards = {card["id"]: card} | {name: card | {"id": name, "parent": card["id"]} for name in settings.adapters}
 
     async def authorize(request: Request) -> None:
         _authorize(request, settings.api_key)
@@ -69,13 +72,14 @@ def create_app(engine: EngineClient, settings: ServerSettings) -> ASGIApp:
 
     @app.get("/v1/models", dependencies=[Depends(authorize)])
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(cards.values())}
 
     @app.get("/v1/models/{name:path}", dependencies=[Depends(authorize)])
     async def model(name: str) -> Json:
-        if name != settings.model_name:
-            raise ApiError(404, f"The only model here is '{settings.model_name}'.", "model_not_found", "model")
-        return card
+        if name not in cards:
+            found = f"{'models here are' if settings.adapters else 'only model here is'} {', '.join(map(repr, cards))}"
+            raise ApiError(404, f"The {found}.", "model_not_found", "model")
+        return cards[name]
 
     async def tokenized(request: Request, parse: Callable[[Any], Body]) -> Tokenized:
         try:
@@ -124,7 +128,10 @@ class _Completions:
         try:
             _authorize(request, self._settings.api_key)
             body = ROUTES[request.url.path].body.parse(parse_json(await _read_body(request)))
-            with self._admitted(params := body.params({})):
+            params = body.params({})
+            if body.model in self._settings.adapters:
+                params = replace(params, options=params.options | {"adapter": body.model})
+            with self._admitted(params):
                 answer = asyncio.create_task(self._answer(request, send, body, self._updates(params, scope, arrived)))
                 watch = asyncio.create_task(receive())  # type: ignore[arg-type, var-annotated]
                 try:  # After the body, the only message that can come is a disconnect.
@@ -165,7 +172,8 @@ class _Completions:
 
     async def _answer(self, request: Request, send: Send, body: Body, updates: AsyncGenerator[Update, None]) -> int:
         """Returns the status for the metrics. An error before the first token is raised, and sets the HTTP status."""
-        reply = ROUTES[request.url.path].reply(body, self._settings.model_name)
+        name = body.model if body.model and body.model in self._settings.adapters else self._settings.model_name
+        reply = ROUTES[request.url.path].reply(body, name)
         async with aclosing(updates):
             if body.stream:
                 return await _stream(send, reply, updates)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from infopt.passes.quantize.gptq import _DAMPING, Gptq
+from infopt.passes.quantize.gptq import Gptq
+from infopt.passes.quantize.moments import Hessian, second_moments
 
 import infopt
 from infopt.artifact.programs import read_program
@@ -19,7 +20,7 @@ def correlated_problem():
 
 def published_gptq(hessian, matrix, steps, order):
     """Updates an explicit inverse after each column, as optimal brain quantization does."""
-    inverse = np.linalg.inv((hessian + _DAMPING * hessian.diagonal().mean() * torch.eye(80)).double().numpy())
+    inverse = np.linalg.inv((hessian + 0.1 * hessian.diagonal().mean() * torch.eye(80)).double().numpy())
     result, steps = matrix.double().numpy(), steps.repeat_interleave(32, 1).numpy()
     for column in order:
         rounded = np.clip(np.rint(result[:, column] / steps[:, column]), -8, 7) * steps[:, column]
@@ -30,13 +31,24 @@ def published_gptq(hessian, matrix, steps, order):
 
 def test_gptq_is_the_published_algorithm_at_better_scales():
     hessian, matrix = correlated_problem()
-    energy, found = hessian.diagonal(), Gptq(hessian, 32).quantize(matrix, bits=4)
+    energy, found = hessian.diagonal(), Gptq(Hessian([hessian], damping=0.1), 32).quantize(matrix, bits=4)
     order = sorted(range(80), key=lambda i: (-energy[i // 32 * 32 :][:32].mean(), -energy[i]))
     same_rows = (found.dense() - published_gptq(hessian, matrix, found.group_scales(), order)).abs().amax(1) < 1e-4
     assert same_rows.sum() >= 199  # float32 may break a tie the other way.
     plain = published_gptq(hessian, matrix, round_to_nearest(FloatWeight(matrix), 4, 32).group_scales(), order)
     ours, theirs = (torch.trace((each - matrix) @ hessian @ (each - matrix).T) for each in (found.dense(), plain))
     assert ours < 0.85 * theirs
+
+
+def test_a_wide_input_is_rounded_block_by_block():
+    torch.manual_seed(0)
+    x, matrix = torch.randn(300, 40) @ torch.randn(40, 2100), torch.randn(16, 2100)
+    hessian = second_moments(list(x.split(100)))
+    assert hessian.sizes == [1280, 820] and hessian.damping > second_moments([x.repeat(4, 1)]).damping
+    ours, plain = Gptq(hessian, 32).quantize(matrix, bits=4), round_to_nearest(FloatWeight(matrix), 4, 32)
+    for block in (slice(0, 1280), slice(1280, None)):
+        errors = [(x[:, block] @ (each.dense() - matrix)[:, block].T).norm() for each in (ours, plain)]
+        assert errors[0] < errors[1] / 2
 
 
 @pytest.mark.parametrize(

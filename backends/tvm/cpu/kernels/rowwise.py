@@ -46,10 +46,12 @@ class RowKernel:
     arguments: tuple[Array, ...]
     local_widths: tuple[int, ...]
     ops: tuple[tuple[RowOp, tuple[Operand, ...]], ...]
+    is_heavy: bool = False
+    """Whether even two tokens are worth sharing out."""
 
     def build(self, isa: Isa) -> tirx.PrimFunc:
         def body(threads: Expr, tokens: Expr, *arguments: Buffer) -> None:
-            for token in small_or_shared(tokens, threads, is_small=tokens <= _SERIAL_TOKENS):
+            for token in small_or_shared(tokens, threads, is_small=tokens <= (1 if self.is_heavy else _SERIAL_TOKENS)):
                 self._run(token, arguments)
 
         return dsl.prim_func([None, None, *self.arguments], body)
@@ -142,10 +144,15 @@ class SumRuns:
 
 
 def _total(x: Row, start: Expr, size: int, term: Callable[[Expr], Expr]) -> Expr:
+    return sum_of(size, lambda column, count: term(let(x.read(start + column, count))))
+
+
+def sum_of(size: int, terms: Callable[[Expr, int], Expr]) -> Expr:
+    """`terms` gives so many of them, from a column on."""
     sums = dsl.scratch(2 * _LANES)
     store(sums, 0, value=splat(0, 2 * _LANES))
     for column, count in sweep(size, 2 * _LANES):
-        store(sums, 0, value=load(sums, 0, count=count) + term(let(x.read(start + column, count))))
+        store(sums, 0, value=load(sums, 0, count=count) + terms(column, count))
     return dsl.fold(operator.add, load(sums, 0, count=2 * _LANES))
 
 
