@@ -1,5 +1,6 @@
 """Adds LoRA adapters to an artifact's program, beside its weights, so that each request may choose one."""
 
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -23,6 +24,8 @@ from infopt.runtime.builds import Build, rewritten_build
 from infopt.support.files import PathLike
 from infopt.support.hashing import content_key
 
+_log = logging.getLogger("infopt")
+
 
 def adapted_build(artifact: Artifact, backend: Backend, sources: Iterable[PathLike], rebuild: bool) -> Build:
     """The adapters are numbered from 1, in order."""
@@ -30,6 +33,10 @@ def adapted_build(artifact: Artifact, backend: Backend, sources: Iterable[PathLi
     adapters = [Adapter.find(os.fspath(source)) for source in sources]
     for adapter in adapters:
         adapter.warn_if_another_base(artifact.manifest.source.name)
+    if merged := artifact.manifest.source.adapter:
+        if any(adapter.name == merged for adapter in adapters):
+            raise UsageError(f"The adapter {merged} is already merged into {artifact.folder}, so it would count twice.")
+        _log.warning("The adapter %s is merged into this artifact, so the others are added on top of it.", merged)
     key = content_key(adapter.digest for adapter in adapters)
     return rewritten_build(artifact, backend, key, partial(add_adapters, adapters=adapters), rebuild)
 
@@ -57,8 +64,8 @@ def _require_adaptable(artifact: Artifact) -> None:
     is_calibrated = any(each.options.get("method") == "gptq" for each in manifest.report.passes)
     if PROVENANCE not in manifest.files and (is_calibrated or manifest.format_version > 1):
         raise UsageError(
-            f"{artifact.folder} takes no adapters. It comes from an older infopt, which did not record how it rescaled "
-            "the weights, so an adapter would give wrong answers. Compile it again from its source."
+            f"{artifact.folder} takes no adapters. It comes from an older infopt, which did not record the changes "
+            "to its weights, so an adapter could give wrong answers. Compile it again from its source."
         )
 
 
@@ -78,7 +85,8 @@ def _fitting_factors(adapter: Adapter, program: Program, known: dict[fx.Node, Pr
             rows[slice(None) if made.rows is None else made.rows] = True
     for name in factors:
         if name not in covered or not covered[name].all():
-            raise must_merge(adapter, f"it changes {name}, which the artifact lacks or does not run as a plain linear")
+            cause = "which the artifact lacks, or has as a tied table, an expert or the like"
+            raise must_merge(adapter, f"it changes {name}, {cause}")
     return factors
 
 

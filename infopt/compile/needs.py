@@ -55,7 +55,7 @@ def needs(program: Program, depth: float, recipes: Sequence[Sequence[Pass]], ext
             changes = foreseen(program, passes)
         except UsageError:  # An option may name a layer that `program` lacks. A real fault is reported later.
             return Needs()
-        if any(changes[each.name] is None and each.stage <= Stage.QUANTIZE for each in passes):
+        if any(each.stage <= Stage.QUANTIZE and changes[each.name] is None for each in passes):
             return Needs()
         outline = after(base, changes)
         weights = outline.weights

@@ -1,5 +1,6 @@
 """Loads an artifact as a model: finds its build, opens an executor and creates the drafters."""
 
+import os
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import NoReturn
@@ -104,7 +105,8 @@ def parse_memory(size: int | str) -> int:
 
 
 def _adapted_build(artifact: Artifact, backend: Backend, adapters: Mapping[str, PathLike], rebuild: bool) -> Build:
-    if not isinstance(adapters, Mapping) or not all(isinstance(name, str) and name for name in adapters):
+    pairs = adapters.items() if isinstance(adapters, Mapping) else ()
+    if not (pairs and all(isinstance(name, str) and isinstance(path, str | os.PathLike) for name, path in pairs)):
         raise UsageError("adapters must map names to folders or Hub ids, like {'sql': 'my-lora'}.")
     if len(adapters) > MAX_ADAPTERS:
         raise UsageError(f"There are {len(adapters)} adapters, and the limit is {MAX_ADAPTERS}.")

@@ -62,8 +62,8 @@ def quantize_calibrated(
             codes, scales = stored[f"{name}.codes"], stored[f"{name}.scales"]
             program.weights[name] = spilled(QuantizedWeight((outputs, inputs), codes, scales))
         for name in program.provenance.keys() & names:
-            changes = {"input_gain": transform.gain, "hadamard_size": transform.size}
-            program.provenance[name] = replace(program.provenance[name], **changes)
+            made = program.provenance[name]
+            program.provenance[name] = replace(made, input_gain=transform.gain, hadamard_size=transform.size)
         for lookup in program.nodes(ops.embedding):
             if attributes(lookup)["table"] in names:
                 transform.undo_after(lookup, gain)

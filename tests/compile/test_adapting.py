@@ -86,10 +86,18 @@ def test_without_provenance_only_an_uncalibrated_artifact_takes_adapters(llama, 
     (tmp_path / PROVENANCE).unlink()
     (tmp_path / "infopt.json").write_text(json.dumps(manifest))
     if is_refused:
-        with pytest.raises(UsageError, match="did not record how it rescaled"):
+        with pytest.raises(UsageError, match="did not record the changes"):
             infopt.load(tmp_path, adapters=adapters[0])
     else:
         assert_close(infopt.load(tmp_path, adapters=adapters[0], rebuild=True).logits(IDS, adapter="all"), expected)
+
+
+def test_a_merged_adapter_is_not_added_again_unnoticed(source_folder, adapters, tmp_path, caplog):
+    infopt.optimize(source_folder, "none", backend="ort", adapter=adapters[0]["all"]).save(tmp_path)
+    with pytest.raises(UsageError, match="would count twice"):
+        infopt.load(tmp_path, adapters=adapters[0])
+    infopt.load(tmp_path, adapters={"some": adapters[0]["some"]})
+    assert "added on top of it" in caplog.text
 
 
 def test_a_pruned_artifact_is_refused(llama, adapters, tmp_path):

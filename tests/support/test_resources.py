@@ -50,7 +50,9 @@ def test_a_model_that_is_too_large_is_refused_from_its_config(machine, llama_70b
         infopt.optimize(llama_70b)
 
 
-@pytest.mark.parametrize("passes", ["none", "quantize:bits=3:method=rtn:exclude=layers.0", "quantize:exclude=layers.3"])
+@pytest.mark.parametrize(
+    "passes", ["none", "fuse-linears", "quantize:bits=3:method=rtn:exclude=layers.0", "quantize:exclude=layers.3"]
+)
 def test_the_bound_from_the_first_layers_is_no_more_than_the_artifact(llama, passes):
     bound = needs(capture(tiny_model(num_hidden_layers=2)), 2, [resolve(passes)], ExtraSteps(100, False))
     size = sum(infopt.optimize(llama, passes, backend="ort")._artifact.manifest.report.bytes_by_format.values())

@@ -89,7 +89,9 @@ class Adapter:
         trained_on = self.config.base_model_name_or_path
         names = {_QUANTIZED_SUFFIXES.sub("", Path(each).name.lower()) for each in (trained_on, base) if each}
         if len(names) > 1:
-            _log.warning("The adapter was trained on %s. Make sure that %s is the same model.", trained_on, base)
+            _log.warning(
+                "The adapter %s was trained on %s. Make sure that %s is the same model.", self.name, trained_on, base
+            )
 
     def attach(self, base: Any) -> Any:
         """A `PeftModel` that shares the weights of `base`, which may be weightless, and leaves it unchanged."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from infopt.capture.encoded import Encoded
+from infopt.capture.sources.checkpoint import require_whole
 from infopt.errors import UsageError
 from infopt.ir import FloatWeight, QuantizedWeight, Weight
 from infopt.ir.weights.packing import BLOCK, PLANES, TILE
@@ -51,8 +52,7 @@ def assemble(model: Any, weights: Iterable[tuple[str, Weight]], source: str) -> 
     for name, weight in weights:
         is_transposed = getattr(model.get_submodule(name.rpartition(".")[0]), "is_transposed", False)
         made[id(stand_ins[name])] = _tensor(weight, stand_ins[name].shape, is_transposed, f"{name} of {source}")
-    if missing := [name for name, x in model.named_parameters() if id(x) not in made]:
-        raise UsageError(f"The checkpoint {source} lacks {len(missing)} weights of its model, such as {missing[0]}.")
+    require_whole(source, [name for name, x in model.named_parameters() if id(x) not in made])
     for name, stand_in in stand_ins.items():  # A tied weight has several names.
         owner, _, own = name.rpartition(".")
         if (tensor := made.get(id(stand_in))) is not None:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, Self
@@ -74,6 +75,11 @@ def folder_or_hub_id(source: str | PurePath) -> str:
     """The absolute path of what exists here. Anything else keeps its forward slashes, on Windows too."""
     name = os.path.expanduser(source if isinstance(source, str) else source.as_posix())  # noqa: PTH111
     return str(Path(name).resolve()) if name and Path(name).exists() else name
+
+
+def require_whole(name: str, missing: Collection[str]) -> None:
+    if missing:
+        raise UsageError(f"The checkpoint {name} lacks {len(missing)} weights of its model, such as {min(missing)}.")
 
 
 def _resolve(name: str, revision: str | None) -> str:

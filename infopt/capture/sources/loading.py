@@ -16,7 +16,7 @@ from infopt.artifact.text_files import TextFiles
 from infopt.capture.encoded import Encoded
 from infopt.capture.sources.adapters import Adapter, is_adapter, is_peft_model, merged
 from infopt.capture.sources.causal import weightless_model
-from infopt.capture.sources.checkpoint import Checkpoint, folder_or_hub_id
+from infopt.capture.sources.checkpoint import Checkpoint, folder_or_hub_id, require_whole
 from infopt.capture.sources.generation import generation_defaults
 from infopt.capture.sources.gguf import GgufCheckpoint
 from infopt.capture.sources.quantized import QuantizedCheckpoint
@@ -168,12 +168,12 @@ def _load_weights(checkpoint: Checkpoint) -> Any:
         return checkpoint.load()
     if checkpoint.wrapper is None:
         model, missing = _from_pretrained(AutoModelForCausalLM, checkpoint)
-        _require_whole(checkpoint, missing)
+        require_whole(checkpoint.name, missing)
         return model
     # The wrapper's own class loads it, since that knows each layout that its weights' names have had.
     with without_towers(checkpoint.wrapper) as config:
         wrapper, missing = _from_pretrained(wrapper_class(config), checkpoint, config=config)
-    _require_whole(checkpoint, missing & text_weights(wrapper))
+    require_whole(checkpoint.name, missing & text_weights(wrapper))
     return text_model(wrapper)
 
 
@@ -191,13 +191,6 @@ def _from_pretrained(model_class: Any, checkpoint: Checkpoint, **options: Any) -
             "quantization_config to say how. Start from its float checkpoint."
         )
     return model, set(report["missing_keys"])
-
-
-def _require_whole(checkpoint: Checkpoint, missing: set[str]) -> None:
-    if missing:
-        raise UsageError(
-            f"The checkpoint {checkpoint.name} lacks {len(missing)} weights of its model, such as {min(missing)}."
-        )
 
 
 def _weights_digest(model: Any) -> str:

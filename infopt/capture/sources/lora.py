@@ -16,7 +16,7 @@ _PLAIN_SETTINGS = {
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
     *("task_type", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping", "peft_version"),
-    "eva_config",
+    *("eva_config", "qalora_group_size"),
 }
 """Any other setting may change what the factors mean."""
 _PLAIN_STARTS = ("gaussian", "eva", "orthogonal")
@@ -38,7 +38,7 @@ def lora_factors(adapter: Adapter) -> dict[str, Factors]:
     config, tensors = adapter.config, adapter.tensors()
     if cause := _unusual_setting(config):
         raise must_merge(adapter, cause)
-    found = {}
+    found, alphas = {}, config.alpha_pattern or {}
     for key in tensors:
         if not (match := _KEY.fullmatch(key)):
             raise must_merge(adapter, f"it has {key.removeprefix('base_model.model.')}, which is not a LoRA factor")
@@ -48,7 +48,7 @@ def lora_factors(adapter: Adapter) -> dict[str, Factors]:
             raise must_merge(adapter, f"its factors for {module} are not a pair of matrices")
         if (rank := len(down)) > MAX_RANK:
             raise must_merge(adapter, f"its rank is {rank:,}, and the limit is {MAX_RANK:,}")
-        alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, module), config.lora_alpha)
+        alpha = alphas.get(get_pattern_key(alphas, module), config.lora_alpha)
         found[f"{module}.weight"] = Factors(
             down.float(), up.float() * alpha / (rank**0.5 if config.use_rslora else rank)
         )
