@@ -13,11 +13,13 @@ from infopt.capture.sources.adapters import Adapter
 from infopt.capture.sources.lora import Factors, lora_factors, must_merge
 from infopt.compile.pipeline.base import Stage
 from infopt.errors import NumericalError, UsageError
-from infopt.ir import FloatWeight, Program, ops
+from infopt.ir import FloatWeight, Program, QuantizedWeight, Weight, ops
 from infopt.ir.decomposition import DERIVED
 from infopt.ir.ports import graph_input
 from infopt.ir.program import attributes, operands
 from infopt.ir.provenance import Provenance
+from infopt.ir.weights.packing import BLOCK
+from infopt.ir.weights.rounding import round_to_nearest
 from infopt.ir.weights.spilling import spilled
 from infopt.runtime.backend import Backend
 from infopt.runtime.builds import Build, rewritten_build
@@ -38,10 +40,12 @@ def adapted_build(artifact: Artifact, backend: Backend, sources: Iterable[PathLi
             raise UsageError(f"The adapter {merged} is already merged into {artifact.folder}, so it would count twice.")
         _log.warning("The adapter %s is merged into this artifact, so the others are added on top of it.", merged)
     key = content_key(adapter.digest for adapter in adapters)
-    return rewritten_build(artifact, backend, key, partial(add_adapters, adapters=adapters), rebuild)
+    rewrite = partial(add_adapters, adapters=adapters, has_kernel=ops.low_rank.__name__ in backend.native_ops)
+    return rewritten_build(artifact, backend, key, rewrite, rebuild)
 
 
-def add_adapters(program: Program, adapters: Sequence[Adapter]) -> None:
+def add_adapters(program: Program, adapters: Sequence[Adapter], has_kernel: bool) -> None:
+    """If the backend `has_kernel` for `low_rank`, a quantized linear's factors are rounded to 8 bits."""
     linears = program.main.find_nodes(op="call_function", target=ops.linear)
     provenance = program.provenance or _by_name(program)
     known = {node: made for node in linears if (made := provenance.get(attributes(node)["weight"]))}
@@ -51,7 +55,8 @@ def add_adapters(program: Program, adapters: Sequence[Adapter]) -> None:
         if any(own):
             downs, ups = zip(*(made.of_factors(each.down, each.up) for each in own if each), strict=True)
             ranks = tuple(len(each.down) if each else 0 for each in own)
-            _add_update(program, node, torch.cat(downs), torch.cat(ups, 1).T, ranks)
+            as_integers = has_kernel and isinstance(program.resolve(node)["weight"], QuantizedWeight)
+            _add_update(program, node, _stored_factors(torch.cat(downs), torch.cat(ups, 1).T, as_integers), ranks)
 
 
 def _require_adaptable(artifact: Artifact) -> None:
@@ -90,16 +95,21 @@ def _fitting_factors(adapter: Adapter, program: Program, known: dict[fx.Node, Pr
     return factors
 
 
-def _add_update(program: Program, linear: fx.Node, down: Tensor, up: Tensor, ranks: tuple[int, ...]) -> None:
-    # With the two factors of equal size, float16 has the range for both.
+def _stored_factors(down: Tensor, up: Tensor, as_integers: bool) -> dict[str, Weight]:
+    """Both have a row for each rank. Reading them bounds a step's speed, so fewer bytes are quicker."""
     down_size, up_size = (each.abs().amax(1, keepdim=True).clamp(min=1e-12) for each in (down, up))
-    balance = (up_size / down_size).sqrt()
-    halves = {"down": (down * balance).half(), "up": (up / balance).half().contiguous()[None]}
-    if not all(each.isfinite().all() for each in halves.values()):
-        raise NumericalError(f"An adapter's factors for {attributes(linear)['weight']} are NaN or too large.")
-    names = {
-        side: program.store(f"{DERIVED}{linear.name}.{side}", spilled(FloatWeight(x))) for side, x in halves.items()
-    }
+    balance = (up_size / down_size).sqrt()  # With the two of equal size, float16 has the range for both.
+    down, up = (down * balance).half(), (up / balance).half().contiguous()
+    if not (down.isfinite().all() and up.isfinite().all()):
+        raise NumericalError("An adapter's weights are NaN or too large for float16.")
+    if as_integers:
+        sides = {"down": down, "up": up}
+        return {side: spilled(round_to_nearest(FloatWeight(x), 8, BLOCK).in_byte_rows()) for side, x in sides.items()}
+    return {"down": spilled(FloatWeight(down)), "up": spilled(FloatWeight(up[None]))}
+
+
+def _add_update(program: Program, linear: fx.Node, factors: dict[str, Weight], ranks: tuple[int, ...]) -> None:
+    names = {side: program.store(f"{DERIVED}{linear.name}.{side}", each) for side, each in factors.items()}
     graph, readers = linear.graph, list(linear.users)
     inputs = (linear, operands(linear)[0], graph_input(graph, "adapter"))
     with graph.inserting_after(linear):

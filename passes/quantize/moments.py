@@ -20,8 +20,8 @@ _LEAST_DAMPING, _DAMPING_PER_RATIO = 0.1, 1.5
 class Hessian:
     """Only blocks along the diagonal are kept.
 
-    That makes time and memory linear in a matrix's inputs. It also rounds better, since calibration text has too few
-    tokens to estimate a wider block.
+    That makes time and memory linear in a matrix's inputs. It rounds about as well, since calibration text has too few
+    tokens to estimate a much wider block.
     """
 
     blocks: list[Tensor]

@@ -4,11 +4,16 @@ import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import infopt
 from infopt.artifact.folder import PROVENANCE
+from infopt.artifact.programs import read_program
+from infopt.capture.sources.adapters import Adapter
+from infopt.compile.adapting import add_adapters
 from infopt.errors import UnsupportedModelError, UsageError
+from infopt.ir import ops
 from tests.capture.sources.test_adapters import small, trained
 from tests.conftest import BACKENDS
 from tests.serve.api.servers import command, served_by_command
@@ -68,6 +73,20 @@ def test_an_adapter_follows_what_calibration_did_to_the_weights(family, override
     model, expected = infopt.load(tmp_path / "out", adapters={"a": tmp_path / "lora"}), source_logits(adapted, IDS)
     assert relative_error(model.logits(IDS, adapter="a"), expected) < 0.04
     assert relative_error(model.logits(IDS), expected) > 0.2
+
+
+def test_the_kernel_for_integer_factors_computes_the_op(tmp_path):
+    base = tiny_model(num_hidden_layers=1, intermediate_size=77, initializer_range=0.05)
+    adapted, folders = trained(base, tmp_path / "b", r=7), {"a": tmp_path / "a", "b": tmp_path / "b"}
+    trained(base, folders["a"], r=3, target_modules=["up_proj"])
+    infopt.optimize(base, "quantize:bits=8:method=gptq", calibration=DATA).save(tmp_path / "out")
+    add_adapters(program := read_program(tmp_path / "out"), [*map(Adapter.find, folders.values())], has_kernel=True)
+    assert {program.resolve(node)["up"].format for node in program.nodes(ops.low_rank)} == {"int8/32"}
+    inputs = program.inputs
+    program.inputs = lambda *given: inputs(*given) | {"adapter": torch.full((len(IDS), 1), 2.0)}
+    defined = program.run(torch.tensor(IDS))[1]
+    assert relative_error(defined, source_logits(adapted, IDS)) < 0.02
+    assert relative_error(infopt.load(tmp_path / "out", adapters=folders).logits(IDS, adapter="b"), defined) < 0.02
 
 
 def test_an_adapter_that_has_been_trained_further_is_read_again(artifact, llama, tmp_path):

@@ -99,4 +99,19 @@ class InputMajor:
         return self.view(stored, outputs)
 
 
-Layout = RowMajor | Tiled | InputMajor
+@dataclass(frozen=True)
+class ByteRows:
+    """8-bit integers, row after row, for a kernel that reads a row at a time. Builds have it, and artifacts do not."""
+
+    @staticmethod
+    def encoding(codes: Tensor, scales: Tensor) -> IntegerEncoding:
+        return IntegerEncoding(8, codes.shape[1] // scales.shape[1])
+
+    def codes(self, stored: Tensor, outputs: int) -> Tensor:
+        return stored
+
+    def scales(self, stored: Tensor, outputs: int) -> Tensor:
+        return stored
+
+
+Layout = RowMajor | Tiled | InputMajor | ByteRows

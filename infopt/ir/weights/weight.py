@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from infopt.ir.weights.encodings import Encoding, FloatEncoding, IntegerEncoding
-from infopt.ir.weights.layouts import InputMajor, Layout, RowMajor, Tiled
+from infopt.ir.weights.layouts import ByteRows, InputMajor, Layout, RowMajor, Tiled
 from infopt.ir.weights.packing import STRIP, TILE, round_up
 from infopt.support.hashing import content_key
 
@@ -73,7 +73,7 @@ class QuantizedWeight:
     """uint8, packed by the layout. In the input-major one, these and the scales are the whole sheet's."""
     scales: Tensor
     """float16. A scale may be negative."""
-    layout: Tiled | InputMajor = field(default_factory=Tiled)
+    layout: Tiled | InputMajor | ByteRows = field(default_factory=Tiled)
 
     @classmethod
     def from_levels(
@@ -139,8 +139,13 @@ class QuantizedWeight:
         own = (self.group_scales()[index], self.bits, self.group_size, None if offsets is None else offsets[index])
         return self.from_levels(levels[:, : self.shape[1]], *own)
 
+    def in_byte_rows(self) -> "QuantizedWeight":
+        """It must have 8 bits and no offsets."""
+        codes, scales = self.group_codes().flatten(1), self.group_scales().half()
+        return QuantizedWeight(self.shape, codes.contiguous(), scales.contiguous(), ByteRows())
+
     def rows(self, index: Tensor) -> Tensor:
-        if isinstance(self.layout, InputMajor):
+        if not isinstance(self.layout, Tiled):
             return self.dense()[index]
         tiles, which = torch.unique(index // TILE, return_inverse=True)
         part = QuantizedWeight((len(tiles) * TILE, self.shape[1]), self.codes[tiles], self.scales[tiles])

@@ -108,6 +108,27 @@ class Packed:
 
 
 @dataclass(frozen=True)
+class Bytes:
+    """An integer weight in the `ByteRows` layout, with a scale for each block."""
+
+    shape: tuple[int, ...]
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        rows, columns = self.shape[0], round_up(self.shape[1], BLOCK)
+        return Array((rows, columns), "uint8"), Array((rows, columns // BLOCK), "float16")
+
+    @staticmethod
+    def levels(codes: Buffer, row: Expr, column: Expr, count: int) -> Expr:
+        stored = load(codes, row, column, count=count)
+        return cast(bitcast(tirx.bitwise_xor(stored, like(128, stored)), "int8"), "float32")
+
+    @staticmethod
+    def scale(scales: Buffer, row: Expr, column: Expr) -> Expr:
+        return cast(load(scales, row, tirx.truncdiv(column, BLOCK)), "float32")
+
+
+@dataclass(frozen=True)
 class FloatSheet(Floats):
     """Float weights side by side, in the `InputMajor` layout. The shape is `(columns, inputs)`."""
 

@@ -148,7 +148,7 @@ def _total(x: Row, start: Expr, size: int, term: Callable[[Expr], Expr]) -> Expr
 
 
 def sum_of(size: int, terms: Callable[[Expr, int], Expr]) -> Expr:
-    """`terms` gives so many of them, from a column on."""
+    """`terms` gives so many of them from a column on, which is a block at a time."""
     sums = dsl.scratch(2 * _LANES)
     store(sums, 0, value=splat(0, 2 * _LANES))
     for column, count in sweep(size, 2 * _LANES):
