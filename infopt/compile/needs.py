@@ -21,6 +21,8 @@ from infopt.support.resources import Needs
 _LIBRARIES = 700e6
 """Bytes of private memory that Python, torch, transformers and a backend take."""
 _ROUNDING_BYTES = 300e6
+_ROUNDED_COPIES = 1.3
+"""The copies of a rounded head on their way to the cache, as a share of its size in float32."""
 _CACHED_TOKENS = 4096
 """The cache holds about this many while a model writes its calibration text."""
 _BYTES_AT_8_BITS = 1.06
@@ -93,6 +95,7 @@ def peak_memory(program: Program, base: Outline, changes: Changes, extra: ExtraS
     if _calibrates(changes):
         *_, inner, _ = sorted({*widths(program, program.main).values()})  # The widest is the logits.
         phases.append(4 * 3 * inner * extra.tokens(base) + _ROUNDING_BYTES)  # Three values of that width in float32.
+        phases.append(_ROUNDED_COPIES * _widened_bytes(program) + _ROUNDING_BYTES)
         phases.append(2 * base.cache_values * _CACHED_TOKENS if extra.given_tokens is None else 0)
     predictions = 1.5 * HELD_OUT_TOKENS * signature(program).vocabulary if extra.measures else 0
     return _LIBRARIES + max(phases) + predictions

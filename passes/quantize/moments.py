@@ -10,7 +10,8 @@ from infopt.calibration.moments import add_outer_products, mirrored
 from infopt.errors import NumericalError
 from infopt.ir.weights.packing import round_up
 
-_WIDEST_BLOCK = 2048
+_WIDEST_WHOLE, _WIDEST_BLOCK = 3072, 2048
+"""Up to the first, an input is one block, since cutting it saves little time and leaves a few percent more error."""
 _WIDEST_GROUP = 256
 _LEAST_DAMPING, _DAMPING_PER_RATIO = 0.1, 1.5
 """The second is for each unit of a block's inputs over the tokens, which is how noisy its estimate is."""
@@ -43,7 +44,8 @@ def second_moments(batches: list[Tensor]) -> Hessian:
 
 def block_sizes(inputs: int) -> list[int]:
     """They are about equal, and hold whole groups."""
-    size = round_up(ceil(inputs / ceil(inputs / _WIDEST_BLOCK)), _WIDEST_GROUP)
+    count = 1 if inputs <= _WIDEST_WHOLE else ceil(inputs / _WIDEST_BLOCK)
+    size = round_up(ceil(inputs / count), _WIDEST_GROUP)
     return [min(size, inputs - start) for start in range(0, inputs, size)]
 
 

@@ -42,11 +42,11 @@ def test_gptq_is_the_published_algorithm_at_better_scales():
 
 def test_a_wide_input_is_rounded_block_by_block():
     torch.manual_seed(0)
-    x, matrix = torch.randn(300, 40) @ torch.randn(40, 2100), torch.randn(16, 2100)
+    x, matrix = torch.randn(300, 40) @ torch.randn(40, 3100), torch.randn(16, 3100)
     hessian = second_moments(list(x.split(100)))
-    assert hessian.sizes == [1280, 820] and hessian.damping > second_moments([x.repeat(4, 1)]).damping
+    assert hessian.sizes == [1792, 1308] and hessian.damping > second_moments([x.repeat(4, 1)]).damping
     ours, plain = Gptq(hessian, 32).quantize(matrix, bits=4), round_to_nearest(FloatWeight(matrix), 4, 32)
-    for block in (slice(0, 1280), slice(1280, None)):
+    for block in (slice(0, 1792), slice(1792, None)):
         errors = [(x[:, block] @ (each.dense() - matrix)[:, block].T).norm() for each in (ours, plain)]
         assert errors[0] < errors[1] / 2
 
