@@ -91,11 +91,12 @@ def after(base: Outline, changes: Changes) -> Outline:
 
 def peak_memory(program: Program, base: Outline, changes: Changes, extra: ExtraSteps) -> float:
     """Private memory. The checkpoint and the finished weights are mapped from disk, so they do not count."""
-    phases: list[float] = [_widened_bytes(program)]
+    widened = _widened_bytes(program)
+    phases: list[float] = [widened]
     if _calibrates(changes):
         *_, inner, _ = sorted({*widths(program, program.main).values()})  # The widest is the logits.
         phases.append(4 * 3 * inner * extra.tokens(base) + _ROUNDING_BYTES)  # Three values of that width in float32.
-        phases.append(_ROUNDED_COPIES * _widened_bytes(program) + _ROUNDING_BYTES)
+        phases.append(_ROUNDED_COPIES * widened + _ROUNDING_BYTES)
         phases.append(2 * base.cache_values * _CACHED_TOKENS if extra.given_tokens is None else 0)
     predictions = 1.5 * HELD_OUT_TOKENS * signature(program).vocabulary if extra.measures else 0
     return _LIBRARIES + max(phases) + predictions
@@ -123,7 +124,8 @@ def _seconds(base: Outline, changes: Changes, extra: ExtraSteps) -> float:
     efforts = [_EVERY_COMPILE, *(change.effort for change in changes.values() if change and change.effort)]
     efforts += [_WRITING_TEXT] if _calibrates(changes) and extra.given_tokens is None else []
     read = sum(count * base.share_read(role) for (role, _), count in base.weights.items())
-    work = sum(x.per_weight * sum(base.weights.values()) + x.per_token * read * extra.tokens(base) for x in efforts)
+    weights, tokens = sum(base.weights.values()), extra.tokens(base)
+    work = sum(each.per_weight * weights + each.per_token * read * tokens for each in efforts)
     return work / _multiply_adds_per_second(torch.get_num_threads()) + sum(each.seconds for each in efforts)
 
 

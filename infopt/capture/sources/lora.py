@@ -39,10 +39,7 @@ def lora_factors(adapter: Adapter) -> dict[str, Factors]:
     if cause := _unusual_setting(config):
         raise must_merge(adapter, cause)
     found, alphas = {}, config.alpha_pattern or {}
-    for key in tensors:
-        if not (match := _KEY.fullmatch(key)):
-            raise must_merge(adapter, f"it has {key.removeprefix('base_model.model.')}, which is not a LoRA factor")
-        module = match[1]
+    for module in dict.fromkeys(_module(adapter, key) for key in tensors):
         down, up = (tensors.get(f"base_model.model.{module}.lora_{side}.weight") for side in "AB")
         if down is None or up is None or down.ndim != 2 or up.shape[1:] != down.shape[:1]:
             raise must_merge(adapter, f"its factors for {module} are not a pair of matrices")
@@ -62,6 +59,12 @@ def must_merge(adapter: Adapter, cause: str) -> UnsupportedModelError:
         f"The adapter {adapter.name} cannot run beside this artifact: {cause}. "
         "Merge it instead, with `infopt compile MODEL --adapter`."
     )
+
+
+def _module(adapter: Adapter, key: str) -> str:
+    if not (match := _KEY.fullmatch(key)):
+        raise must_merge(adapter, f"it has {key.removeprefix('base_model.model.')}, which is not a LoRA factor")
+    return match[1]
 
 
 def _unusual_setting(config: Any) -> str | None:

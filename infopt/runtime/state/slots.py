@@ -33,7 +33,10 @@ class _Prefix(NamedTuple):
 
 
 class Slots:
-    """A request starts from the longest prefix in a slot of its own adapter. The idlest slots are dropped first."""
+    """A request starts from the longest prefix in a slot of its own adapter.
+
+    Idle slots are dropped, least lately used first.
+    """
 
     def __init__(self, executor: Executor, evictor: Evictor, memory: int | None) -> None:
         self._executor, self._evictor = executor, evictor

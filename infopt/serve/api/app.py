@@ -128,11 +128,12 @@ class _Completions:
         try:
             _authorize(request, self._settings.api_key)
             body = ROUTES[request.url.path].body.parse(parse_json(await _read_body(request)))
-            params = body.params({})
-            if body.model in self._settings.adapters:
-                params = replace(params, options=params.options | {"adapter": body.model})
+            params, name = body.params({}), self._settings.model_name
+            if body.model and body.model in self._settings.adapters:
+                params, name = replace(params, options=params.options | {"adapter": body.model}), body.model
             with self._admitted(params):
-                answer = asyncio.create_task(self._answer(request, send, body, self._updates(params, scope, arrived)))
+                updates = self._updates(params, scope, arrived)
+                answer = asyncio.create_task(self._answer(request, send, body, name, updates))
                 watch = asyncio.create_task(receive())  # type: ignore[arg-type, var-annotated]
                 try:  # After the body, the only message that can come is a disconnect.
                     await asyncio.wait([answer, watch], return_when=asyncio.FIRST_COMPLETED)
@@ -170,9 +171,10 @@ class _Completions:
                 yield update
         self._metrics.duration.observe(time.monotonic() - arrived)
 
-    async def _answer(self, request: Request, send: Send, body: Body, updates: AsyncGenerator[Update, None]) -> int:
+    async def _answer(
+        self, request: Request, send: Send, body: Body, name: str, updates: AsyncGenerator[Update, None]
+    ) -> int:
         """Returns the status for the metrics. An error before the first token is raised, and sets the HTTP status."""
-        name = body.model if body.model and body.model in self._settings.adapters else self._settings.model_name
         reply = ROUTES[request.url.path].reply(body, name)
         async with aclosing(updates):
             if body.stream:
