@@ -4,13 +4,14 @@ import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 from infopt.errors import UsageError
 from infopt.ir.signature import Signature
-from infopt.runtime.backend import CPU_ONLY_OPS, Backend, Sample
+from infopt.runtime.backend import Backend, Sample
 from infopt.runtime.executor import Executor
 from infopt.runtime.speculation.layers import LAYERS
 from infopt.support.progress import Progress
@@ -86,7 +87,10 @@ class OrtCudaBackend(OrtBackend):
 
     device = "cuda"
     native_ops = frozenset(NATIVE_OPS)
-    missing_ops = CPU_ONLY_OPS
+    missing_ops = MappingProxyType(
+        dict.fromkeys(["expert_linear", "expert_rows", "mix", "take", "top_k"], "routed experts")
+        | dict.fromkeys(["causal_conv", "linear_attention"], "recurrent layers")
+    )
 
     def __init__(self) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from infopt.errors import first_line
 from infopt.ir.signature import Signature
 from infopt.runtime.executor import MAX_STEP_TOKENS, Floats, Integers, Placement, Result
-from infopt.support.cuda import cannot_start
+from infopt.support.cuda import Gpu, cannot_start
 
 from .cache import Binding, DenseCache
 from .executor import OrtExecutor
@@ -34,6 +34,10 @@ _CAPTURED_TOKENS = 16
 _MOST_CAPTURES = 256
 """For one session, which keeps them for as long as it lives."""
 _NOT_CAPTURED = -1
+_KEPT_BINDINGS = 8
+"""Of steps that are not captured. Each holds its outputs, which may be the logits of 256 tokens."""
+_CACHE_SHARE = 0.2
+"""Of the GPU's free memory. Rows and lengths are both rounded up to powers of two, so it may take four times that."""
 
 
 @dataclass(frozen=True)
@@ -139,16 +143,20 @@ class DeviceSession(Session):
         super().__init__(start(), graph, cache)
         self._start, self._provider, self._captures = start, provider, 0
         self._steps: dict[tuple, _BoundStep] = {}
+        self._uncaptured: dict[tuple, _BoundStep] = {}
+        """The least lately used comes first."""
         self._cache_size = (cache.rows, cache.capacity)
 
     def run(self, rows: range, outputs: Outputs, wanted: Sequence[str]) -> list[NDArray[Any]]:
         inputs = {name: array for name, array in self._arrays.items() if name in self.inputs}
         if self._graph.layers and self._cache_size != (size := (self._cache.rows, self._cache.capacity)):
-            self._steps, self._cache_size = {}, size
+            self._steps, self._uncaptured, self._cache_size = {}, {}, size
             if self._captures > _MOST_CAPTURES // 2:  # They are of no more use, and only go with their session.
                 self._session, self._captures = self._start(), 0
         key = (rows, *(array.item() if name in _HOST_INPUTS else array.shape for name, array in sorted(inputs.items())))
-        step = self._steps.get(key) or self._new_step(key, rows, inputs, outputs)
+        step = self._steps.get(key) or self._uncaptured.pop(key, None) or self._new_step(key, rows, inputs, outputs)
+        if key not in self._steps:
+            self._uncaptured = dict([*self._uncaptured.items(), (key, step)][-_KEPT_BINDINGS:])
         for name, array in inputs.items():
             step.values[name].update_inplace(array)
         step.binding.synchronize_inputs()  # A copy from the host may return before it has landed.
@@ -196,7 +204,10 @@ class CudaExecutor(OrtExecutor):
 
         super().__init__(signature, plan.windows, cache, {name: start(graph) for name, graph in plan.graphs.items()})
         self._plain = {name: start(graph) for name, graph in plan.plain_graphs.items()}
-        self._thread = ThreadPoolExecutor(1, "infopt-cuda")
+        self._gpu, self._thread = Gpu(), ThreadPoolExecutor(1, "infopt-cuda")
+
+    def default_cache_memory(self) -> int:
+        return int(_CACHE_SHARE * self._gpu.memory().free)
 
     def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:
         """A captured graph belongs to the thread that made it."""

@@ -70,7 +70,7 @@ class TvmBackend(Backend):
     def copy_runtime(self, bundle: Path) -> None:
         from .bundling import copy_runtime
 
-        copy_runtime(bundle, self.architecture, self.device)
+        copy_runtime(bundle, self.architecture)
 
     def substitutes(self) -> list[Backend]:
         return [TvmBackend(target) for target in targets.fitting()]

@@ -16,15 +16,13 @@ from . import libraries
 _DISTRIBUTIONS = {"tvm": "apache-tvm", "tvm_ffi": "apache-tvm-ffi"}
 
 
-def copy_runtime(bundle: Path, architecture: str, device: str) -> None:
+def copy_runtime(bundle: Path, architecture: str) -> None:
     target = bundle.joinpath(*__package__.split("."), libraries.BUNDLED.name)
     target.mkdir()
     (target / libraries.VERSION_FILE).write_text(libraries.tvm_version(), encoding="utf-8")
     for notice in ("LICENSE", "NOTICE"):
         shutil.copyfile(libraries.package_folder("tvm") / notice, target / notice)
     for name, package in libraries.PACKAGES.items():
-        if name.endswith("_cuda") and device != "cuda":
-            continue
         if architecture == host_architecture():
             shutil.copyfile(libraries.installed_path(name), target / libraries.installed_path(name).name)
         else:

@@ -12,7 +12,7 @@ from infopt.errors import InfoptError
 BUNDLED = Path(__file__).with_name("lib")
 """Exists only in a bundle, which has no TVM package."""
 VERSION_FILE = "VERSION"
-PACKAGES = {"tvm_ffi": "tvm_ffi", "tvm_runtime": "tvm", "tvm_runtime_cuda": "tvm"}
+PACKAGES = {"tvm_ffi": "tvm_ffi", "tvm_runtime": "tvm"}
 """The package whose `lib` folder has each library."""
 
 _FILE_NAME = {"win32": "{}.dll", "darwin": "lib{}.dylib"}.get(sys.platform, "lib{}.so")

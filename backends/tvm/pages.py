@@ -1,9 +1,16 @@
-"""The layout of the paged key-value cache, on the CPU and on CUDA."""
+"""The pages of the key-value cache, and their layout on the CPU."""
 
 from dataclasses import dataclass
 
+from infopt.runtime.executor import MAX_STEP_TOKENS
+
 PAGE = 32
 """Cache entries in a page."""
+
+
+def most_pages(max_context: int) -> int:
+    """Of one slot."""
+    return -(-(max_context + MAX_STEP_TOKENS) // PAGE)
 
 
 @dataclass(frozen=True)

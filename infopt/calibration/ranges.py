@@ -1,6 +1,7 @@
 """Finds the values that float16 cannot be trusted to hold. Models trained in bfloat16 tend to have a few."""
 
 import itertools
+import math
 from collections.abc import Mapping
 
 import torch
@@ -40,6 +41,11 @@ def needing_float32(program: Program, peaks: Mapping[fx.Node, float]) -> set[fx.
     floats = {name: weight for name, weight in program.weights.items() if isinstance(weight, FloatWeight)}
     heavy = {name for name, weight in floats.items() if _peak(weight.tensor) > FLOAT16_MAX}
     return {x for x in peaks if large.intersection([x, *x.all_input_nodes]) or heavy.intersection(weight_names(x))}
+
+
+def float16_exponent(peak: float) -> int:
+    """The least power of two that values must be divided by, for float16 to be trusted with them."""
+    return max(math.frexp(peak * _HEADROOM / FLOAT16_MAX)[1], 0)
 
 
 def _peak(values: Tensor) -> float:

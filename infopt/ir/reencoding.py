@@ -36,4 +36,4 @@ def with_plain_encodings(program: Program) -> tuple[Program, list[str]]:
             node.kwargs = {key: fx.node.map_aggregate(value, renamed) for key, value in node.kwargs.items()}
     program.prune()
     formats = " and ".join(sorted({weight.format for weight in others.values()}))
-    return program, [f"Only TVM on a CPU has kernels for {formats}, so those weights are rounded again, to 8 bits."]
+    return program, [f"Only TVM has kernels for {formats}, so those weights are rounded again, to 8 bits."]

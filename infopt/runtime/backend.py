@@ -19,11 +19,6 @@ if TYPE_CHECKING:
 
 DEFAULT_BACKEND = "tvm"
 
-CPU_ONLY_OPS = {
-    **dict.fromkeys(["expert_linear", "expert_rows", "mix", "take", "top_k"], "routed experts"),
-    **dict.fromkeys(["causal_conv", "linear_attention"], "recurrent layers"),
-}
-
 Sample = Callable[[], list[list[int]]]
 """Gives sequences of token ids like those that the model will see."""
 
@@ -93,7 +88,7 @@ class Backend(ABC):
         if layers := sorted({self.missing_ops[name] for name in used if name in self.missing_ops}):
             raise UnsupportedModelError(
                 f"The backend '{self.name}' has no {self.device.upper()} kernels for this model's "
-                f"{' and '.join(layers)}. Use the device 'cpu'."
+                f"{' and '.join(layers)}. Use the backend '{DEFAULT_BACKEND}'."
             )
 
     def require_build_tools(self) -> None:  # noqa: B027

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from infopt.errors import NumericalError, UsageError, unknown
 from infopt.ir.signature import MAIN, Signature, Window
 from infopt.runtime.mapped_file import MappedFile
-from infopt.runtime.state.recurrent import Recurrence, RecurrentStates
+from infopt.runtime.state.recurrent import Recurrence, RecurrentStates, StateMemory
 
 MAX_STEP_TOKENS = 256
 MAX_TOP_K = 64
@@ -129,12 +129,12 @@ class Executor(ABC):
     has_two_stage_head = False
     """If so, it implements `_exact_logits`."""
 
-    def __init__(self, signature: Signature, entry_bytes: int) -> None:
+    def __init__(self, signature: Signature, entry_bytes: int, states: StateMemory | None = None) -> None:
         self.signature, self.entry_bytes = signature, entry_bytes
         self._positions: dict[int, Integers] = {}
         self._long_slots: set[int] = set()
         self._adapters: dict[int, int] = {}
-        self.recurrent = RecurrentStates(signature.recurrent) if signature.recurrent.size else None
+        self.recurrent = RecurrentStates(signature.recurrent, states) if signature.recurrent.size else None
         self.mapped_files: Sequence[MappedFile] = ()
         """Those that its steps read from disk."""
 
@@ -144,6 +144,10 @@ class Executor(ABC):
     def position(self, slot: int) -> int:
         """That of the slot's next token, which is its length unless entries have been evicted."""
         return int(self._positions[slot][-1]) + 1 if slot in self._positions else 0
+
+    def default_cache_memory(self) -> int | None:
+        """The bytes that the cache may take unless the user says otherwise, if its device has memory of its own."""
+        return None
 
     def expect_cache(self, size: int) -> None:  # noqa: B027
         """A hint: the cache will be kept to about this many bytes."""
@@ -257,7 +261,7 @@ class Executor(ABC):
         """Free every slot, even if an interrupt cut off an earlier call at any line."""
         self._clear()
         self._positions = {}
-        self.recurrent = self.recurrent and RecurrentStates(self.signature.recurrent)
+        self.recurrent = self.recurrent and RecurrentStates(self.signature.recurrent, self.recurrent.memory)
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
         """Make `target` hold the first `length` entries of `source`, and nothing else."""

@@ -49,8 +49,8 @@ def load(
             artifact from someone you do not trust.
         draft: A smaller model's artifact, with the same vocabulary, to draft tokens. It runs on the same backend.
         cache_memory: The most that the key-value cache and any recurrent state hold for all requests and kept
-            prefixes, in bytes or like "4GiB". The default is 1 GiB, or one whole context if that is more. Less than
-            that shortens the context.
+            prefixes, in bytes or like "4GiB". The default is 1 GiB, or one whole context if that is more. On a GPU it
+            is a share of the memory that is free. Less than a whole context shortens the context.
         adapters: By name, the folders or Hub ids of LoRA adapters. `generate(adapter=NAME)` then uses one.
     """
     memory = None if cache_memory is None else parse_memory(cache_memory)
@@ -110,8 +110,11 @@ def _adapted_build(artifact: Artifact, backend: Backend, adapters: Mapping[str, 
         raise UsageError("adapters must map names to folders or Hub ids, like {'sql': 'my-lora'}.")
     if len(adapters) > MAX_ADAPTERS:
         raise UsageError(f"There are {len(adapters)} adapters, and the limit is {MAX_ADAPTERS}.")
-    if backend.device != "cpu":
-        raise UsageError("Adapters run only on the CPU. For a GPU, merge one with `infopt compile MODEL --adapter`.")
+    if "expert_rows" in backend.missing_ops:  # It picks each token's adapter.
+        raise UsageError(
+            f"The backend '{backend.name}' runs no unmerged adapters on {backend.device.upper()}. Use the backend 'tvm', "
+            "or merge one with `infopt compile MODEL --adapter`."
+        )
     if installation.IS_BUNDLE or find_spec("peft") is None:
         raise UsageError("Adapters need a full install of infopt, with torch and peft.")
     from infopt.compile.adapting import adapted_build

@@ -12,7 +12,7 @@ _CORE = Path(__file__).parents[1]
 IS_BUNDLE = (_CORE.parent / BUNDLE_RECORD).is_file()
 """A bundle runs the builds that it came with, and makes none."""
 
-_CODE, _DATA = (".py", ".ll"), (".txt", ".html", ".typed")
+_CODE, _DATA = (".py", ".ll", ".cuh", ".json"), (".txt", ".html", ".typed")
 
 
 def files() -> dict[str, Path]:

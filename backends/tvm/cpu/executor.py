@@ -12,10 +12,13 @@ from infopt.runtime.memory import lazy_zeros
 from infopt.runtime.state.recurrent import Recurrence
 
 from .. import ffi
-from ..cache import PagedCache, PagedExecutor
-from . import schedule
+from ..cache import PagedExecutor
+from ..updates import updates
+from .cache import HostCache
 from .plan import MAX_THREADS, Place, Plan, Stored
 from .thread_pool import ThreadPool
+
+_MOST_ROOM = 8 * 2**30
 
 
 def _for_vm(arrays: list[NDArray[Any]]) -> ffi.Object:
@@ -23,12 +26,14 @@ def _for_vm(arrays: list[NDArray[Any]]) -> ffi.Object:
 
 
 class TvmExecutor(PagedExecutor):
+    _cache: HostCache
+
     def __init__(
         self, module: ffi.Object, plan: Plan, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int
     ) -> None:
-        super().__init__(signature, PagedCache(plan.pools))
+        super().__init__(signature, HostCache(plan.pools))
         self._plan, self._threads = plan, min(threads, MAX_THREADS)
-        self._machine, self._thread_pool = ffi.virtual_machine(module, ffi.CPU), ThreadPool(module, self._threads)
+        self._machine, self._thread_pool = ffi.virtual_machine(module), ThreadPool(module, self._threads)
         self._functions = {name: ffi.module_function(self._machine, name) for name in plan.outputs}
         self.has_two_stage_head = EXACT_HEAD in plan.outputs
         self._arrays = [
@@ -38,9 +43,12 @@ class TvmExecutor(PagedExecutor):
         self._tensors = _for_vm(self._arrays)
         self._bound_cache = (self._cache.arrays, _for_vm(self._cache.arrays))
 
+    def expect_cache(self, size: int) -> None:
+        self._cache.room = min(2 * size, _MOST_ROOM)  # The last doubling may pass the size.
+
     def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:
         io, arrays, sizes = self._plan.io, self._arrays, self.signature.graphs[graph]
-        tokens = rows = pages = updates = arrays[io.expert_bytes][0] = 0
+        tokens = rows = pages = listed = arrays[io.expert_bytes][0] = 0
         for number, placement in enumerate(placements):
             span = slice(tokens, tokens + len(placement.tokens))
             arrays[io.ids][span, 0] = placement.tokens
@@ -55,7 +63,7 @@ class TvmExecutor(PagedExecutor):
             if self.signature.rope_switch:
                 arrays[io.is_long][span] = placement.is_long
             if placement.recurrence:
-                updates = self._describe_recurrence(placement.recurrence, number, tokens, updates)
+                listed = self._describe_recurrence(placement.recurrence, number, tokens, listed)
             if sizes.uses_cache:
                 pages += self._describe_cache(placement, span, pages)
             tokens, rows = span.stop, rows + len(placement.wanted)
@@ -85,7 +93,7 @@ class TvmExecutor(PagedExecutor):
         """List a span's updates from `first` on, and return where they stop."""
         io, stop = self._plan.io, first + len(recurrence.parents)
         self._arrays[io.spans][span] = recurrence.state.ctypes.data, first, stop
-        self._arrays[io.updates][first:stop] = list(schedule.updates(recurrence, first_token))
+        self._arrays[io.updates][first:stop] = list(updates(recurrence, first_token, lambda row: row.ctypes.data))
         return stop
 
     def _describe_cache(self, placement: Placement, span: slice, first_page: int) -> int:

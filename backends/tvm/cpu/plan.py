@@ -62,7 +62,7 @@ class Io:
     """For each window, how many of the entries that a token sees lie outside it."""
     spans: int
     updates: int
-    """For recurrent layers. `schedule.py` has their columns."""
+    """For recurrent layers. `updates.py` has their columns."""
     expert_bytes: int
     """A counter of those that were read."""
     top_logits: int

@@ -20,7 +20,8 @@ from infopt.ir.weights import InputMajor
 from infopt.ir.weights.packing import BLOCK, STRIP, round_up
 from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
 
-from ..pages import PAGE, Pool
+from ..pages import Pool, most_pages
+from ..updates import MAX_UPDATES, Spans, Updates
 from .kernels import recurrent, routing, rowwise
 from .kernels.attention import Attention
 from .kernels.dsl import Array, Columns
@@ -35,7 +36,6 @@ from .kernels.rescore import Rescore
 from .kernels.sparse import PARTIAL_ROWS, SparseMatmul
 from .kernels.top_k import TopK
 from .plan import Place
-from .schedule import MAX_UPDATES, Spans, Updates
 from .weights import format_of
 
 Count = Literal["threads", "tokens", "rows", "spans", "k"]
@@ -137,8 +137,7 @@ class Interface:
         inputs = {name: _per_token(1) for name in INPUTS}
         inputs["states"] = _per_token(round_up(hidden, BLOCK), dtype="float32")
         inputs |= {name: _per_token(1, dtype="float32") for name in ("generated", "is_long", "adapter")}
-        most_pages = round_up(program.max_context + MAX_STEP_TOKENS, PAGE) // PAGE
-        interface = cls(inputs, Tensor((MAX_STEP_TOKENS * most_pages,), "int32", pinned=True))
+        interface = cls(inputs, Tensor((MAX_STEP_TOKENS * most_pages(program.max_context),), "int32", pinned=True))
         heads: dict[tuple[int, str], int] = {}
         for layer, cache in kv_caches(program).items():
             first = heads.setdefault(kind := (cache.head_size, cache.dtype), 0)

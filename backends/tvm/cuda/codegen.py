@@ -1,87 +1,61 @@
-"""From a module to a library with CUDA kernels."""
+"""From kernels to a cubin: TVM writes them as CUDA C++, and nvcc compiles that."""
 
 import shutil
-from collections.abc import Callable, Iterator
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import relax
-from tvm.support.nvcc import compile_cuda
+from tvm import tirx
 
 from infopt.errors import DeviceError, InfoptError, first_line
-from infopt.support.cpus import host_architecture
 
-from .. import linking
-from ..cpu.codegen import Cpu
-from .gpu import CUBIN, HOOK, HOOK_LOCK
-from .schedules import schedule
+INTRINSICS = Path(__file__).with_name("kernels") / "intrinsics.cuh"
 
-
-def target_for(arch: str) -> tvm.target.Target:
-    """Host code only launches kernels, so it is built for any CPU of its kind."""
-    limits = {"max_threads_per_block": 256, "max_shared_memory_per_block": 48 * 1024, "thread_warp_size": 32}
-    return tvm.target.Target({"kind": "cuda", "arch": arch, **limits}, {"kind": "llvm", "mtriple": Cpu.host().triple})
+_HOOK = "tvm_callback_cuda_compile"
+_HOOK_LOCK = threading.Lock()
 
 
 def require_compilers() -> None:
     if tvm.support.cc.get_cc() is None:
-        raise DeviceError("Building for CUDA with TVM needs a C++ compiler to link with. Install g++ or clang++.")
+        raise DeviceError("Building for CUDA with TVM needs a C++ compiler, which nvcc calls. Install g++ or clang++.")
     if not shutil.which("nvcc"):
         raise DeviceError("Building for CUDA with TVM needs nvcc. Install the CUDA 13 toolkit, or use 'ort'.")
 
 
-def save(module: tvm.IRModule, arch: str, folder: Path) -> None:
-    """Where TVM has no CUDA runtime, its library holds only source, so the compiled kernels are kept beside it."""
-
-    def compile_once(source: str) -> bytearray:
-        if not (folder / CUBIN).exists():
-            (folder / CUBIN).write_bytes(_compile(source, arch))
-        return bytearray((folder / CUBIN).read_bytes())
-
-    with _compiling_by(compile_once):
-        executable = build(schedule(module, target := target_for(arch)), target)
-    compile_once(cuda_source(executable))
-    linking.save(executable, folder, host_architecture())
+def cuda_source(functions: Mapping[str, tirx.PrimFunc]) -> str:
+    """It is the same for every architecture, and needs `INTRINSICS` before it."""
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
+    on_device = {"target": target, "calling_conv": int(tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH)}
+    module = tvm.IRModule({name: x.with_attr(on_device | {"global_symbol": name}) for name, x in functions.items()})
+    module = tirx.transform.LowerIntrin()(tirx.transform.FlattenBuffer()(module))
+    with _without_compiling():
+        return str(tvm_ffi.get_global_func("target.build.cuda")(module, target).inspect_source("cuda"))
 
 
-def _compile(source: str, arch: str) -> bytes:
-    try:
-        with target_for(arch):
-            return bytes(compile_cuda(source, "cubin", arch, compiler="nvcc"))
-    except RuntimeError as error:
-        cause = first_line(RuntimeError(str(error).rpartition("Compilation error:")[2]))
-        raise InfoptError(f"Compiling the CUDA kernels for {arch} failed: {cause}") from error
-
-
-def build(module: tvm.IRModule, target: tvm.target.Target) -> Any:
-    passes = [
-        relax.transform.RemovePurityChecking(),
-        relax.transform.CallTIRRewrite(),
-        relax.transform.StaticPlanBlockMemory(),
-        relax.transform.LowerAllocTensor(),
-        relax.transform.KillAfterLastUse(),
-        relax.transform.LowerRuntimeBuiltin(),
-        relax.transform.ComputePrimValue(),
-        relax.transform.VMShapeLower(),
-        relax.transform.AttachGlobalSymbol(),
-    ]
-    return relax.build(module, target, relax_pipeline=tvm.ir.transform.Sequential(passes), tir_pipeline="s_tir")
-
-
-def cuda_source(executable: Any) -> str:
-    (kernels,) = executable.mod.imports[0].imports
-    return str(kernels.inspect_source("cuda"))
+def compile_source(source: str, arch: str, cubin: Path) -> str:
+    """Returns the assembler's report of each kernel's registers and memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "kernels.cu")).write_text(source, encoding="utf-8")
+        options = ["--cubin", f"--gpu-architecture={arch}", "--resource-usage", "--disable-warnings"]
+        command = ["nvcc", *options, "--pre-include", INTRINSICS, path, "--output-file", cubin]
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise InfoptError(f"Compiling the CUDA kernels for {arch} failed: {first_line(RuntimeError(done.stderr))}")
+    return done.stderr
 
 
 @contextmanager
-def _compiling_by(compile_source: Callable[[str], bytearray]) -> Iterator[None]:
-    with HOOK_LOCK:
-        before = tvm_ffi.get_global_func(HOOK)
-        tvm_ffi.register_global_func(HOOK, compile_source, override=True)
+def _without_compiling() -> Iterator[None]:
+    """Where TVM finds a CUDA runtime, it passes the source that it writes to this hook."""
+    with _HOOK_LOCK:
+        before = tvm_ffi.get_global_func(_HOOK)
+        tvm_ffi.register_global_func(_HOOK, lambda *_: bytearray(b"\0"), override=True)
         try:
             yield
         finally:
-            tvm_ffi.register_global_func(HOOK, before, override=True)
+            tvm_ffi.register_global_func(_HOOK, before, override=True)

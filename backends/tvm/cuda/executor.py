@@ -1,129 +1,89 @@
-"""Runs a CUDA build: uploads a step's tables, calls the VM, and fetches only what was asked for."""
+"""Runs a CUDA build. A step is one CUDA graph: the tables go up, the kernels run, and the results come down."""
 
-from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache, partial
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from infopt.ir.signature import MAIN, Signature, Window
-from infopt.runtime.executor import MAX_STEP_TOKENS, Integers, Placement, Result
+from infopt.ir.signature import EXACT_HEAD, MAIN, Signature
+from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K, Floats, Placement, Result
 
-from .. import ffi
-from ..cache import PagedCache, PagedExecutor
-from ..pages import PAGE, Pool
-from .plan import MOVE, Column, Plan, Size
+from ..cache import PagedExecutor
+from . import driver
+from .cache import DeviceCache, DeviceStates
+from .device import Device
+from .plan import Address, Plan, Region
+from .tables import Tables
 
-_KEPT_INPUTS = 64
-
-
-class _Uploader:
-    """Allocating on the device is slow, so each input's memory is kept for the next of its shape."""
-
-    def __init__(self, device: ffi.Device) -> None:
-        self.device = device
-        self._memory = lru_cache(_KEPT_INPUTS)(lambda _, shape, dtype: ffi.Tensor.empty(shape, dtype, device))
-
-    def __call__(self, name: object, array: NDArray[Any]) -> ffi.Tensor:
-        return self._memory(name, array.shape, array.dtype.name).copy_from(array)
+_CACHE_SHARE = 0.75
+"""Of the GPU's free memory. The rest is for the cache's last growth, a draft model's cache, graphs and other users."""
 
 
-class _DeviceCache(PagedCache):
-    def __init__(self, layers: list[Pool], move: ffi.Function, upload: _Uploader) -> None:
-        self._mover, self._upload = move, upload
-        super().__init__(layers)
+class _Shape(NamedTuple):
+    """All that a step's launches and copies depend on."""
 
-    def _reallocated(self, capacity: int, kept: int) -> Any:
-        return self._gathered(capacity, np.arange(kept * PAGE))
-
-    def _copy_page(self, source: int, target: int) -> None:
-        self._move(source * PAGE + np.arange(PAGE), target * PAGE + np.arange(PAGE))
-
-    def _move(self, sources: Integers, targets: Integers) -> None:
-        self._transfer(self.arrays, sources, self.arrays, targets)
-
-    def _on_host(self, entries: Integers) -> tuple[Sequence[NDArray[Any]], Integers, Integers]:
-        arrays = [array.numpy() for array in ffi.items(self._gathered(-(-len(entries) // PAGE), entries))]
-        return arrays, *np.divmod(np.arange(len(entries)), PAGE)
-
-    def _gathered(self, pages: int, entries: Integers) -> ffi.Object:
-        """New arrays that start with these entries."""
-        device = self._upload.device
-        arrays = ffi.array(ffi.Tensor.empty((pages, *shape), kind, device) for shape, kind in self._page_arrays)
-        self._transfer(self.arrays, entries, arrays, np.arange(len(entries)))
-        return arrays
-
-    def _transfer(self, old: Any, sources: Integers, new: Any, targets: Integers) -> None:
-        """A piece at a time, which is safe because no entry moves forward within its slot."""
-        for start in range(0, len(sources), MAX_STEP_TOKENS):
-            piece = slice(start, start + MAX_STEP_TOKENS)
-            self._mover(old, new, self._upload("sources", sources[piece]), self._upload("targets", targets[piece]))
+    graph: str
+    tokens: int
+    rows: int
+    spans: int
+    k: int
 
 
 class CudaExecutor(PagedExecutor):
-    def __init__(
-        self,
-        module: ffi.Object,
-        device: ffi.Device,
-        plan: Plan,
-        signature: Signature,
-        tensors: Mapping[str, NDArray[Any]],
-    ) -> None:
-        self._plan, self._upload = plan, _Uploader(device)
-        self._function = cache(partial(ffi.module_function, ffi.virtual_machine(module, device)))
-        weights = (tensors[name] for name in plan.weights)
-        self._weights = ffi.array(ffi.Tensor.empty(x.shape, x.dtype, device).copy_from(x) for x in weights)
-        super().__init__(signature, _DeviceCache(plan.layers, self._function(MOVE), self._upload))
+    def __init__(self, cubin: bytes, plan: Plan, signature: Signature, tensors: Mapping[str, NDArray[Any]]) -> None:
+        self._plan, self._device = plan, Device(cubin, plan, tensors)
+        cache = DeviceCache(self._device, plan, signature.max_context + MAX_STEP_TOKENS)
+        super().__init__(signature, cache, DeviceStates(self._device))
+        self._tables = Tables(self._device, cache, signature, plan.windows)
+        self.has_two_stage_head = EXACT_HEAD in plan.graphs
+        self._graphs = signature.graphs | {EXACT_HEAD: signature.graphs[MAIN]}
+        hidden = MAX_STEP_TOKENS * max(each.hidden for each in self._graphs.values())
+        logits = MAX_STEP_TOKENS * max(each.logits for each in self._graphs.values())
+        self._hidden, self._logits, self._features = (
+            driver.pinned(self._device.gpu, (x,), np.float32) for x in (hidden, logits, hidden)
+        )
+        self._top = self._device.mirrored(Region.TOP, (MAX_STEP_TOKENS, MAX_TOP_K, 2), np.int32)
+
+    def default_cache_memory(self) -> int:
+        return int(_CACHE_SHARE * self._device.gpu.memory().free)
 
     def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:
-        plan, sizes = self._plan, self.signature.graphs
-        count = sum(len(placement.tokens) for placement in placements)
-        tokens, states = np.zeros((count, len(Column)), np.int64), np.zeros((count, sizes[MAIN].hidden), np.float32)
-        seen: dict[Window, list[Integers]] = {window: [] for window in plan.windows}
-        wanted, start = list[int](), 0
-        for placement in placements:
-            own = tokens[span := slice(start, start + len(placement.tokens))]
-            own[:, Column.ID], own[:, Column.POSITION] = placement.tokens, placement.positions
-            own[placement.prompt :, Column.GENERATED] = 1
-            own[:, Column.IS_LONG] = placement.is_long
-            if placement.states is not None:
-                states[span] = placement.states
-            if sizes[graph].uses_cache:
-                self._cache.reserve(placement.slot, placement.cached, length := len(placement.entry_positions))
-                entries = self._cache.entries(placement.slot, np.arange(length))
-                own[:, Column.ENTRY] = entries[placement.cached :]
-                for window, lists in seen.items():
-                    lists += _seen(placement, entries, window)
-            wanted += [start + index for index in placement.wanted]
-            start = span.stop
-
-        inputs = [tokens, np.array(wanted or [0]), states, *(_padded(lists, count) for lists in seen.values())]
-        step, rows = self._function(plan.step_name(graph, Size.of(count))), len(wanted)
-        uploaded = (self._upload(*each) for each in enumerate(inputs))
-        hidden, logits, *others = ffi.items(step(*uploaded, self._cache.arrays, self._weights))
-        features = others[0].numpy() if others else None
+        tokens, rows = sum(len(x.tokens) for x in placements), sum(len(x.wanted) for x in placements)
+        self._tables.write(placements, tokens, self._graphs[graph].uses_cache)
+        hidden, logits, *features = self._step(_Shape(graph, tokens, rows, len(placements), top_k))
+        kept = features[0].copy() if features else None
         if not top_k:
-            return Result(hidden.numpy()[:rows], logits.numpy()[:rows], features=features)
-        top_logits, top_ids = (
-            x.numpy()[:rows, :top_k] for x in ffi.items(self._function(plan.top_name(graph))(logits))
-        )
-        return Result(hidden.numpy()[:rows], top_logits, top_ids, features=features)
+            return Result(hidden.copy(), logits.copy(), features=kept)
+        top = self._top[:rows, :top_k]
+        return Result(hidden.copy(), top[..., 0].view(np.float32).copy(), top[..., 1].astype(int), features=kept)
+
+    def _exact_logits(self, hidden: Floats) -> Floats:
+        self._tables.states[0] = hidden
+        return self._step(_Shape(EXACT_HEAD, 1, 1, 0, 0))[1][0].copy()
+
+    def _step(self, shape: _Shape) -> list[Floats]:
+        """Views of the graph's outputs. With a `k`, the logits are not fetched."""
+        device, plan, sizes = self._device, self._plan.graphs[shape.graph], self._graphs[shape.graph]
+        outputs = [
+            _rows(self._hidden, shape.rows, sizes.hidden),
+            _rows(self._logits, 0 if shape.k else shape.rows, sizes.logits),
+        ]
+        if len(plan.outputs) > len(outputs):
+            outputs.append(_rows(self._features, shape.tokens, sizes.hidden))
+
+        def enqueue() -> None:
+            has_states = sizes.takes_states or shape.graph == EXACT_HEAD
+            self._tables.upload(shape.tokens, shape.spans, has_states, bool(self.recurrent) and shape.graph == MAIN)
+            counts: Any = shape._asdict()
+            device.launch([*plan.launches, *(plan.top_k if shape.k else ())], counts)
+            for array, source in zip(outputs, plan.outputs, strict=True):
+                device.download(array, source)
+            device.download(self._top[: shape.rows if shape.k else 0], Address(Region.TOP))
+
+        device.run(shape, enqueue)
+        return outputs
 
 
-def _seen(placement: Placement, entries: Integers, window: Window) -> list[Integers]:
-    """For each token, those of its slot's `entries` that it attends to."""
-    if placement.paths is None:
-        lists = [entries[: end + 1] for end in range(placement.cached, len(entries))]
-    else:
-        lists = [np.concatenate([entries[: placement.cached], entries[path]]) for path in placement.paths]
-    return [x[old:] for x, old in zip(lists, placement.out_of_window(window), strict=True)] if window.size else lists
-
-
-def _padded(lists: list[Integers], count: int) -> NDArray[np.int32]:
-    """To a power of two, since the VM keeps scratch memory for each length that it meets."""
-    longest = max([PAGE, *map(len, lists)])
-    table = np.full((count, 1 << (longest - 1).bit_length()), -1, np.int32)
-    for row, entries in zip(table, lists, strict=False):
-        row[: len(entries)] = entries
-    return table
+def _rows(memory: Floats, count: int, width: int) -> Floats:
+    return memory[: count * width].reshape(count, width)

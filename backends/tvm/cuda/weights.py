@@ -1,81 +1,90 @@
-"""The weights as a GPU reads them best: the linears of a group joined, and each bit plane in rows of whole words."""
+"""The weights, repacked so that each lane of a warp loads just what it gives to the tensor cores.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+A matrix is cut into tiles of 16 outputs and chunks of 64 inputs. Of a tile's chunk, lane `4 * g + t` has inputs `16t`
+to `16t + 15` of outputs `g` and `g + 8`. That is 16 pairs of neighbouring inputs, which alternate between the two
+outputs, and needs one scale for each output. A word of a bit plane has the pairs' first halves in its low 16 bits and
+their second halves in the high 16. A plane is `[tiles, chunks, loads, lanes, up to 4 words]`, and the scales are
+`[tiles, groups, g, scale and any offset, 2 outputs]`. Floats are one plane of float16.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from infopt.ir import FloatWeight, Program, QuantizedWeight, ops
-from infopt.ir.program import attributes, weight_names
-from infopt.ir.weights import InputMajor
-from infopt.ir.weights.packing import PLANES, STRIP
-from infopt.runtime.executor import MAX_STEP_TOKENS
+from infopt.ir import FloatWeight, QuantizedWeight, Weight
+from infopt.ir.weights.spilling import spilled_tensor
+
+from .plan import CHUNK, TILE, MatrixFormat, MatrixSource
+
+_TILES_AT_ONCE = 256
+_FLOAT16_EXPONENT = 14
+"""A matrix of floats is scaled to this peak, so that as few of its entries as possible are too small for float16."""
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """Its tensors are the floats, or else the bit planes and then the scales."""
-
-    tensors: tuple[str, ...]
-    outputs: int
-    inputs: int
-    is_input_major: bool
-    """Then its tensors are transposed, with `outputs` padded to whole strips."""
-    bits: int = 0
-    group_size: int = 0
+def format_of(weight: Weight) -> MatrixFormat:
+    if isinstance(weight, FloatWeight):
+        return MatrixFormat(16)
+    return MatrixFormat(weight.bits, weight.group_size, weight.encoding.has_offsets)
 
 
-class DeviceWeights:
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self.tensors: dict[str, Tensor] = {}
-        self.matrices: dict[tuple[str, ...], Matrix] = {}
-        """By the names of the weights that each joins. Vectors are float32 tensors under their own names."""
-        for node in program.nodes(*ops.CANONICAL, *ops.FUSED):
-            given = attributes(node)
-            joined = given.get("weights") or [x for x in weight_names(node) if len(program.weights[x].shape) == 2]
-            if joined and tuple(joined) not in self.matrices:
-                self.matrices[tuple(joined)] = self._matrix(joined)
-            if node.target is ops.rotary:
-                self._add_waves(given["frequencies"], given["amplitude"])
-            else:
-                self.tensors |= {str(x): program.weights[x].dense() for x in weight_names(node) if x not in joined}
-
-    def _matrix(self, names: Sequence[str]) -> Matrix:
-        name, parts = "+".join(names), [self._program.weights[each] for each in names]
-        first, is_input_major = parts[0], isinstance(parts[0].layout, InputMajor)
-        outputs = sum(part.shape[0] for part in parts)
-        spare = -outputs % STRIP if is_input_major else 0
-
-        def joined(rows: list[Tensor]) -> Tensor:
-            return functional.pad(torch.cat(rows).T, (0, spare)).contiguous() if is_input_major else torch.cat(rows)
-
-        if isinstance(first, FloatWeight):
-            self.tensors[name] = joined([part.tensor for part in parts if isinstance(part, FloatWeight)])
-            return Matrix((name,), outputs + spare, first.shape[1], is_input_major)
-        quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
-        codes, own = joined([part.group_codes().flatten(1) for part in quantized]), {}
-        for number, size in enumerate(PLANES[first.bits]):
-            own[f"{name}.plane{number}"], codes = _words(codes & (2**size - 1), size), codes >> size
-        own[f"{name}.scales"] = joined([part.group_scales().half() for part in quantized])
-        self.tensors |= own
-        return Matrix(tuple(own), outputs + spare, first.shape[1], is_input_major, first.bits, first.group_size)
-
-    def _add_waves(self, frequencies: str, amplitude: float) -> None:
-        """`[positions, cosine and sine, pairs]`. The GPU's fast sine is too coarse for large angles."""
-        if (name := waves_name(frequencies, amplitude)) not in self.tensors:
-            positions = torch.arange(self._program.max_context + MAX_STEP_TOKENS)
-            angles = positions[:, None].float() * self._program.weights[frequencies].dense()
-            self.tensors[name] = amplitude * torch.stack([angles.cos(), angles.sin()], 1)
+def exponent_of(weights: Sequence[Weight]) -> int:
+    """The stored matrix is the real one divided by this power of two."""
+    peaks = [float(x.abs()) for weight in weights if isinstance(weight, FloatWeight) for x in weight.tensor.aminmax()]
+    return max(math.frexp(max(peaks))[1] - _FLOAT16_EXPONENT, -100) if peaks else 0
 
 
-def waves_name(frequencies: str, amplitude: float) -> str:
-    return f"{frequencies}.waves.{amplitude}"
+def repack(
+    weights: Mapping[str, Weight], matrices: Sequence[MatrixSource], vectors: Sequence[str]
+) -> dict[str, Tensor]:
+    """By the names that a plan knows them under. Vectors and small tables are float32."""
+    tensors = {name: weights[name].dense() for name in vectors}
+    for source in matrices:
+        packed = _matrix(source, [weights[name] for name in source.weights])
+        tensors |= zip(source.tensors, map(spilled_tensor, packed), strict=True)
+    return tensors
 
 
-def _words(fields: Tensor, size: int) -> Tensor:
-    """Pack fields of `size` bits along each row, least significant first."""
-    shifts = torch.arange(0, 8, size, dtype=torch.uint8)
-    return (fields.unflatten(1, (-1, len(shifts))) << shifts).sum(-1, dtype=torch.uint8).view(torch.uint32)
+def _matrix(source: MatrixSource, parts: list[Weight]) -> Iterator[Tensor]:
+    width = -(-parts[0].shape[1] // CHUNK) * CHUNK
+
+    def tiles(rows: list[Tensor], columns: int) -> Tensor:
+        """`[tiles, 2, g, columns]`."""
+        stack = [x.unflatten(0, (source.stacked, -1)) for x in rows]
+        stack = stack if source.is_interleaved else [torch.cat(stack, 1)]
+        height = TILE // len(stack)
+        padded = [functional.pad(x, (0, columns - x.shape[2], 0, -x.shape[1] % height)) for x in stack]
+        return torch.stack([x.reshape(-1, height, columns) for x in padded], 1).view(-1, 2, TILE // 2, columns)
+
+    if floats := [part.tensor for part in parts if isinstance(part, FloatWeight)]:
+        floats = [x.transpose(1, 2).flatten(0, 1) if x.ndim == 3 else x for x in floats]
+        pieces, factor = tiles(floats, width).split(_TILES_AT_ONCE), 2.0 ** -exponent_of(parts)
+        yield torch.cat([_loads(_pairs((piece.float() * factor).half())) for piece in pieces])
+        return
+    quantized, place = [part for part in parts if isinstance(part, QuantizedWeight)], 0
+    pieces = tiles([part.group_codes().flatten(1) for part in quantized], width).split(_TILES_AT_ONCE)
+    for bits in source.format.planes:
+        yield torch.cat([_loads(_fields(_pairs(piece >> place & 2**bits - 1), bits)) for piece in pieces])
+        place += bits
+    offsets = [x for part in quantized if (x := part.group_offsets()) is not None]
+    kinds = filter(None, [[part.group_scales() for part in quantized], offsets])
+    groups = [tiles(each, -(-width // source.format.group_size)).half() for each in kinds]
+    yield torch.stack(groups).permute(1, 4, 3, 0, 2).contiguous()
+
+
+def _pairs(tiles: Tensor) -> Tensor:
+    """`[tiles, chunks, lanes, 16 pairs, 2]`."""
+    return tiles.unflatten(3, (-1, 4, 8, 2)).permute(0, 3, 2, 4, 5, 1, 6).reshape(len(tiles), -1, 32, 16, 2)
+
+
+def _fields(pairs: Tensor, bits: int) -> Tensor:
+    """`[tiles, chunks, lanes, words, 2 halves, 2 bytes]`."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
+    return (pairs.unflatten(3, (bits, 2, -1)) << shifts).sum(-2, dtype=torch.uint8).transpose(-1, -2)
+
+
+def _loads(lanes: Tensor) -> Tensor:
+    words = lanes.flatten(3).contiguous().view(torch.uint8)
+    return words.unflatten(3, (-1, min(words.shape[3], 16))).transpose(2, 3).contiguous()

@@ -8,11 +8,10 @@ TO_RUN = (
     *("pydantic", "pyyaml", "rich", "safetensors", "tokenizers", "typer"),
 )
 _TO_SERVE = ("fastapi", "prometheus-client", "uvicorn")
-_CUDA_RUNTIME = "nvidia-cuda-runtime>=13,<14"
 
 
-def requirements(device: str) -> list[str]:
-    return [*map(pinned, sorted(TO_RUN + _TO_SERVE)), *([_CUDA_RUNTIME] if device == "cuda" else [])]
+def requirements() -> list[str]:
+    return list(map(pinned, sorted(TO_RUN + _TO_SERVE)))
 
 
 def pinned(name: str) -> str:

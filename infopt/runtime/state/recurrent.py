@@ -2,20 +2,42 @@
 
 A draft token is computed from a scratch copy of the state, and logs its inputs. If it is kept, the slot's next step
 replays those into the state, which gives the same bits as if it had never been a draft. For going back further there
-are snapshots. A snapshot is the state's own array, made read-only: whoever steps on from it copies it first.
+are snapshots. A snapshot is the state's own array, frozen: whoever steps on from it copies it first.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from infopt.errors import UsageError
 from infopt.ir.state import RecurrentState
 from infopt.runtime.memory import lazy_zeros
 
-Floats = NDArray[np.float32]
+Floats = Any
+"""Whatever a `StateMemory` gives."""
+
+
+class StateMemory:
+    """Where states and logs are kept. Here that is in NumPy arrays, and a GPU's executor has its own."""
+
+    def state(self, size: int, source: Floats | None) -> Floats:
+        """So many floats: a copy of the `source`, or zeros."""
+        state = lazy_zeros((size,), np.float32)
+        if source is not None:
+            state[:] = source
+        return state
+
+    def log(self, rows: int, size: int) -> Floats:
+        """A sequence of rows, each of which may outlive the others."""
+        return np.empty((rows, size), np.float32)
+
+
+@dataclass(eq=False)
+class _State:
+    floats: Floats
+    is_frozen: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,20 +57,20 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class _History:
-    state: Floats | None = None
+    state: _State | None = None
     settled: int = 0
     """The entries that the state has taken in."""
     log: tuple[Floats, ...] = ()
     """For each entry after those."""
-    snapshots: dict[int, Floats] = field(default_factory=dict)
+    snapshots: dict[int, _State] = field(default_factory=dict)
 
 
 _EMPTY = _History()
 
 
 class RecurrentStates:
-    def __init__(self, sizes: RecurrentState) -> None:
-        self._sizes, self._slots = sizes, dict[int, _History]()
+    def __init__(self, sizes: RecurrentState, memory: StateMemory | None = None) -> None:
+        self._sizes, self.memory, self._slots = sizes, memory or StateMemory(), dict[int, _History]()
 
     def held_bytes(self) -> int:
         histories = self._slots.values()
@@ -58,7 +80,7 @@ class RecurrentStates:
     def needs_array(self, slot: int) -> bool:
         """Whether the slot's next step adds a state to what is held."""
         own = self._slots.get(slot, _EMPTY)
-        if own.state is None or own.state.flags.writeable:
+        if own.state is None or not own.state.is_frozen:
             return own.state is None
         others = (each.state for each in self._slots.values() if each is not own)
         snapshots = (x for each in self._slots.values() for x in each.snapshots.values())
@@ -67,15 +89,14 @@ class RecurrentStates:
     def advance(self, slot: int, parents: Sequence[int], drafts: int) -> Recurrence:
         """Record a step of tokens with these `parents`, which the caller must then compute."""
         old = self._slots.get(slot, _EMPTY)
-        if (state := old.state) is None or not state.flags.writeable:
-            state = lazy_zeros((self._sizes.size,), np.float32)
-            if old.state is not None:
-                state[:] = old.state
+        if (state := old.state) is None or state.is_frozen:
+            state = _State(self.memory.state(self._sizes.size, state and state.floats))
         replayed = len(old.log)
         settled = max(replayed + len(parents) - drafts, 0)
-        log = np.empty((min(drafts, len(parents)), self._sizes.inputs), np.float32)
+        log = self.memory.log(min(drafts, len(parents)), self._sizes.inputs)
         self._slots[slot] = _History(state, old.settled + settled, (*old.log[settled:], *log), old.snapshots)
-        return Recurrence(state, old.log, [*range(-1, replayed - 1), *(replayed + x for x in parents)], settled, log)
+        items = [*range(-1, replayed - 1), *(replayed + x for x in parents)]
+        return Recurrence(state.floats, old.log, items, settled, log)
 
     def reachable(self, slot: int, length: int) -> int:
         own = self._slots.get(slot, _EMPTY)
@@ -125,6 +146,6 @@ class RecurrentStates:
         self._slots[slot] = replace(own, snapshots={at: x for at, x in own.snapshots.items() if at != length})
 
 
-def _freeze(state: Floats | None) -> None:
+def _freeze(state: _State | None) -> None:
     if state is not None:
-        state.flags.writeable = False
+        state.is_frozen = True

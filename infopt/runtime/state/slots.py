@@ -43,8 +43,8 @@ class Slots:
         self.snapshots, signature = Snapshots(executor), executor.signature
         self._longest = signature.token_budget.tokens if signature.token_budget else signature.max_context
         whole = self._longest * executor.entry_bytes + executor.state_bytes
-        default = max(DEFAULT_MEMORY, whole + _DEFAULT_SNAPSHOTS * executor.state_bytes)
-        self.capacity = default if memory is None else memory
+        on_host = max(DEFAULT_MEMORY, whole + _DEFAULT_SNAPSHOTS * executor.state_bytes)
+        self.capacity = memory or executor.default_cache_memory() or on_host
         """In bytes."""
         executor.expect_cache(self.capacity)
         fits = whole <= self.capacity

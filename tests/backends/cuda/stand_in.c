@@ -41,6 +41,7 @@ cudaError_t cudaMemGetInfo(size_t *spare, size_t *total) GIVE(spare, *total = 40
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) GIVE(stream, malloc(1))
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) GIVE(status, is_capturing)
 CUresult cuDeviceGetCount(int *count) GIVE(count, 1)
+CUresult cuMemGetInfo_v2(size_t *spare, size_t *total) GIVE(spare, *total = 40UL << 30)
 CUresult cuDriverGetVersion(int *version) GIVE(version, CUDA_VERSION)
 const char *cudaGetErrorString(cudaError_t error) { return "error"; }
 

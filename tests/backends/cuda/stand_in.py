@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).with_suffix(".c")
+_ASKED_BY_INFOPT = {"cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxSetCurrent"}
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 
 
@@ -23,7 +24,7 @@ def build(folder, *clients):
     """Fill `folder` with all that these libraries need."""
     names = set(re.findall(r"U (_*cu\w+|\w+_INTERNAL|get[A-Z]\w+)", _output("nm", "-D", *clients)))
     libraries = {"libcuda.so.1", *re.findall(r"\[(lib(?:cu|nv).+)\]", _output("readelf", "-d", *clients))}
-    own = {name for name in names if re.match("_*cu(da|[A-Z])", name)} | {"cuInit", "cuDeviceGet"}
+    own = {name for name in names if re.match("_*cu(da|[A-Z])", name)} | _ASKED_BY_INFOPT
     runtime, rest = folder / "libcudart.so.13", folder / "rest.c"
 
     def link(library, functions, *inputs):

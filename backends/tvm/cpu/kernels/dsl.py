@@ -158,9 +158,13 @@ def address(buffer: Buffer, *at: Expr | int) -> Expr:
 
 
 def buffer_at(location: Expr, shape: Sequence[Expr | int], element: str) -> Buffer:
+    return buffer_over(location, [index(extent) for extent in shape], element)
+
+
+def buffer_over(location: Expr, extents: Sequence[Expr | int], element: str) -> Buffer:
+    """The same, indexed by integers of the extents' own type."""
     pointer = tvm.ir.PointerType(tvm.ir.PrimType(element), "global")
-    data = let(tirx.reinterpret(pointer, location))
-    return T.decl_buffer([index(extent) for extent in shape], element, data=data, layout=None)
+    return T.decl_buffer(extents, element, data=let(tirx.reinterpret(pointer, location)), layout=None)
 
 
 def prefetch(location: Expr) -> None:

@@ -1,7 +1,7 @@
 """Recurrent layers, for prompts, decoding, draft trees and several sequences at once.
 
 A state is cut into tiles that do not depend on each other. A thread takes a tile through all of its sequence's updates,
-which `schedule.py` has listed, so the tile is read from memory once. There is one update for every token, whatever step
+which `updates.py` has listed, so the tile is read from memory once. There is one update for every token, whatever step
 it comes in, and so a prompt gives the same bits as decoding does.
 """
 
@@ -13,7 +13,7 @@ from typing import Protocol
 
 from tvm import tirx
 
-from ..schedule import COPIES, Spans, Updates
+from ...updates import COPIES, Spans, Updates
 from . import dsl, functions
 from .dsl import Array, Buffer, Columns, Expr, Register, fma, index, let, load, loop, splat, store, sweep, when
 from .formats import Floats

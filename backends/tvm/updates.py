@@ -4,8 +4,9 @@ Settled tokens update the state in place. Drafts are visited depth first, each f
 with the most descendants goes last and overwrites that copy, so a tree of `n` tokens needs about `log2(n)` of them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
+from typing import Any
 
 from infopt.runtime.executor import MAX_STEP_TOKENS
 from infopt.runtime.state.recurrent import Recurrence
@@ -17,7 +18,7 @@ _STATE = -1
 
 
 class Spans(IntEnum):
-    """The columns of `Io.spans`."""
+    """The columns of the table with a row for each span."""
 
     STATE = 0
     """Its address."""
@@ -27,7 +28,7 @@ class Spans(IntEnum):
 
 
 class Updates(IntEnum):
-    """The columns of `Io.updates`."""
+    """The columns of the table with a row for each update."""
 
     TOKEN = 0
     """Its row in the step, or -1 for one that is replayed from the log."""
@@ -38,10 +39,12 @@ class Updates(IntEnum):
     """The scratch copies that it reads and writes, or -1 for the state itself."""
 
 
-def updates(recurrence: Recurrence, first_token: int) -> Iterator[tuple[int, int, int, int]]:
+def updates(
+    recurrence: Recurrence, first_token: int, address: Callable[[Any], int]
+) -> Iterator[tuple[int, int, int, int]]:
     parents, replayed, settled = recurrence.parents, len(recurrence.replayed), recurrence.settled
-    logs = [row.ctypes.data for row in recurrence.replayed]
-    logs += [0] * (len(parents) - replayed - len(recurrence.log)) + [row.ctypes.data for row in recurrence.log]
+    logs = [address(row) for row in recurrence.replayed]
+    logs += [0] * (len(parents) - replayed - len(recurrence.log)) + [address(row) for row in recurrence.log]
 
     def update(item: int, old: int, new: int) -> tuple[int, int, int, int]:
         return first_token + item - replayed if item >= replayed else -1, logs[item], old, new
