@@ -112,8 +112,8 @@ def _adapted_build(artifact: Artifact, backend: Backend, adapters: Mapping[str, 
         raise UsageError(f"There are {len(adapters)} adapters, and the limit is {MAX_ADAPTERS}.")
     if "expert_rows" in backend.missing_ops:  # It picks each token's adapter.
         raise UsageError(
-            f"The backend '{backend.name}' runs no unmerged adapters on {backend.device.upper()}. Use the backend 'tvm', "
-            "or merge one with `infopt compile MODEL --adapter`."
+            f"The backend '{backend.name}' runs no unmerged adapters on {backend.device.upper()}. Use the backend "
+            "'tvm', or merge one with `infopt compile MODEL --adapter`."
         )
     if installation.IS_BUNDLE or find_spec("peft") is None:
         raise UsageError("Adapters need a full install of infopt, with torch and peft.")

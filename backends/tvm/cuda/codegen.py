@@ -42,6 +42,7 @@ def compile_source(source: str, arch: str, cubin: Path) -> str:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "kernels.cu")).write_text(source, encoding="utf-8")
         options = ["--cubin", f"--gpu-architecture={arch}", "--resource-usage", "--disable-warnings"]
+        options += ["--prec-div=false", "--prec-sqrt=false"]  # They stay within 2 bits, and need no subroutine.
         command = ["nvcc", *options, "--pre-include", INTRINSICS, path, "--output-file", cubin]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     if done.returncode:

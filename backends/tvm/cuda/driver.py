@@ -43,7 +43,7 @@ def pinned(gpu: Gpu, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Main memory that the GPU can copy to and from by itself."""
     size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
     handle = gpu.make("cuMemAllocHost_v2", c_size_t(size))
-    memory = (ctypes.c_char * size).from_address(handle.value or 0)
+    memory: Any = (ctypes.c_char * size).from_address(handle.value or 0)
     gpu.when_dropped(memory, lambda: gpu.call("cuMemFreeHost", handle))
     return np.frombuffer(memory, dtype, math.prod(shape)).reshape(shape)
 

@@ -1,4 +1,4 @@
-"""Finds what one kernel can do: a run of row ops, or a matmul with the pointwise ops on its results."""
+"""Finds what one kernel can do: a run of row ops, or a matmul with what is done to its results."""
 
 import itertools
 from collections import Counter
@@ -41,6 +41,28 @@ def epilogue_nodes(results: Sequence[fx.Node]) -> list[fx.Node]:
         if all(set(node.users) <= set(inside) for node in inside[:-1]):
             best = inside[len(results) :]
     return best
+
+
+def attention_reading(results: Sequence[fx.Node]) -> fx.Node | None:
+    """The attention whose value is one of these results, and whose query and key are the others, turned alike.
+
+    Nothing else may read any of them.
+    """
+    for attention in (user for result in results for user in result.users if user.target is ops.attention):
+        query, key, *_ = operands(attention)
+        are_alike = query.target is key.target is ops.rotary and (query.args[1], query.kwargs) == (
+            key.args[1],
+            key.kwargs,
+        )
+        if are_alike and sorted(projections(attention)) == sorted(results):
+            return attention if all(len(x.users) == 1 for x in (*results, query, key)) else None
+    return None
+
+
+def projections(attention: fx.Node) -> list[fx.Node]:
+    """Its query and key before their rotary embedding, and its value."""
+    query, key, value, *_ = operands(attention)
+    return [operands(query)[0], operands(key)[0], value]
 
 
 def fuse_rows(calls: Sequence[Call | RowCall], outputs: Sequence[Tensor], threads: int) -> Iterator[Call]:

@@ -60,9 +60,9 @@ class Interface:
         number = self._layers.index(name)
         return self.pages.formats[number], [self.region(Region.CACHE, x) for x in self.pages.offsets[number]]
 
-    def matrix(self, names: Sequence[str], stacked: int = 1, is_interleaved: bool = False) -> Matrix:
+    def matrix(self, names: Sequence[str], stacked: int = 1, paired: int = 0) -> Matrix:
         weights = [self.program.weights[name] for name in names]
-        source = MatrixSource(tuple(map(str, names)), format_of(weights[0]), stacked, is_interleaved)
+        source = MatrixSource(tuple(map(str, names)), format_of(weights[0]), stacked, paired)
         if source not in self.matrices:
             self.matrices[source] = Matrix(source.format, [*map(self.region, source.tensors)], exponent_of(weights))
         return self.matrices[source]

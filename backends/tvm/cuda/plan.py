@@ -77,6 +77,10 @@ class MatrixFormat:
     def scale_words(self) -> int:
         return 0 if self.bits == 16 else 1 + self.has_offsets
 
+    @property
+    def tensors(self) -> int:
+        return len(self.planes) + bool(self.scale_words)
+
 
 @dataclass(frozen=True)
 class MatrixSource:
@@ -86,13 +90,12 @@ class MatrixSource:
     format: MatrixFormat
     stacked: int = 1
     """How many matrices each weight holds. Each starts a new tile."""
-    is_interleaved: bool = False
-    """Then two weights share each tile. Otherwise one follows the other."""
+    paired: int = 0
+    """If not 0, each tile has 8 outputs and then the 8 that lie this far after them in the joined weights."""
 
     @property
     def tensors(self) -> list[str]:
-        name = ("|" if self.is_interleaved else "+").join(self.weights) + f"/{self.stacked}"
-        return [f"{name}.{number}" for number in range(len(self.format.planes) + bool(self.format.scale_words))]
+        return [f"{'+'.join(self.weights)}/{self.stacked}/{self.paired}/{n}" for n in range(self.format.tensors)]
 
 
 @dataclass(frozen=True)

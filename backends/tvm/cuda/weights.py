@@ -52,10 +52,13 @@ def _matrix(source: MatrixSource, parts: list[Weight]) -> Iterator[Tensor]:
 
     def tiles(rows: list[Tensor], columns: int) -> Tensor:
         """`[tiles, 2, g, columns]`."""
-        stack = [x.unflatten(0, (source.stacked, -1)) for x in rows]
-        stack = stack if source.is_interleaved else [torch.cat(stack, 1)]
-        height = TILE // len(stack)
-        padded = [functional.pad(x, (0, columns - x.shape[2], 0, -x.shape[1] % height)) for x in stack]
+        stack = torch.cat(rows).unflatten(0, (source.stacked, -1))
+        halves = stack.unflatten(1, (-1, 2, source.paired)).unbind(2) if source.paired else [stack[:, None]]
+        height = TILE // len(halves)
+        padded = (
+            functional.pad(x, (0, columns - x.shape[2], 0, -x.shape[1] % height))
+            for x in (x.flatten(1, 2) for x in halves)
+        )
         return torch.stack([x.reshape(-1, height, columns) for x in padded], 1).view(-1, 2, TILE // 2, columns)
 
     if floats := [part.tensor for part in parts if isinstance(part, FloatWeight)]:

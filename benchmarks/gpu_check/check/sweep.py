@@ -8,13 +8,16 @@ from infopt.backends.tvm.cuda.tuning import AttentionShape, MatmulShape, Tuning
 
 from .timing import Step
 
-_MATMULS = {
-    8: [(1, 1, 1, 8, 4), (1, 1, 1, 4, 4), (2, 1, 1, 8, 2), (2, 1, 1, 4, 4), (2, 1, 1, 8, 4), (1, 1, 1, 16, 2)],
-    16: [(2, 2, 1, 8, 2), (1, 2, 1, 8, 2), (2, 2, 1, 4, 2), (2, 2, 1, 16, 1), (4, 2, 1, 8, 1), (1, 2, 2, 4, 2)],
-    64: [(2, 4, 1, 8, 1), (2, 4, 1, 4, 1), (4, 4, 1, 4, 1), (2, 8, 1, 8, 1), (2, 4, 2, 4, 2), (4, 4, 1, 8, 1)],
-    256: [(4, 4, 2, 2, 1), (4, 4, 4, 1, 1), (2, 8, 4, 1, 1), (4, 4, 1, 4, 1), (2, 8, 4, 2, 1), (4, 4, 2, 2, 2)],
-}
-"""As `MatmulShape` lists its sizes."""
+_MATMULS = [
+    ((1, 1, 1, 8, 4), (2, 2, 1, 8, 2), (2, 4, 1, 8, 1), (4, 4, 2, 2, 1)),
+    ((1, 1, 1, 4, 4), (1, 2, 1, 8, 2), (2, 4, 1, 4, 1), (4, 4, 4, 1, 1)),
+    ((1, 1, 1, 8, 2), (2, 2, 1, 4, 2), (4, 4, 1, 4, 1), (2, 8, 4, 1, 1)),
+    ((1, 1, 1, 16, 2), (2, 2, 1, 16, 1), (2, 8, 1, 8, 1), (4, 4, 1, 4, 1)),
+    ((2, 1, 1, 8, 2), (2, 2, 1, 8, 1), (2, 4, 2, 4, 2), (2, 8, 4, 2, 1)),
+    ((2, 1, 1, 4, 4), (1, 2, 2, 4, 2), (4, 4, 1, 8, 1), (2, 4, 4, 1, 1)),
+    ((2, 1, 1, 16, 2), (4, 2, 1, 8, 1), (2, 4, 2, 2, 1), (2, 4, 2, 2, 1)),
+]
+"""For each of `_MATMUL_STEPS`, the sizes of a `MatmulShape`."""
 _ATTENTIONS = [(4, 1, 256), (4, 2, 256), (4, 1, 512), (2, 1, 512), (4, 1, 128), (2, 2, 1024)]
 _ROW_THREADS = [256, 512]
 
@@ -26,8 +29,8 @@ STEPS = [*itertools.chain(*_MATMUL_STEPS.values()), *_ATTENTION_STEPS]
 def candidates(base: Tuning) -> list[Tuning]:
     """The first is `base`. Each of the others changes its matmuls, or its attention, or its row kernels."""
     matmuls = [
-        {most: MatmulShape(*sizes, *flags) for most, sizes in zip(_MATMULS, row, strict=True)}
-        for row in zip(*_MATMULS.values(), strict=True)
+        {most: MatmulShape(*sizes, *flags) for most, sizes in zip(_MATMUL_STEPS, row, strict=True)}
+        for row in _MATMULS
         for flags in itertools.product((True, False), repeat=2)
     ]
     changes = [

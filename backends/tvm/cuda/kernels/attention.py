@@ -159,38 +159,39 @@ class Attention:
         first, chunks = let(pages[0] + dsl.block(2) * self.shape.warps + dsl.warp()), -(-self.format.head_size // CHUNK)
         softmax = _Softmax(dsl.local(2), dsl.local(2, zeroed=True), dsl.local(self.columns // 8, 4, zeroed=True))
         softmax.greatest[0] = softmax.greatest[1] = _LEAST
-        rows = [queries + wide(formats.chunk_offset(let(x.token * self.heads + x.head), chunks)) for x in own]
+        rows = [formats.activations(queries, x.token * self.heads + x.head, chunks) for x in own]
         last = let(dsl.warp_reduce(tirx.max, tirx.max(*(tokens.field(x.token, Column.ENTRY) for x in own))))
 
-        def prefetch(number: Expr) -> None:
-            if not self.choice:
-                with when(number < pages[1]):
-                    for part in (Line.KEYS, Line.VALUES):
-                        address = cache.address(part, tokens.page(table, number))
-                        dsl.prefetch(address, self.format.head_bytes(part), dsl.lane(), WARP)
+        upcoming = dsl.local(3, element="int32", zeroed=True)  # The next page, and what each query sees of it.
 
-        prefetch(first)
+        def look_ahead(number: Expr) -> None:
+            with when(number < pages[1]):
+                upcoming[2] = page = tokens.page(table, number)
+                for half, query in enumerate(own):
+                    upcoming[half] = self._visible(tokens, query, number)
+                for part in () if self.choice else (Line.KEYS, Line.VALUES):
+                    dsl.prefetch(cache.address(part, page), self.format.head_bytes(part), dsl.lane(), WARP)
+
+        look_ahead(first)
         dsl.wait_for_inputs()
         with loop(first, pages[1], stride, unroll=False) as number:
-            prefetch(let(number + stride))
-            visible = [self._visible(tokens, x, number, cache.number, chosen) for x in own]
+            *visible, page = (let(upcoming[index]) for index in range(3))
+            look_ahead(let(number + stride))
+            if self.choice:
+                are_read = (self.choice.is_read(tokens, x.token, cache.number, number, chosen) for x in own)
+                visible = [let(select(is_read, bits, 0)) for is_read, bits in zip(are_read, visible, strict=True)]
             with when(dsl.warp_any(visible[0] | visible[1] != 0)):
-                page = tokens.page(table, number)
                 weights = self._weigh(softmax, self._score(cache, page, rows), visible, cache, page)
                 self._mix(softmax.sums, weights, cache, page, start, let(last + 1 - number * PAGE))
         return softmax
 
-    def _visible(self, tokens: Tokens, query: _Query, number: Expr, kv_head: Expr, chosen: Expr) -> Expr:
+    def _visible(self, tokens: Tokens, query: _Query, number: Expr) -> Expr:
         """A bit for each of the lane's eight entries of a page."""
         base = let(number * PAGE + dsl.lane() % 4 * 8)
         first, stop = tokens.field(query.token, self.window), tokens.field(query.token, Column.ENTRY) + 1
         word = let(number - tokens.field(query.token, Column.CACHED) // PAGE)
         on_path = select(word < 0, -1, tokens.field(query.token, Column.PATH + tirx.max(word, 0)))
-        bits = _bits_below(stop - base) & ~_bits_below(first - base) & on_path >> base % PAGE
-        is_read = query.is_real
-        if self.choice:
-            is_read = tirx.all(is_read, self.choice.is_read(tokens, query.token, kv_head, number, chosen))
-        return let(select(is_read, bits, 0))
+        return select(query.is_real, _bits_below(stop - base) & ~_bits_below(first - base) & on_path >> base % PAGE, 0)
 
     def _score(self, cache: Head, page: Expr, queries: Sequence[Expr]) -> Memory:
         """`[4, 4]`: entry `j` of the lane's query `half` is at `[j % 4, 2 * half + j // 4]`."""
@@ -199,9 +200,10 @@ class Attention:
         with unrolled(chunks) if chunks <= 2 else loop(chunks, unroll=False) as chunk:
             own = dsl.local(2, 8, element="int32")
             for half in _HALVES:
-                formats.fetch_activations(queries[half], chunk, lane, own, half)
+                formats.fetch_activations(queries[half], chunk, own, half)
             # A query's padding is zero, so any pair of the keys will do there.
-            numbers = (tirx.min(chunk * (CHUNK // 2) + lane % 4 * 8 + pair, pairs - 1) for pair in range(8))
+            wanted = (chunk * (CHUNK // 2) + lane % 4 * 8 + pair for pair in range(8))
+            numbers = (tirx.min(x, pairs - 1) if 2 * pairs % CHUNK else x for x in wanted)
             words = [self._eight(keys, let(number * (2 * PAGE) + lane // 4 * 8)) for number in numbers]
             for step in range(4):
                 a = [own[half, 2 * step + pair] for pair in range(2) for half in _HALVES]
@@ -241,7 +243,8 @@ class Attention:
         counts = [let(written - lane % 4 * 8 - 2 * pair) for pair in range(4)]
         masks = [let(select(count > 1, -1, select(count == 1, 0xFFFF, 0))) for count in counts]
         with unrolled(self.columns // 8) as octet:
-            column = tirx.min(start + octet * 8, self.format.padded_size - 8) + lane // 4
+            column = start + octet * 8 + lane // 4
+            column = tirx.min(column, self.format.padded_size - 1) if self.format.padded_size % self.columns else column
             words = self._eight(values, let(column * PAGE + lane % 4 * 8))
             words = (
                 words if self.format.is_int8 else [let(word & mask) for word, mask in zip(words, masks, strict=True)]
@@ -252,7 +255,7 @@ class Attention:
     def _eight(self, address: Expr, first: Expr) -> list[Expr]:
         """Eight neighbouring numbers of the cache, as four pairs of float16."""
         size, words = self.format.element_bytes, dsl.local(4, element="int32")
-        dsl.load_words(words.pointer(0), address + wide(first * size), 2 * size)
+        dsl.load_words(words.pointer(0), address + wide(first) * size, 2 * size)
         if not self.format.is_int8:
             return [words[pair] for pair in range(4)]
         # Under the high byte of 1024, a byte is that much more than 1024.

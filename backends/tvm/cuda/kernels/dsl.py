@@ -5,6 +5,7 @@ argument is an int64: an address or a number. Other integers are int32, and a pa
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -202,6 +203,11 @@ def stream_words(registers: Expr, address: Expr, count: int) -> None:
     _do("stream_words", registers, address, count)
 
 
+def issue_loads() -> None:
+    """For a whole warp. To save registers, the compiler would move earlier loads down to where they are waited for."""
+    _do("issue_loads")
+
+
 def prefetch(address: Expr, size: Expr | int, member: Expr, members: int) -> None:
     """So many threads together start reading bytes into the L2 cache, from an address that is a multiple of 16."""
     _do("prefetch", address, size, member, members)
@@ -298,7 +304,12 @@ def unrolled(count: int) -> Any:
     return T.unroll(0, count)
 
 
+def checked(condition: Expr, is_sure: bool) -> Any:
+    """`when`, for a condition that may be known to hold while the kernel is being built."""
+    return nullcontext() if is_sure else when(condition)
+
+
 def strided(size: Expr | int, threads: int) -> Iterator[Expr]:
     """Shares out `size` items among a block's threads. Yields this thread's, inside a loop."""
-    with loop(thread(), size, threads) as item:
+    with loop(0, size, threads) as start, when((item := let(start + thread())) < size):
         yield item

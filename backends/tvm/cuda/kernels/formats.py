@@ -1,6 +1,6 @@
 """How kernels read a matrix, and write the results that a matmul reads. `..weights` describes the matrix's layout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..plan import CHUNK, TILE, MatrixFormat
@@ -9,6 +9,8 @@ from .dsl import WARP, Expr, Memory, cast, let, wide
 
 OCTET = 8
 """The rows of activations in one tensor-core product."""
+_HALF_BYTES = OCTET * CHUNK
+"""Of an octet's chunk, in float16."""
 _NEGATIVE_ZEROS = dsl.halves_of(-0.0)
 
 
@@ -18,11 +20,7 @@ class Matrix:
 
     format: MatrixFormat
     tensors: Sequence[Expr]
-    chunks: Expr | int
-
-    @property
-    def _groups(self) -> Expr:
-        return dsl.ceil_div(self.chunks * CHUNK, self.format.group_size)
+    chunks: int
 
     @property
     def registers(self) -> int:
@@ -34,29 +32,44 @@ class Matrix:
         starts = [let(address + wide(number) * wide(size)) for address, size in self._tile_bytes()]
         return Matrix(self.format, starts, self.chunks)
 
-    def _tile_bytes(self) -> list[tuple[Expr, Expr]]:
-        sizes = [self.chunks * (4 * WARP * bits) for bits in self.format.planes]
+    def _tile_bytes(self) -> list[tuple[Expr, int]]:
+        sizes = [self.chunks * 4 * WARP * bits for bits in self.format.planes]
         if self.format.scale_words:
-            sizes.append(self._groups * (4 * OCTET * self.format.scale_words))
+            sizes.append(-(-self.chunks * CHUNK // self.format.group_size) * 4 * OCTET * self.format.scale_words)
         return list(zip(self.tensors, sizes, strict=True))
 
     def prefetch(self, tiles: Expr, threads: int) -> None:
         for address, size in self._tile_bytes():
             dsl.prefetch(address, tiles * size, dsl.thread(), threads)
 
-    def fetch(self, chunk: Expr, lane: Expr, registers: Memory, *at: Expr | int) -> None:
-        """A lane's part of a chunk of the first tile."""
-        first = 0
-        for address, bits in zip(self.tensors, self.format.planes, strict=False):
-            for word in range(0, bits, count := min(bits, 4)):
-                offset = 4 * ((chunk * bits + word) * WARP + lane * count)
-                dsl.stream_words(registers.pointer(*at, first + word), address + wide(offset), count)
-            first += bits
-        if count := self.format.scale_words:
-            group = (chunk * CHUNK + lane % 4 * 16) // self.format.group_size
-            address = self.tensors[-1] + wide(4 * count * (group * OCTET + lane // 4))
-            for word in range(count):
-                dsl.stream_words(registers.pointer(*at, first + word), address + 4 * word, 1)
+    def fetcher(self, first: Expr) -> Callable[..., None]:
+        """Loads the lane's part of the chunk that lies so far after the `first`, into registers at some indexes.
+
+        All that does not depend on that distance is added up here, so a constant one costs no instruction.
+        """
+        form, lane, stride = self.format, dsl.lane(), 4 * OCTET * self.format.scale_words
+        planes = [
+            let(address + wide(4 * (first * bits * WARP + lane * min(bits, 4))))
+            for address, bits in zip(self.tensors, form.planes, strict=False)
+        ]
+        column = let(first * CHUNK + lane % 4 * 16)
+        scales = let(self.tensors[-1] + wide(column // form.group_size * stride + lane // 4 * 4 * form.scale_words))
+
+        def fetch(distance: Expr, registers: Memory, *at: Expr | int) -> None:
+            place = 0
+            for address, bits in zip(planes, form.planes, strict=True):
+                for word in range(0, bits, count := min(bits, 4)):
+                    offset = wide(distance) * (4 * WARP * bits) + 4 * WARP * word
+                    dsl.stream_words(registers.pointer(*at, place + word), address + offset, count)
+                place += bits
+            if CHUNK % form.group_size:
+                groups = wide((column + distance * CHUNK) // form.group_size - column // form.group_size)
+            else:
+                groups = wide(distance) * (CHUNK // form.group_size)
+            for word in range(form.scale_words):
+                dsl.stream_words(registers.pointer(*at, place + word), scales + groups * stride + 4 * word, 1)
+
+        return fetch
 
     def decode(self, registers: Memory, *at: Expr | int) -> list[Expr]:
         """The 16 pairs of float16 that `fetch` read: four operands of `mma`."""
@@ -109,16 +122,20 @@ def _shifted(word: Expr, right: int) -> Expr:
 # Activations
 
 
-def chunk_offset(row: Expr, chunks: Expr | int) -> Expr:
-    """Where a row of float16 activations starts, in bytes."""
-    return let(row // OCTET * chunks * (2 * OCTET * CHUNK) + row % OCTET * CHUNK)
+def _offset(row: Expr, chunks: int, chunk: Expr | int, quarter: Expr) -> Expr:
+    """In bytes, where the first half of 16 float16 activations lies. A warp's loads cover whole cache lines."""
+    return wide((row // OCTET * chunks + chunk) * (2 * _HALF_BYTES) + row % OCTET * CHUNK + quarter * 16)
 
 
-def fetch_activations(address: Expr, chunk: Expr, lane: Expr, registers: Memory, *at: Expr | int) -> None:
-    """The 16 columns of a chunk that a lane multiplies, from the row at `address`. A warp reads whole cache lines."""
+def activations(address: Expr, row: Expr, chunks: int, first: Expr | int = 0) -> Expr:
+    """Where the columns lie that this lane multiplies, in a row's `first` chunk."""
+    return let(address + _offset(let(row), chunks, first, dsl.thread() % 4))
+
+
+def fetch_activations(address: Expr, distance: Expr, registers: Memory, *at: Expr | int) -> None:
+    """From the chunk that lies so far after those `activations`."""
     for half in range(2):
-        offset = (2 * chunk + half) * (OCTET * CHUNK) + lane % 4 * 16
-        dsl.load_words(registers.pointer(*at, 4 * half), address + wide(offset), 4)
+        dsl.load_words(registers.pointer(*at, 4 * half), address + (wide(distance) * 2 + half) * _HALF_BYTES, 4)
 
 
 @dataclass(frozen=True)
@@ -129,15 +146,10 @@ class Output:
     exponent: int = 0
     """Values are divided by this power of two, if they would be too large for float16."""
 
-    def write(self, address: Expr, width: Expr | int, row: Expr, column: Expr, value: Expr) -> None:
+    def write(self, address: Expr, width: int, row: Expr, column: Expr, value: Expr) -> None:
         if not self.is_half:
             dsl.memory_at(address)[row * width + column] = value
             return
-        half = column // CHUNK * 2 + column % 16 // 8
-        start = address + wide(chunk_offset(row, dsl.ceil_div(width, CHUNK)))
-        place = half * (OCTET * CHUNK // 2) + column % CHUNK // 16 * 8 + column % 8
-        dsl.memory_at(start, "int16")[place] = dsl.pack_halves(value * 2.0**-self.exponent)
-
-
-def power_of_two(exponent: Expr) -> Expr:
-    return let(dsl.bitcast(let((dsl.integer(exponent) + 127) << 23), "float32"))
+        start = address + _offset(row, -(-width // CHUNK), column // CHUNK, column % CHUNK // 16)
+        stored = dsl.memory_at(start, "int16", _HALF_BYTES // 2)
+        stored[column % 16 // 8, column % 8] = dsl.pack_halves(value * 2.0**-self.exponent)

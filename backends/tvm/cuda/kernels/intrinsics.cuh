@@ -5,6 +5,10 @@
 
 #define INTRINSIC static __device__ __forceinline__
 
+// Without a least number of blocks, the assembler gives up loading ahead, and even spills, to fit more of them.
+#undef __launch_bounds__
+#define __launch_bounds__(threads) __annotate__(launch_bounds(threads, 1))
+
 // Threads
 
 INTRINSIC int thread_index() { return threadIdx.x; }
@@ -16,11 +20,11 @@ INTRINSIC int warp_any(int condition) { return __any_sync(~0u, condition); }
 INTRINSIC int increment(int *counter) { return atomicAdd(counter, 1); }
 
 INTRINSIC int arrives_last(int *counter, int blocks) {
-    __threadfence();
+    int before = -1;
     __syncthreads();
-    int is_last = __syncthreads_or(threadIdx.x == 0 && atomicInc((unsigned *)counter, blocks - 1) == blocks - 1);
-    __threadfence();
-    return is_last;
+    if (threadIdx.x == 0)
+        asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(blocks - 1) : "memory");
+    return __syncthreads_or(before == blocks - 1);
 }
 
 // Programmatic dependent launch. Before sm_90, a kernel starts only when the one before it has ended.
@@ -49,13 +53,15 @@ INTRINSIC void load_words(int *words, int64_t address, int count) {
 
 INTRINSIC void stream_words(int *words, int64_t address, int count) {
     if (count == 4)
-        asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+        asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
                      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(address));
     if (count == 2)
-        asm volatile("ld.global.nc.L1::no_allocate.v2.b32 {%0, %1}, [%2];"
+        asm volatile("ld.global.L1::no_allocate.v2.b32 {%0, %1}, [%2];"
                      : "=r"(words[0]), "=r"(words[1]) : "l"(address));
-    if (count == 1) asm volatile("ld.global.nc.L1::no_allocate.b32 %0, [%1];" : "=r"(words[0]) : "l"(address));
+    if (count == 1) asm volatile("ld.global.L1::no_allocate.b32 %0, [%1];" : "=r"(words[0]) : "l"(address));
 }
+
+INTRINSIC void issue_loads() { __syncwarp(); }
 
 INTRINSIC void prefetch(int64_t address, int bytes, int member, int members) {
 #if __CUDA_ARCH__ >= 900

@@ -63,9 +63,9 @@ class Append(Sink):
     part: Line
     table_width: int
 
-    def store(self, column: Expr, value: Expr, *operands: Any) -> None:
+    def store(self, token: Expr, column: Expr, value: Expr, *operands: Any) -> None:
         (table, *layer), size = operands[: 1 + len(Line)], self.format.head_size
-        target = Tokens(table, self.table_width).field(dsl.block(0), Column.TARGET)
+        target = Tokens(table, self.table_width).field(token, Column.TARGET)
         head, page, entry = Head(self.format, layer, let(column // size)), let(target // PAGE), let(target % PAGE)
         if self.format.is_int8:
             peak = operands[-1](head.number)

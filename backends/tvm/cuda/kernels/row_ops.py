@@ -16,6 +16,11 @@ from .functions import Function
 from .rowwise import Map, Sink
 
 
+def _run(column: Expr, size: int, width: int) -> Expr | int:
+    """The compiler cannot tell when a row has only one."""
+    return 0 if size == width else let(column // size)
+
+
 @dataclass(frozen=True)
 class Pointwise(Map):
     function: Function
@@ -84,9 +89,10 @@ class ToHalves(Sink):
     size: int
     output: Output
 
-    def store(self, column: Expr, value: Expr, *operands: Any) -> None:
-        row = let(dsl.block(0) * (self.width // self.size) + column // self.size)
-        self.output.write(*operands, self.size, row, let(column % self.size), value)
+    def store(self, token: Expr, column: Expr, value: Expr, *operands: Any) -> None:
+        run = _run(column, self.size, self.width)
+        row = let(token * (self.width // self.size) + run)
+        self.output.write(operands[0], self.size, row, let(column - run * self.size), value)
 
 
 # Norms and changes of basis
@@ -98,7 +104,7 @@ class Centre(Map):
 
     def at(self, column: Expr, *operands: Any) -> Expr:
         x, sums = operands
-        return x(column) - sums(column // self.size) * (1 / self.size)
+        return x(column) - sums(_run(column, self.size, self.width)) * (1 / self.size)
 
 
 @dataclass(frozen=True)
@@ -110,9 +116,9 @@ class Normalize(Map):
 
     def at(self, column: Expr, *operands: Any) -> Expr:
         x, squares, *vectors = operands
-        value = x(column) * tirx.rsqrt(squares(column // self.size) * (1 / self.size) + self.eps)
+        value = x(column) * tirx.rsqrt(squares(_run(column, self.size, self.width)) * (1 / self.size) + self.eps)
         for function, vector in zip(self.vectors, vectors, strict=True):
-            value = function(value, vector(column % self.size))
+            value = function(value, vector(column - _run(column, self.size, self.width) * self.size))
         return value
 
 

@@ -32,13 +32,17 @@ class Team:
     def columns(self, width: int, read: Reader) -> Iterator[tuple[Expr, Expr]]:
         """Yields this thread's columns, with their values. A warp reads 32 neighbouring ones together."""
         stride = self.threads * self.blocks
-        batch, first = min(-(-width // stride), _BATCH), let(dsl.block(1) * self.threads + dsl.thread())
+        batch, first = min(-(-width // stride), _BATCH), let(dsl.block(1) % self.blocks * self.threads + dsl.thread())
+        is_exact = width % (batch * stride) == 0
         with loop(0, width, batch * stride, unroll=False) as start:
             values = dsl.local(batch)
             with dsl.unrolled(batch) as number:
-                values[number] = read(let(tirx.min(start + number * stride + first, width - 1)))
-            with dsl.unrolled(batch) as number, when((column := let(start + number * stride + first)) < width):
-                yield column, values[number]
+                column = start + number * stride + first
+                values[number] = read(let(column if is_exact else tirx.min(column, width - 1)))
+            with dsl.unrolled(batch) as number:
+                column = let(start + number * stride + first)
+                with dsl.checked(column < width, is_exact):
+                    yield column, values[number]
 
 
 @dataclass(frozen=True)
@@ -72,11 +76,11 @@ class Sink(RowOp):
     """Stores its first operand somewhere, and has no result."""
 
     @abstractmethod
-    def store(self, column: Expr, value: Expr, *operands: Any) -> None: ...
+    def store(self, token: Expr, column: Expr, value: Expr, *operands: Any) -> None: ...
 
     def run(self, team: Team, write: Callable[[Expr, Expr], None], *operands: Any) -> None:
         for column, value in team.columns(self.width, operands[0]):
-            self.store(column, value, *operands[1:])
+            self.store(dsl.block(0), column, value, *operands[1:])
 
 
 @dataclass(frozen=True)
@@ -180,7 +184,11 @@ class _Rows:
         if self.unsettled.intersection(self._sources(step)):
             dsl.barrier()
             self.unsettled.clear()
-        step.op.run(team, partial(self._write, step.result), *map(self._operand, step.operands))
+        step.op.run(
+            team,
+            partial(_write, [] if step.result is None else self.copies[step.result]),
+            *map(self._operand, step.operands),
+        )
         if step.result is not None:
             self.unsettled.add(step.result)
 
@@ -189,15 +197,17 @@ class _Rows:
             yield from self._sources(self.computed[slot]) if slot in self.computed else [slot]
 
     def _operand(self, operand: Operand) -> Reader | Expr:
-        return self.addresses[operand.slot] if operand.start is None else partial(self._read, operand)
+        slot, start = operand.slot, operand.start
+        return self.addresses[slot] if start is None else lambda column: self._read(slot, column + start)
 
-    def _read(self, operand: Operand, column: Expr | int) -> Expr:
-        column = let(dsl.constant(column + operand.start))
-        if step := self.computed.get(operand.slot):
+    def _read(self, slot: int, column: Expr | int) -> Expr:
+        column = let(dsl.constant(column))
+        if step := self.computed.get(slot):
             assert isinstance(step.op, Map)
             return let(step.op.at(column, *map(self._operand, step.operands)))
-        return let(dsl.cast(self.copies[operand.slot][0][column], "float32"))
+        return let(dsl.cast(self.copies[slot][0][column], "float32"))
 
-    def _write(self, slot: int, column: Expr, value: Expr) -> None:
-        for copy in self.copies[slot]:
-            copy[column] = value
+
+def _write(copies: list[Memory], column: Expr, value: Expr) -> None:
+    for copy in copies:
+        copy[column] = value

@@ -15,7 +15,7 @@
 #include <utility>
 
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 #define alignas(bytes)
 #define CUDART_INF_F INFINITY
@@ -86,6 +86,7 @@ int shuffle_xor(int value, int lanes) { return exchange(SHUFFLE, value)[current 
 int increment(int *counter) { return (*counter)++; }
 void start_next_kernel() {}
 void wait_for_inputs() {}
+void issue_loads() { meet(SHUFFLE); }
 void prefetch(int64_t address, int, int, int) { require(address % 16 == 0, "a misaligned prefetch"); }
 void *pointer(int64_t address) { return (void *)address; }
 int masked_or(int value, int mask, int rest) { return (value & mask) | rest; }
