@@ -31,7 +31,7 @@ gpu-check: $(GPU_VENV)/.installed
 # For a GPU machine that has only Python and torch. Copy the folder there, and run `python3 gpu-pack/check`.
 gpu-pack: $(INSTALLED)
 	rm -rf gpu-pack
-	$(BIN)/python -m benchmarks.gpu_check.pack gpu-pack --arch $(ARCH)
+	$(BIN)/python -m benchmarks.gpu_check.pack gpu-pack --arch $(ARCH) --tune
 
 # Its own environment, since the CPU and GPU builds of ONNX Runtime overwrite each other.
 $(GPU_VENV)/.installed: pyproject.toml constraints.txt

@@ -34,7 +34,7 @@ def scales(parts: Sequence[QuantizedWeight]) -> NDArray[np.float32]:
 def shortcomings(program: Program) -> Iterator[str]:
     if any(program.nodes(ops.sparsify)):
         # Gathering the active rows first is slower still, since the runtime copies them before it multiplies.
-        yield "ONNX has no sparse kernels, so 'sparsify' costs its quality and is no faster there. TVM has them."
+        yield "ONNX has no sparse kernels, so 'sparsify' costs its quality and is no faster there. TVM has them on a CPU."
     if any(node.kwargs["cache"] == "int8" for node in program.nodes(ops.attention)):
         yield "The ONNX graphs keep the cache in floats, so it does not shrink there. TVM on a CPU has 8 bits."
     if sparse_after(program):

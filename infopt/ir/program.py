@@ -143,7 +143,7 @@ class Program:
         ends = torch.cat([positions.diff() != 1, positions.new_ones(1, dtype=torch.bool)])
         last_positions = positions[ends][ends.cumsum(0) - ends.long()]
         is_long = (last_positions >= (self.rope_switch or torch.inf)).float()[:, None]
-        return {"ids": ids, "positions": positions, "generated": generated, "is_long": is_long}
+        return {"ids": ids, "positions": positions, "generated": generated, "is_long": is_long, "adapter": 0 * is_long}
 
 
 def _are_equal(first: Weight, second: Weight) -> bool:

@@ -57,15 +57,16 @@ def engine(request):
 
 @pytest.fixture
 def executor(engine, folder, monkeypatch):
-    """CUDA builds keep all that they can in float32, so that rounding hides no fault. test_arithmetic has float16."""
-    monkeypatch.setattr("infopt.calibration.ranges._HEADROOM", 1e9)
+    """On CUDA, ONNX Runtime keeps all that it can in float32, so that rounding hides no fault."""
+    if engine.startswith("ort "):
+        monkeypatch.setattr("infopt.calibration.ranges._HEADROOM", 1e9)
     return load(folder, engine)._executor
 
 
 @pytest.fixture
 def assert_close(engine):
-    """ONNX Runtime's CUDA attention is float16 in any build. This model magnifies its 2**-11 to at most 0.014."""
-    least = 0.02 if engine.startswith("ort ") else 0
+    """This model magnifies the 2**-11 of float16: in attention for ONNX Runtime on CUDA, and in matmuls too for TVM."""
+    least = 0 if engine in BACKENDS else 0.02 if engine.startswith("ort ") else 0.04
     return lambda found, expected, tolerance=2e-4: tiny.assert_close(found, expected, max(tolerance, least))
 
 

@@ -4,6 +4,7 @@ To build, `selection` chooses among the `kernels`, `fusion` joins row ops, `lowe
 `codegen` compiles the kernels and `weights` repacks the matrices. The `executor` then needs only NVIDIA's driver.
 """
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,8 @@ from .tuning import Tuning
 
 if TYPE_CHECKING:
     from infopt.ir import Program
+
+_log = logging.getLogger("infopt")
 
 _WEIGHTS = "weights.safetensors"
 
@@ -52,6 +55,7 @@ class TvmCudaBackend(Backend):
 
     def build(self, program: "Program", folder: Path, sample: Sample, progress: Progress) -> None:
         from infopt.calibration.ranges import peaks
+        from infopt.ir import ops
         from infopt.ir.exact_head import with_exact_head
 
         from . import codegen
@@ -59,6 +63,8 @@ class TvmCudaBackend(Backend):
         from .weights import repack
 
         self.require_build_tools()
+        if any(program.nodes(ops.sparsify)):
+            _log.warning("The CUDA kernels read every weight, so 'sparsify' costs its quality and is no faster there.")
         with progress.working("Building CUDA kernels"):
             program = with_exact_head(program)
             functions, plan = lower(program, peaks(program, sample()), Tuning.nearest(self.arch))

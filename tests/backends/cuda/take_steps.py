@@ -1,4 +1,4 @@
-"""Loads an artifact on the stand-in GPU, and prints what the driver had been asked for after each stage."""
+"""Loads an artifact with ONNX Runtime on the stand-in GPU, and prints the driver's counts after each stage."""
 
 import ctypes
 import json
@@ -16,11 +16,11 @@ def note(stage):
     counts[stage] = {name: ctypes.c_long.in_dll(runtime, name).value for name in names}
 
 
-executor = infopt.load(sys.argv[1], backend=sys.argv[2], device="cuda")._executor
+executor = infopt.load(sys.argv[1], backend="ort", device="cuda")._executor
 note("load")
 executor.step([Span(0, [5] * 40, prompt=40)])
 note("prompt")
-for _ in range(2):  # TVM holds each result until it has the next.
+for _ in range(2):
     executor.step([Span(0, [5])], 1)
 note("token")
 (thread := threading.Thread(target=executor.step, args=([Span(0, [6])], 1))).start()

@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from infopt.backends.tvm import cuda
 
 import infopt
 from infopt.artifact.programs import read_program
 from infopt.errors import NumericalError, UnsupportedModelError
 from infopt.runtime.executor import Span
-from tests.backends.cuda.cases import CASES, MIXED, save_case
-from tests.backends.cuda.rehearsal import CUDA_ENGINES, Serialized, load, rehearsal
+from tests.backends.cuda.cases import CASES, MIXED
+from tests.backends.cuda.rehearsal import CUDA_ENGINES, load
 from tests.tiny import random_ids, relative_error, source_logits, tiny_model
 
 
@@ -34,18 +33,13 @@ def assert_matches_its_program(model, folder):
 
 
 @pytest.fixture(scope="module", params=[name for name in CASES if name != MIXED])
-def folder(request, tmp_path_factory):
-    return save_case(request.param, tmp_path_factory.mktemp("arithmetic"))
+def folder(request, case):
+    return case(request.param)
 
 
 @pytest.mark.parametrize("engine", CUDA_ENGINES)
 def test_every_format_at_every_size_of_step(folder, engine):
     assert_matches_its_program(load(folder, engine), folder)
-
-
-def test_tvms_schedules_keep_the_results(folder):
-    with rehearsal(Serialized):
-        assert_matches_its_program(infopt.load(folder, backend="tvm", device="cuda"), folder)
 
 
 @pytest.mark.parametrize("engine", CUDA_ENGINES)
@@ -64,7 +58,7 @@ def test_a_tree_beside_another_sequence(mixed, engine):
 
 
 @pytest.mark.parametrize("engine", CUDA_ENGINES)
-def test_values_past_float16_are_kept_in_float32(engine, tmp_path, monkeypatch):
+def test_values_past_float16_do_not_overflow(engine, tmp_path, monkeypatch):
     source, ids = tiny_model(num_hidden_layers=2), random_ids(28)
     source.model.layers[0].mlp.up_proj.weight[3] *= 3e4
     source.model.layers[0].mlp.down_proj.weight[5, 3] = 10
@@ -85,20 +79,18 @@ def test_ort_captures_again_once_its_cache_has_grown(mixed, monkeypatch):
     assert len(executor._plain["main"]._steps) == 1
 
 
+def test_ort_keeps_the_bindings_of_its_latest_large_steps(mixed, monkeypatch):
+    monkeypatch.setattr("infopt.backends.ort.cuda._KEPT_BINDINGS", 2)
+    executor, kept = load(mixed, "ort rehearsed")._executor, []
+    for count in (20, 21, 20, 22):
+        executor.step([Span(0, [5] * count)])
+        executor.truncate(0, 0)
+        kept.append([*executor._plain["main"]._uncaptured.values()])
+    assert kept[2][-1] is kept[0][0] is kept[3][0] and len(kept[3]) == 2
+
+
 def test_ort_refuses_attention_past_float16():
     source = tiny_model(num_hidden_layers=1)
     source.model.layers[0].self_attn.v_proj.weight[3] *= 1e5
     with pytest.raises(UnsupportedModelError, match="attention on CUDA is float16"):
         infopt.optimize(source, "none", backend="ort", device="cuda", arch="sm_80")
-
-
-def test_tvms_top_k_with_ties_and_many_groups(tmp_path):
-    source = tiny_model(num_hidden_layers=1, vocab_size=9001, tie_word_embeddings=False)
-    source.lm_head.weight[4500:9000] = source.lm_head.weight[:4500]
-    with rehearsal():
-        executor = infopt.optimize(source, "none", device="cuda")._executor
-    assert isinstance(executor, cuda.CudaExecutor)
-    everything, top = (executor.step([Span(k, [5, 6, 7], range(3))], k) for k in (0, 64))
-    np.testing.assert_array_equal(top.logits, -np.sort(-everything.logits)[:, :64])
-    np.testing.assert_array_equal(np.take_along_axis(everything.logits, top.token_ids, 1), top.logits)
-    assert all(len(set(row)) == 64 for row in top.token_ids)

@@ -100,7 +100,7 @@ def test_the_list_of_kernels_is_the_providers_own(libraries):
 @stand_in.needs_nvcc
 def test_the_provider_takes_every_step_and_replays_small_ones(libraries, mixed):
     """It refuses to capture a graph that has a node on the CPU."""
-    after = json.loads(stand_in.run(libraries, "take_steps.py", mixed, "ort", packages=GPU_WHEEL))
+    after = json.loads(stand_in.run(libraries, "take_steps.py", mixed, packages=GPU_WHEEL))
     assert after["prompt"]["launches"] > 0 == after["prompt"]["captures"]
     assert after["again"] == after["token"] | {"graph_launches": after["token"]["graph_launches"] + 1}
     assert after["tree"]["captures"] == 4

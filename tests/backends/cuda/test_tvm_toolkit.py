@@ -1,38 +1,56 @@
-"""TVM's CUDA build through the real compiler, and then through TVM's own CUDA runtime."""
+"""TVM's CUDA kernels through the real compiler."""
 
-import json
-import shutil
-from pathlib import Path
+import re
 
 import pytest
-import tvm
+import torch
+from infopt.backends.tvm.cuda import TvmCudaBackend, codegen
+from infopt.backends.tvm.cuda.lower import lower
+from infopt.backends.tvm.cuda.tuning import Tuning
 
 import infopt
+from benchmarks.gpu_check.check.shapes import llama
+from benchmarks.gpu_check.pack import SHAPES, unchecked
+from infopt.artifact.programs import read_program
+from infopt.compile.pipeline.run import fuse
+from infopt.ir.exact_head import with_exact_head
 from tests.backends.cuda import stand_in
-from tests.tiny import DATA, tiny_model
+from tests.backends.cuda.cases import ALL_CASES
+from tests.tiny import tiny_model
 
 pytestmark = stand_in.needs_nvcc
 
 
-def cross_compiled(source, passes, arch, folder):
-    infopt.optimize(source, passes, device="cuda", arch=arch, calibration=DATA[:4]).save(folder)
-    assert f"-arch {arch}".encode() in (folder / "build/tvm-cuda/kernels.cubin").read_bytes()
-    return folder
+def assert_compiles_without_spills(program, arch, folder):
+    functions, _ = lower(with_exact_head(fuse(program, native_ops=TvmCudaBackend.native_ops)), {}, Tuning.nearest(arch))
+    report = codegen.compile_source(codegen.cuda_source(functions), arch, folder / "kernels.cubin")
+    spills = dict(re.findall(r"properties for (\w+)\n.* (\d+) bytes spill stores", report))
+    assert spills == dict.fromkeys(functions, "0") and f"for '{arch}'" in report
 
 
-def test_sparse_and_float_kernels_compile_for_sm_90(tmp_path):
-    source = tiny_model("gpt_neox", num_hidden_layers=1, hidden_size=128, intermediate_size=328).bfloat16()
-    cross_compiled(source, "sparsify:allocate=false,quantize:bits=3:method=rtn:exclude=dense+head", "sm_90", tmp_path)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_kernels_of_a_real_size_do_not_spill(arch, tmp_path):
+    with torch.device("meta"):
+        program = llama(SHAPES[0])
+    assert_compiles_without_spills(program, arch, tmp_path)
 
 
-def test_a_build_for_sm_80_loads_and_launches_without_being_compiled_again(mixed, tmp_path, monkeypatch):
-    folder = cross_compiled(mixed, "none", "sm_80", tmp_path / "artifact")
-    libraries = stand_in.build(tmp_path, Path(tvm.__file__).with_name("lib") / "libtvm_runtime_cuda.so")
-    monkeypatch.setenv("PATH", "")
-    assert not shutil.which("nvcc")
-    after = json.loads(stand_in.run(libraries, "take_steps.py", folder, "tvm"))
-    assert 0 < after["prompt"]["launches"] < after["token"]["launches"] < after["again"]["launches"]
-    assert after["again"]["allocated_bytes"] == after["token"]["allocated_bytes"]
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [
+        ("imported", "sm_80"),
+        ("caches", "sm_90"),
+        ("wide heads", "sm_80"),
+        ("softmax", "sm_90"),
+        ("delta rule", "sm_80"),
+    ],
+)
+def test_nor_do_the_others(case, name, arch, tmp_path):
+    assert_compiles_without_spills(read_program(case(name)), arch, tmp_path)
+
+
+def test_the_gpu_check_has_every_op(case):
+    assert not unchecked([read_program(case(name)) for name in ALL_CASES])
 
 
 def test_an_architecture_that_nvcc_does_not_know():

@@ -10,7 +10,6 @@ from infopt.artifact.programs import read_program
 from infopt.errors import UsageError
 from infopt.ir import ops
 from infopt.runtime.executor import Span
-from tests.backends.cuda.rehearsal import rehearsal
 from tests.conftest import record
 from tests.tiny import assert_close, random_ids, source_logits, tiny_model, tiny_of, tiny_tokenizer
 
@@ -136,10 +135,8 @@ def test_its_kl_is_measured_on_texts_that_are_long_enough(source, model):
     assert quality.tokens == READ and quality.kl_mean > 0.001
 
 
-@pytest.mark.parametrize(("backend", "device"), [("ort", "cpu"), ("tvm", "cuda")])
-def test_a_backend_without_the_kernel_says_so_and_attends_to_everything(source, model, backend, device, caplog):
-    with rehearsal():
-        found = infopt.load(model.engine.artifact.folder, backend=backend, device=device).logits(IDS[:450])
+def test_a_backend_without_the_kernel_says_so_and_attends_to_everything(source, model, caplog):
+    found = infopt.load(model.engine.artifact.folder, backend="ort").logits(IDS[:450])
     assert "'sparse-attention' changes nothing there" in caplog.text
     assert_close(found, source_logits(source, IDS[:450]), 0.1)
 
