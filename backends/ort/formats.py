@@ -34,9 +34,9 @@ def scales(parts: Sequence[QuantizedWeight]) -> NDArray[np.float32]:
 def shortcomings(program: Program) -> Iterator[str]:
     if any(program.nodes(ops.sparsify)):
         # Gathering the active rows first is slower still, since the runtime copies them before it multiplies.
-        yield "ONNX has no sparse kernels, so 'sparsify' costs its quality and is no faster there. TVM has them on a CPU."
+        yield "ONNX has no sparse kernels, so 'sparsify' costs its quality and is no faster. TVM has them on a CPU."
     if any(node.kwargs["cache"] == "int8" for node in program.nodes(ops.attention)):
-        yield "The ONNX graphs keep the cache in floats, so it does not shrink there. TVM on a CPU has 8 bits."
+        yield "The ONNX graphs keep the cache in floats, so it does not shrink there. TVM has 8 bits."
     if sparse_after(program):
         yield "The ONNX graphs attend to every token, so 'sparse-attention' changes nothing there. TVM on a CPU has it."
     quantized = [weight for weight in program.weights.values() if isinstance(weight, QuantizedWeight)]

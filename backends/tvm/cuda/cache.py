@@ -26,7 +26,7 @@ class DeviceCache(PagedCache):
 
     def _reallocate(self, capacity: int, kept: int) -> None:
         self._device.gpu.enter()
-        self._device.cache.resize(capacity * self._layout.size, self._device.stream)
+        self._device.cache.resize(capacity * self._layout.size)
 
     def _copy_page(self, source: int, target: int) -> None:
         self._device.gpu.enter()

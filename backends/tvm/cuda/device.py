@@ -18,7 +18,8 @@ _FIRST_OVERLAPPING = 90
 class Device:
     def __init__(self, cubin: bytes, plan: Plan, tensors: Mapping[str, NDArray[Any]]) -> None:
         self.gpu = gpu = Gpu()
-        self.stream, self.cache = driver.Stream(gpu), driver.GrowingAllocation(gpu)
+        self.stream = driver.Stream(gpu)
+        self.cache = driver.GrowingAllocation(gpu, self.stream)
         self._function = cache(driver.Module(gpu, cubin).function)
         self._overlaps = int(gpu.arch.removeprefix("sm_")) >= _FIRST_OVERLAPPING
         self._regions: dict[str, driver.Allocation | driver.GrowingAllocation] = {Region.CACHE: self.cache}

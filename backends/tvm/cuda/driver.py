@@ -3,12 +3,14 @@
 import ctypes
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from infopt.errors import InfoptError
 from infopt.support.cuda import Gpu
 
 _NON_BLOCKING, _RELAXED_CAPTURE, _OVERLAPPING_LAUNCH, _READ_WRITE = 1, 2, 6, 3
@@ -51,37 +53,42 @@ def pinned(gpu: Gpu, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 class GrowingAllocation:
     """Memory that grows in place, within addresses that are reserved for all of the GPU's. So nothing is copied."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: Gpu, stream: "Stream") -> None:
         gpu.call("cuMemGetAllocationGranularity", byref(unit := c_size_t()), _ON_DEVICE, 0)
-        self._unit, self._ends = unit.value, [0]
+        self._gpu, self._stream, self._unit, self._ends = gpu, stream, unit.value, [0]
         reserved = c_size_t(-(-gpu.memory().total // unit.value) * unit.value)
         handle = gpu.make("cuMemAddressReserve", reserved, c_size_t(), c_uint64(), c_uint64())
         self.address, ends = handle.value or 0, self._ends
 
         def release() -> None:
+            stream.wait()  # Unlike freeing, unmapping does not wait for the work that uses the memory.
             _unmap(gpu, handle.value or 0, ends, 0)
             gpu.call("cuMemAddressFree", handle, reserved)
 
         gpu.when_dropped(self, release)
 
-    def resize(self, size: int, stream: "Stream") -> None:
+    def resize(self, size: int) -> None:
         """New memory is zeros."""
-        gpu = self._gpu
-        stream.wait()
-        _unmap(gpu, self.address, self._ends, size)
+        self._stream.wait()
+        _unmap(self._gpu, self.address, self._ends, size)
         if (more := -(-size // self._unit) * self._unit - self._ends[-1]) > 0:
-            start, memory = (
-                self.address + self._ends[-1],
-                gpu.make("cuMemCreate", c_size_t(more), _ON_DEVICE, c_uint64()),
-            )
-            try:
-                gpu.call("cuMemMap", c_uint64(start), c_size_t(more), c_size_t(), memory, c_uint64())
-                self._ends.append(self._ends[-1] + more)
-            finally:
-                gpu.call("cuMemRelease", memory)  # It lasts for as long as it is mapped.
-            gpu.call("cuMemSetAccess", c_uint64(start), c_size_t(more), _ACCESS, c_size_t(1))
-            stream.zero(start, more)
+            self._grow(more)
+
+    def _grow(self, size: int) -> None:
+        gpu, start, length = self._gpu, c_uint64(self.address + self._ends[-1]), c_size_t(size)
+        memory = gpu.make("cuMemCreate", length, _ON_DEVICE, c_uint64())
+        try:
+            gpu.call("cuMemMap", start, length, c_size_t(), memory, c_uint64())
+            gpu.call("cuMemSetAccess", start, length, _ACCESS, c_size_t(1))
+            self._stream.zero(start.value, size)
+            self._ends.append(self._ends[-1] + size)
+        except BaseException:
+            with suppress(InfoptError):
+                self._stream.wait()
+                gpu.call("cuMemUnmap", start, length)
+            raise
+        finally:
+            gpu.call("cuMemRelease", memory)  # It lasts for as long as it is mapped.
 
 
 def _unmap(gpu: Gpu, address: int, ends: list[int], size: int) -> None:
@@ -139,8 +146,8 @@ class Stream:
     def capture(self, enqueue: Callable[[], None]) -> Graph:
         """Of the work that `enqueue` gives this stream, which is not done now."""
         captured = c_void_p()
-        self._gpu.call("cuStreamBeginCapture_v2", self._handle, _RELAXED_CAPTURE)
         try:
+            self._gpu.call("cuStreamBeginCapture_v2", self._handle, _RELAXED_CAPTURE)
             enqueue()
         finally:
             self._gpu.call("cuStreamEndCapture", self._handle, byref(captured))

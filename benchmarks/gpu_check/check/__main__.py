@@ -4,8 +4,10 @@ Each part is a process of its own, so a kernel that crashes or hangs costs only 
 """
 
 import argparse
+import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,8 +19,9 @@ from pathlib import Path
 
 BUNDLE = Path(__file__).resolve().parents[1]
 _CASES_AT_ONCE = 16
-_PARTS = ["kernels", "memcheck", "racecheck", "cuda", "tune", "cpu"]
+_PARTS = ["kernels", "cuda", "tune", "memcheck", "racecheck", "cpu"]
 _SANITIZERS = ("memcheck", "racecheck")
+_BY_CASE, _CASE_SECONDS = ("kernels", *_SANITIZERS), 90
 
 
 def run_part(words: tuple[str, Path], environment: dict[str, str], deadline: float) -> bool:
@@ -27,12 +30,17 @@ def run_part(words: tuple[str, Path], environment: dict[str, str], deadline: flo
     command = [sys.executable, "-u", "-P", "-m", "check.parts", "kernels" if part in _SANITIZERS else part, str(folder)]
     if part in _SANITIZERS:
         command = ["compute-sanitizer", "--tool", part, "--error-exitcode", "1", "--print-limit", "5", *command]
+    seconds = max(min(deadline - start, _CASE_SECONDS if part in _BY_CASE else math.inf), 0)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    try:
-        done = subprocess.run(command, env=environment, timeout=max(deadline - start, 0), **pipes)
-        output, verdict = done.stdout, f"FAILED with status {done.returncode}" if done.returncode else "passed"
-    except subprocess.TimeoutExpired as late:
-        output, verdict = late.stdout or b"", "FAILED, out of time"
+    with subprocess.Popen(command, env=environment, process_group=0, **pipes) as process:
+        try:
+            output = process.communicate(timeout=seconds)[0]
+            verdict = f"FAILED with status {process.returncode}" if process.returncode else "passed"
+        except BaseException as error:
+            os.killpg(process.pid, signal.SIGKILL)  # With a sanitizer's child.
+            if not isinstance(error, subprocess.TimeoutExpired):
+                raise
+            output, verdict = process.communicate()[0], "FAILED, out of time"
     title = f"## {part}, {folder.name}: {verdict} ({time.monotonic() - start:.0f} s)"
     print(f"{title}\n{output.decode(errors='replace')}", flush=True)
     return verdict == "passed"
@@ -54,7 +62,7 @@ def main() -> None:
         for part in arguments.only:
             if part in _SANITIZERS and not shutil.which("compute-sanitizer"):
                 print(f"## {part}: skipped, since compute-sanitizer is not installed")
-            elif part in ("kernels", *_SANITIZERS):
+            elif part in _BY_CASE:
                 with ThreadPoolExecutor(min(_CASES_AT_ONCE, os.cpu_count() or 1)) as pool:
                     together = partial(run, environment=environment | {"OMP_NUM_THREADS": "1"})
                     results += pool.map(together, [(part, folder) for folder in cases])

@@ -65,6 +65,7 @@ INTRINSIC void issue_loads() { __syncwarp(); }
 
 INTRINSIC void prefetch(int64_t address, int bytes, int member, int members) {
 #if __CUDA_ARCH__ >= 900
+    bytes = min(bytes, 1 << 19);  // The instruction's count has 16 bits.
     if (member == 0 && bytes >= 16)
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(address), "r"(bytes & ~15));
 #else
