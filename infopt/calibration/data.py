@@ -180,7 +180,7 @@ def _written_by_model(
     def write_batch(model: Model, batch: list[list[int]], most: int, ignore_eos: bool, done: int) -> bytes:
         sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
         own = {"seed": seed + done, "ignore_eos": ignore_eos, "speculate": False}
-        results = model.generate_batch(batch, most, **own, **sampling, **NO_BANS)
+        results = model.generate_batch(batch, most, **own, **sampling, **NO_BANS, num_beams=1)
         model.reset()
         return json.dumps([start + result.token_ids for start, result in zip(batch, results, strict=True)]).encode()
 

@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from infopt.calibration.tables import read_table
 from infopt.errors import UsageError, first_line
@@ -33,6 +33,12 @@ class Conversation(list[dict[str, Any]]):
     def as_prompt(self) -> "Conversation":
         """Without the assistant's last answer."""
         return Conversation(self[:-1], self.tools) if len(self) > 1 and self[-1]["role"] == "assistant" else self
+
+
+class Question(NamedTuple):
+    place: str
+    text: str
+    answer: str
 
 
 Sample = str | Conversation | list[int]
@@ -100,6 +106,22 @@ def read_prompts(path: Path, encoding: str | None = None) -> list[Sample]:
     if not prompts:
         raise UsageError(f"{path} has no prompts.")
     return prompts
+
+
+def read_questions(path: Path, encoding: str | None = None) -> list[Question]:
+    """From JSON, JSON Lines, CSV or TSV, with a 'question' or a 'prompt', and an 'answer'."""
+    found = []
+    for place, row in itertools.islice(_file_rows(path, "question file", _json_items, encoding), MAX_SAMPLES + 1):
+        fields = {str(name).strip().lower(): value for name, value in row.items()} if isinstance(row, Mapping) else {}
+        text, answer = fields.get("question", fields.get("prompt")), fields.get("answer")
+        if not (
+            isinstance(text, str) and text.strip() and isinstance(answer, str | int | float) and str(answer).strip()
+        ):
+            raise UsageError(f"{place} needs a 'question' and an 'answer'.")
+        found.append(Question(place, text.replace("\r\n", "\n").strip(), str(answer).strip()))
+    if not 0 < len(found) <= MAX_SAMPLES:
+        raise UsageError(f"{path} must have 1 to {MAX_SAMPLES:,} questions.")
+    return found
 
 
 def _prompts(rows: Iterable[Row]) -> Iterator[Sample]:

@@ -1,12 +1,16 @@
 """The commands that measure an artifact's speed and quality."""
 
+import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 import infopt
-from infopt.calibration.samples import Conversation, read_chats, read_prompts
+from infopt.calibration.samples import Conversation, Question, read_chats, read_prompts, read_questions
+from infopt.cli import accuracy_plot
 from infopt.cli.display import (
     Backend,
     Bars,
@@ -23,22 +27,42 @@ from infopt.cli.display import (
 )
 from infopt.errors import UsageError
 from infopt.measure import speed as benchmark
+from infopt.measure.accuracy import AccuracyReport, Trial, measure_accuracy
 from infopt.measure.speculation import SpeedUp, compare
 from infopt.runtime.loading import load
-from infopt.support.files import read_text
+from infopt.runtime.model import Model
+from infopt.support.files import read_text, user_path
 
 MAX_TEXT_BYTES = 64 * 2**20
+_ANSWER_TOKENS, _WIDTHS = 320, (4, 8)
 
 
 def bench(
     folder: Folder,
     prompt_tokens: Annotated[int, Option(help="The length of the timed prompt.")] = 256,
-    new_tokens: Annotated[int, Option(help="Tokens to decode in each round, or at most for each prompt.")] = 64,
+    new_tokens: Annotated[
+        int | None,
+        Option(help="Tokens to decode in each round, or at most for each prompt. [default: 64; 320 for --questions]"),
+    ] = None,
     rounds: Annotated[int, Option(help="Rounds to take the median of.")] = 5,
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="Instead, answer these prompts with and without speculation.")
     ] = None,
-    temperature: Annotated[float, Option(help="For --prompts. 0 is greedy.")] = 0,
+    questions: Annotated[
+        Path | None, Option(metavar="FILE", help="Instead, measure accuracy on these, greedily and with --strategy.")
+    ] = None,
+    strategy: Annotated[str, Option(help="For --questions: vote, best, first, mbr or beam.")] = "vote",
+    widths: Annotated[
+        list[int] | None, Option("--n", "-n", help="For --questions: the attempts. May be repeated. [default: 4 and 8]")
+    ] = None,
+    answer: Annotated[
+        str | None, Option(metavar="REGEX", help="For --questions: finds a reply's answer. [default: the last number]")
+    ] = None,
+    seeds: Annotated[int, Option(help="For --questions: try seeds from 0 to one less than this.")] = 1,
+    plot: Annotated[Path | None, Option(metavar="SVG", help="For --questions: draw accuracy against seconds.")] = None,
+    temperature: Annotated[
+        float | None, Option(help="0 is greedy. [default: 0 for --prompts; as for a search for --questions]")
+    ] = None,
     encoding: Encoding = None,
     draft: Draft = None,
     threads: Threads = None,
@@ -48,15 +72,53 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Time prompts, decoding and steps of a few tokens, beside this machine's memory bandwidth."""
-    if not prompts and (draft or temperature):
-        raise UsageError("--draft and --temperature need --prompts, since speculation depends on the text.")
-    questions = read_prompts(prompts, encoding) if prompts else None
-    model = load(folder, threads=threads, backend=backend, device=device, rebuild=rebuild, draft=draft)
+    if not (prompts or questions) and (draft or temperature):
+        raise UsageError(
+            "--draft and --temperature need --prompts or --questions, since speculation depends on the text."
+        )
+    if prompts and questions:
+        raise UsageError("Give either --prompts or --questions.")
+    opening = partial(load, folder, threads=threads, backend=backend, device=device, rebuild=rebuild, draft=draft)
     if questions:
-        speed_up = SpeedUp.of(compare(model, questions, new_tokens, temperature, Bars()))
+        most = _ANSWER_TOKENS if new_tokens is None else new_tokens
+        trial = Trial(strategy, widths or _WIDTHS, answer, seeds, most, temperature)
+        (print_json if as_json else _print_accuracy)(
+            _accuracy(opening, read_questions(questions, encoding), trial, plot)
+        )
+        return
+    if widths or answer or plot or seeds != 1 or strategy != "vote":
+        raise UsageError("--strategy, --n, --answer, --seeds and --plot need --questions.")
+    asked, new_tokens = read_prompts(prompts, encoding) if prompts else None, 64 if new_tokens is None else new_tokens
+    model = opening()
+    if asked:
+        speed_up = SpeedUp.of(compare(model, asked, new_tokens, temperature or 0, Bars()))
         (print_json if as_json else _print_speed_up)(speed_up)
     else:
         (print_json if as_json else _print_speed)(benchmark.bench(model, prompt_tokens, new_tokens, rounds, Bars()))
+
+
+def _accuracy(
+    opening: Callable[[], Model], questions: list[Question], trial: Trial, plot: Path | None
+) -> AccuracyReport:
+    """All that can be refused is, before the minutes of work."""
+    for question in questions:
+        trial.expected(question)
+    path = plot and user_path(plot)
+    if path and (path.suffix.lower() != ".svg" or path.is_dir() or not os.access(path.parent, os.W_OK)):
+        raise UsageError(f"--plot takes the name of an .svg file, in a folder that can be written to, not {plot}.")
+    report = measure_accuracy(opening(), questions, trial, Bars())
+    if path:
+        path.write_text(accuracy_plot.plot(report), encoding="utf-8")
+    return report
+
+
+def _print_accuracy(report: AccuracyReport) -> None:
+    (greedy, *searches), fields = report.results, [("Questions", f"{report.questions:,}. Each ± is a standard error")]
+    for each in (greedy, *searches):
+        gain = f", {100 * (each.accuracy - greedy.accuracy):+.1f} ± {100 * each.gain_error:.1f} points"
+        right = f"{each.accuracy:.1%} ± {100 * each.standard_error:.1f}{gain if each in searches else ''}"
+        fields.append((each.method.capitalize(), f"{right}, in {each.seconds:.2f} s each"))
+    print_fields(fields)
 
 
 def _print_speed_up(found: SpeedUp) -> None:

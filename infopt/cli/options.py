@@ -10,9 +10,11 @@ from infopt.compile.model_cache import ModelSpec
 from infopt.errors import UsageError
 from infopt.runtime.decoding.constraints.rules import Rules
 from infopt.runtime.decoding.options import GenerationOptions
+from infopt.runtime.search import split_strategy
 from infopt.support.files import read_text
 
 MAX_FILE_BYTES = 4 * 2**20
+_SEARCH_FLAGS = ("strategy", "n", "answer", "weighted")
 
 ModelName = Annotated[
     str,
@@ -40,6 +42,14 @@ LogitBias = Annotated[str | None, Option(metavar="JSON", help='Add to some token
 MinNewTokens = Annotated[int | None, Option(help="Do not end before this many tokens.")]
 NoRepeat = Annotated[int | None, Option(help="Never repeat a run of this many tokens.")]
 Suppress = Annotated[list[int] | None, Option(metavar="ID", help="Never choose this token. May be repeated.")]
+NumBeams = Annotated[int | None, Option(help="Search with this many beams.")]
+LengthPenalty = Annotated[float | None, Option(help="Higher favours longer beams. [default: 1]")]
+BeamGroups = Annotated[int | None, Option(help="Split the beams into groups that --diversity-penalty keeps apart.")]
+Diversity = Annotated[float | None, Option(help="What a group of beams pays for another group's token.")]
+Strategy = Annotated[str | None, Option(help="Make several attempts, and choose by vote, best, first or mbr.")]
+Attempts = Annotated[int | None, Option("--n", "-n", help="The attempts of --strategy. [default: 8]")]
+Answer = Annotated[str | None, Option(metavar="REGEX", help="For --strategy: its last match is a text's answer.")]
+Weighted = Annotated[bool | None, Option("--weighted", help="Weigh each vote by its likelihood.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(help="End before this string. May be repeated.")]
 Schema = Annotated[str | None, Option(metavar="FILE|JSON", help="Answer in JSON that fits this JSON Schema.")]
@@ -73,7 +83,12 @@ def generation_options(context: Context) -> dict[str, Any]:
     if "grammar" in options:
         options["grammar"] = read_text(options["grammar"], "grammar", MAX_FILE_BYTES, encoding)
     Rules.of(GenerationOptions(**options), None)
-    return options
+    search = {name: given for name in _SEARCH_FLAGS if (given := context.params.get(name)) is not None}
+    if search and "strategy" not in search:
+        raise UsageError(f"--{min(search)} needs --strategy, such as vote.")
+    if unused := search and split_strategy(search)[1]:
+        raise UsageError(f"The strategy '{search['strategy']}' does not take --{min(unused)}.")
+    return options | search
 
 
 def _json(given: str, flag: str, encoding: str | None) -> Any:

@@ -2,6 +2,8 @@
 
 import json
 import sys
+import time
+from collections.abc import Iterable
 from typing import Annotated
 
 from typer import Argument, Context, Option
@@ -9,11 +11,13 @@ from typer import Argument, Context, Option
 from infopt.cli import options
 from infopt.cli.display import Backend, Bars, Device, Draft, Encoding, JsonFlag, Rebuild, Threads, print_json
 from infopt.errors import UsageError
+from infopt.runtime.decoding.replies.pieces import Piece
 from infopt.runtime.generation import Generation
 from infopt.runtime.inputs import Prompt
 from infopt.runtime.loading import load
 from infopt.runtime.model import Model
 from infopt.runtime.request import Request
+from infopt.runtime.search import Search, run_searches, searches
 from infopt.support.files import decode
 
 MAX_STDIN_BYTES = 16 * 2**20
@@ -40,6 +44,14 @@ def run(
     min_new_tokens: options.MinNewTokens = None,
     no_repeat_ngram_size: options.NoRepeat = None,
     suppress_tokens: options.Suppress = None,
+    num_beams: options.NumBeams = None,
+    length_penalty: options.LengthPenalty = None,
+    num_beam_groups: options.BeamGroups = None,
+    diversity_penalty: options.Diversity = None,
+    strategy: options.Strategy = None,
+    n: options.Attempts = None,
+    answer: options.Answer = None,
+    weighted: options.Weighted = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
     schema: options.Schema = None,
@@ -71,7 +83,11 @@ def run(
     if system and not is_chat:
         raise UsageError("--system needs the model's chat template, and that is missing or turned off by --raw.")
     asked: Prompt = [*opening(system), {"role": "user", "content": text.strip()}] if is_chat else text
-    if as_json:
+    if found := searches(loaded.engine, [asked], 1, sampling):
+        start = time.perf_counter()
+        run_searches(loaded.engine, found)
+        print_json(found[0].result()) if as_json else _print_search(found[0], time.perf_counter() - start)
+    elif as_json:
         print_json(loaded.generate(asked, **sampling))
     else:
         print_answer(loaded, loaded.engine.request(asked, **sampling))
@@ -86,9 +102,27 @@ def opening(system: str | None) -> list[dict[str, str]]:
 
 
 def print_answer(model: Model, request: Request) -> None:
-    """The text on stdout as it is made, and then a line of JSON for each call. Reasoning and speed go to stderr."""
+    _print_reply(model.engine.stream_reply(request), request)
+    print(f"[{_describe_speed(request.result())}]", file=sys.stderr)
+
+
+def _print_search(search: Search, seconds: float) -> None:
+    best, count = search.ranked[0], len(search.ranked)
+    _print_reply(best.branch.output, best.branch)
+    outcome = f"Chose among {count} finished {'attempts' if count > 1 else 'attempt'} in {seconds:.2f} s."
+    if best.answer is not None:
+        outcome += (
+            f" The answer is {best.answer!r:.200}, as in {sum(x.answer == best.answer for x in search.ranked)} of them."
+        )
+    elif search.strategy.answer is not None:
+        outcome += " None has an answer that --answer matches."
+    print(f"[{outcome}{_cut_off(best.branch.result())}]", file=sys.stderr)
+
+
+def _print_reply(pieces: Iterable[Piece], request: Request) -> None:
+    """The text on stdout as it is made, and then a line of JSON for each call. Reasoning goes to stderr."""
     was_reasoning = False
-    for piece in model.engine.stream_reply(request):
+    for piece in pieces:
         if was_reasoning != (was_reasoning := piece.kind == "reasoning"):
             print("[Reasoning: " if was_reasoning else "]\n", end="", file=sys.stderr, flush=True)
         if piece.kind in ("reasoning", "text"):
@@ -100,7 +134,6 @@ def print_answer(model: Model, request: Request) -> None:
         print(flush=True)
     for call in answer.tool_calls:
         print(json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False), flush=True)
-    print(f"[{_describe_speed(answer)}]", file=sys.stderr)
 
 
 def _describe_speed(answer: Generation) -> str:
@@ -112,8 +145,11 @@ def _describe_speed(answer: Generation) -> str:
         wrote += f" at {stats.decode_tokens / stats.decode_seconds:.1f} tokens/s"
         if (gain := stats.drafting.plain_seconds / stats.decode_seconds) >= _NOTICEABLE_GAIN:
             wrote += f", about {gain:.1f}x as fast by guessing ahead"
-    cut = " Cut off by --max-new-tokens, or by a full context." if answer.finish_reason == "length" else ""
-    return f"{read} {wrote}.{cut}"
+    return f"{read} {wrote}.{_cut_off(answer)}"
+
+
+def _cut_off(answer: Generation) -> str:
+    return " Cut off by --max-new-tokens, or by a full context." if answer.finish_reason == "length" else ""
 
 
 def _tokens(count: int) -> str:

@@ -124,6 +124,14 @@ def batch(
     min_new_tokens: options.MinNewTokens = None,
     no_repeat_ngram_size: options.NoRepeat = None,
     suppress_tokens: options.Suppress = None,
+    num_beams: options.NumBeams = None,
+    length_penalty: options.LengthPenalty = None,
+    num_beam_groups: options.BeamGroups = None,
+    diversity_penalty: options.Diversity = None,
+    strategy: options.Strategy = None,
+    n: options.Attempts = None,
+    answer: options.Answer = None,
+    weighted: options.Weighted = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
     schema: options.Schema = None,
@@ -148,7 +156,7 @@ def batch(
 ) -> None:
     """Answer a file of prompts. The sampling flags are for rows that do not give their own."""
     from infopt.serve import bulk
-    from infopt.serve.bulk.answers import answer
+    from infopt.serve.bulk import answers as answering
     from infopt.serve.bulk.rows import JobSettings, Row, read_lines
 
     flags = options.generation_options(context)
@@ -164,7 +172,7 @@ def batch(
 
         def answers(rows: list[Row]) -> Iterator[str]:
             if not ray:
-                return answer(load(folder, **options.load_options(context)).engine, rows, settings)
+                return answering.answer(load(folder, **options.load_options(context)).engine, rows, settings)
             remote, allocation = _send_to_cluster(folder, context, stack)
             from infopt.serve.ray.batching import answer_on_ray
 

@@ -114,7 +114,7 @@ def _replies(model: Model, rows: Iterable[Any], count: int, progress: Progress) 
         if len(prompt) >= most:
             continue
         if asked is chat:
-            ids = prompt + model.generate(prompt, _REPLY_TOKENS, temperature=0).token_ids
+            ids = prompt + model.generate(prompt, _REPLY_TOKENS, temperature=0, num_beams=1).token_ids
         else:
             ids = tokenizer.encode_chat(chat, reply=False, variables=chat.variables)
         if 0 < (shared := shared_length(prompt, ids, most)) < len(ids):

@@ -90,7 +90,7 @@ class Evaluator:
         for sequence in self._progress.track(self.held_out[:_PROMPTS], "Timing answers"):
             prompt = sequence[: len(sequence) // 2 or 1]
             for index, each in enumerate((ours, theirs)):
-                stats = each.model.generate(prompt, _ANSWER_TOKENS, temperature=0, ignore_eos=True).stats
+                stats = each.model.generate(prompt, _ANSWER_TOKENS, temperature=0, ignore_eos=True, num_beams=1).stats
                 seconds[index] += stats.decode_seconds
         return seconds[1] / seconds[0] if all(seconds) else 1  # A tiny context may leave no step to time.
 

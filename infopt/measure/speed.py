@@ -48,9 +48,9 @@ def bench(model: Model, prompt_tokens: int, new_tokens: int, rounds: int, progre
     probe, samples = BandwidthProbe(model.threads) if model.device == "cpu" else None, []
     for _ in progress.track(range(rounds + 1), "Timing"):
         model.reset()
-        prefill = model.generate(prompt, 1, temperature=0).stats
+        prefill = model.generate(prompt, 1, temperature=0, num_beams=1).stats
         start = prompt[: _short_context(model)]
-        decode = model.generate(start, new_tokens, temperature=0, ignore_eos=True, speculate=False).stats
+        decode = model.generate(start, new_tokens, temperature=0, ignore_eos=True, speculate=False, num_beams=1).stats
         rates = (len(prompt) / prefill.prefill_seconds, decode.steps / (decode.decode_seconds or np.inf))
         samples.append((*rates, step_seconds(model), probe and probe.gigabytes_per_second()))
     prefills, decodes, steps, bandwidths = zip(*samples[1:], strict=True)  # The first round warms up.

@@ -32,6 +32,12 @@ class EngineStats:
     cache_limit_bytes: int
 
 
+def texts(pieces: Generator[Piece, None, None]) -> Iterator[str]:
+    """Those of the answer. Closing this closes `pieces`."""
+    with closing(pieces):
+        yield from (piece.text for piece in pieces if piece.kind == "text")
+
+
 class Engine:
     """A model's `engine`. It has no thread of its own: requests advance only while some caller steps it.
 
@@ -87,8 +93,7 @@ class Engine:
 
     def stream(self, request: Request) -> Iterator[str]:
         """Submit the request, and step as its text is read. Closing the iterator cancels it."""
-        with closing(self.stream_reply(request)) as pieces:
-            yield from (piece.text for piece in pieces if piece.kind == "text")
+        return texts(self.stream_reply(request))
 
     def stream_reply(self, request: Request) -> Generator[Piece, None, None]:
         """As `stream`, with the reasoning and the calls too."""

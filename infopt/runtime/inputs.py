@@ -42,12 +42,23 @@ class InputProcessor:
         self._logits = artifact.manifest.signature.graphs[MAIN].logits
 
     def requests(
-        self, prompts: Iterable[Prompt], samples: int, options: Mapping[str, Any], group: Hashable = None
+        self,
+        prompts: Iterable[Prompt],
+        samples: int,
+        options: Mapping[str, Any],
+        group: Hashable = None,
+        for_beams: bool = False,
     ) -> list[Request]:
         """`samples` in a row for each prompt. They form a new group for fair scheduling, unless one is named."""
         if not isinstance(samples, int) or not 1 <= samples <= MAX_SAMPLES:
             raise UsageError(f"n must be a whole number from 1 to {MAX_SAMPLES}, not {samples!r}.")
-        checked = self._options(options)
+        checked = self.options(options)
+        if for_beams:
+            checked.check_beams()
+        elif checked.num_beams > 1 and options.get("num_beams") is not None:
+            raise UsageError("Beams cannot be a single request or part of another strategy. Use `generate` for them.")
+        elif checked.num_beam_groups > 1 and options.get("num_beam_groups") is not None:
+            raise UsageError("num_beam_groups needs num_beams, of which it must be a divisor.")
         rules = Rules.of(checked, self.max_context)
         grammar = functools.cache(lambda plan: rules.grammar(plan, lambda: self._grammar_vocabulary))
         requests = [
@@ -82,7 +93,7 @@ class InputProcessor:
         if isinstance(prompt, str):
             tokenizer.refuse_overlong(prompt, most)
             return tokenizer.encode(prompt, options.get("add_special_tokens", True))
-        variables = Rules.of(checked := self._options(options), most).variables
+        variables = Rules.of(checked := self.options(options), most).variables
         return tokenizer.encode_chat(prompt, True, checked.continue_final_message, most, variables)
 
     def adapter_number(self, name: str | None) -> int:
@@ -99,7 +110,8 @@ class InputProcessor:
             raise UsageError(f"{purpose} needs a tokenizer, and this model has none. Pass tokenizer= to optimize.")
         return self.tokenizer
 
-    def _options(self, asked: Mapping[str, Any]) -> GenerationOptions:
+    def options(self, asked: Mapping[str, Any]) -> GenerationOptions:
+        """Checked, with the model's own for those that are left out."""
         given = {name: value for name, value in asked.items() if value is not None}
         options = GenerationOptions(**self.defaults | given)
         if options.stop:

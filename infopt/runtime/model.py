@@ -1,14 +1,15 @@
 """A compiled model."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, overload
 
 from infopt.errors import UsageError
 from infopt.runtime.decoding.replies.pieces import Piece
-from infopt.runtime.engine import Engine
+from infopt.runtime.engine import Engine, texts
 from infopt.runtime.executor import Floats
 from infopt.runtime.generation import Generation
 from infopt.runtime.inputs import Prompt
+from infopt.runtime.search import Search, SearchResult, run_searches, searches, split_strategy
 from infopt.support.files import PathLike
 
 
@@ -39,7 +40,7 @@ class Model:
     def generate(
         self, prompt: Prompt, max_new_tokens: int | None = None, *, n: int | None = None, **options: Any
     ) -> Generation | list[Generation]:
-        """With `n`, a list of so many samples, for which the prompt is read once."""
+        """With `n`, a list of so many samples, for which the prompt is read once, or of the best beams."""
         results = self.generate_batch([prompt], max_new_tokens, n=1 if n is None else n, **options)
         return results[0] if n is None else results
 
@@ -50,17 +51,41 @@ class Model:
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise UsageError("generate_batch takes a list of prompts. For one, use generate.")
         options["max_new_tokens"] = max_new_tokens
-        return self.engine.run(self.engine.inputs.requests(prompts, n, options))
+        if "strategy" in options:
+            raise UsageError("A strategy is for `search`, as in model.search(prompt, strategy='vote').")
+        if (beams := searches(self.engine, prompts, n, options)) is None:
+            return self.engine.run(self.engine.inputs.requests(prompts, n, options))
+        run_searches(self.engine, beams)
+        return [candidate for each in beams for candidate in each.result().candidates[:n]]
+
+    def search(
+        self, prompt: Prompt, strategy: str = "vote", *, max_new_tokens: int | None = None, **options: Any
+    ) -> SearchResult:
+        """Make several attempts together, and choose one: by "vote", or the "best", the "first", or by "mbr" or "beam".
+
+        Besides those of `generate`, the options are the strategy's fields, such as `n` and `answer`.
+        """
+        chosen, rest = split_strategy(options | {"strategy": strategy, "max_new_tokens": max_new_tokens})
+        run_searches(self.engine, [found := Search(self.engine, chosen, prompt, rest, object())])
+        return found.result()
 
     def stream(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Iterator[str]:
-        """The text of `generate` as it is made, in pieces of whole characters."""
-        self.engine.inputs.require_tokenizer("Streaming")
-        return self.engine.stream(self.engine.request(prompt, max_new_tokens=max_new_tokens, **options))
+        """The text of `generate` as it is made, in pieces of whole characters. With beams it all comes at the end."""
+        return texts(self.stream_reply(prompt, max_new_tokens, **options))
 
-    def stream_reply(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Iterator[Piece]:
+    def stream_reply(
+        self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any
+    ) -> Generator[Piece, None, None]:
         """As `stream`, with the reasoning and the tool calls too. Each piece has a `kind` and a `text`."""
         self.engine.inputs.require_tokenizer("Streaming")
-        return self.engine.stream_reply(self.engine.request(prompt, max_new_tokens=max_new_tokens, **options))
+        options["max_new_tokens"] = max_new_tokens
+        if found := searches(self.engine, [prompt], 1, options):
+            return self._searched_pieces(found[0])
+        return self.engine.stream_reply(self.engine.request(prompt, **options))
+
+    def _searched_pieces(self, search: Search) -> Generator[Piece, None, None]:
+        run_searches(self.engine, [search])
+        yield from search.ranked[0].branch.output
 
     def logits(self, token_ids: Sequence[int], last: int | None = None, adapter: str | None = None) -> Floats:
         """`[tokens, vocabulary]`: after each token, or each of the `last` ones, the logits of the next.

@@ -1,8 +1,11 @@
 """One prompt on its way to a result: what has been generated, and whether to stop."""
 
+import copy
 import os
 import time
 from collections.abc import Hashable, Iterable
+
+import numpy as np
 
 from infopt.errors import UsageError
 from infopt.runtime.decoding.constraints.matcher import Constraint, Grammar
@@ -10,10 +13,12 @@ from infopt.runtime.decoding.options import GenerationOptions
 from infopt.runtime.decoding.output import Output
 from infopt.runtime.decoding.replies.pieces import Piece, blocks, joined
 from infopt.runtime.decoding.replies.plan import ReplyPlan
-from infopt.runtime.decoding.sampling import Logprob, Sampler
+from infopt.runtime.decoding.sampling import Continuation, Logprob, Sampler
 from infopt.runtime.decoding.text import Tokenizer
 from infopt.runtime.executor import NO_ADAPTER, Floats, Result
 from infopt.runtime.generation import Drafting, FinishReason, Generation, Stats
+
+_NO_TOKEN = -1
 
 
 class Request:
@@ -44,9 +49,13 @@ class Request:
         """While it runs, if it has a grammar."""
         self.error: Exception | None = None
         self.has_left = False
-        """It is done and the scheduler is done with it, so any thread may read its result."""
+        """It is done or paused and the scheduler has let go of it, so any thread may read it."""
+        self.needs_logprobs = options.logprobs is not None
+        self.continuations: list[Continuation] = []
+        """What a search asked it to list, in place of choosing a token."""
+        self._pause, self._width, self._logits = context + 1, 0, np.zeros(0, np.float32)
         self.drafting = Drafting()
-        self._options, self._sampler = options, Sampler(options, sample, len(prompt))
+        self.options, self._sampler = options, Sampler(options, sample, len(prompt))
         self.prompt_length = len(prompt)
         self._limit = min(len(prompt) + options.max_new_tokens, context)
         self._eos = set(options.ending_tokens)
@@ -79,7 +88,7 @@ class Request:
     @property
     def is_scoring(self) -> bool:
         """Whether it still needs the logits of some of its prompt's tokens."""
-        return self._options.prompt_logprobs and len(self.prompt_logprobs) < self.prompt_length - 1
+        return self.options.prompt_logprobs and len(self.prompt_logprobs) < self.prompt_length - 1
 
     @property
     def most_cached(self) -> int:
@@ -88,21 +97,34 @@ class Request:
 
     @property
     def reports_logprobs(self) -> bool:
-        return self._options.logprobs is not None
+        return self.options.logprobs is not None
 
     @property
     def is_done(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
     @property
+    def is_paused(self) -> bool:
+        """Whether it has gone as far as `resume` allowed."""
+        return len(self.tokens) >= self._pause and not self.is_done
+
+    @property
+    def is_due_to_leave(self) -> bool:
+        return self.is_done or self.is_paused
+
+    @property
     def top_k(self) -> int:
         """How many of the greatest logits a step must give it, or 0 for all."""
-        return 0 if self.reports_logprobs or self.is_scoring or self._grammar else self._sampler.top_k
+        return 0 if self.needs_logprobs or self.is_scoring or self._grammar or self._width else self._sampler.top_k
 
     @property
     def room(self) -> int:
         """The most tokens that it may yet take."""
         return self._limit - len(self.tokens)
+
+    @property
+    def room_to_pause(self) -> int:
+        return min(self._limit, self._pause) - len(self.tokens)
 
     @property
     def horizon(self) -> int:
@@ -111,7 +133,7 @@ class Request:
 
     @property
     def speculates(self) -> bool:
-        return self._options.speculate
+        return self.options.speculate and not self._width
 
     @property
     def wants_drafts(self) -> bool:
@@ -119,8 +141,28 @@ class Request:
 
     def message_ends(self) -> list[int]:
         """The lengths of the prompt's prefixes that end in an EOS, as a chat's messages do."""
-        ending = set(self._options.eos_token_id)
+        ending = set(self.options.eos_token_id)
         return [length for length, token in enumerate(self.tokens[: self.prompt_length], 1) if token in ending]
+
+    def resume(self, tokens: int | None = None, width: int = 0) -> None:
+        """Before submitting it. It will pause after so many `tokens`, or once it has listed `width` continuations."""
+        self._pause = len(self.tokens) + (self.room + 1 if tokens is None or tokens >= self.room else tokens)
+        self._width, self.has_left = width, False
+
+    def fork(self, token: int) -> "Request":
+        """A copy of one that has listed its continuations, with this token after it."""
+        fork = copy.copy(self)
+        fork.tokens, fork.logprobs, fork.continuations = [*self.tokens], [*self.logprobs], []
+        fork.constraint = self.constraint and self.constraint.fork()
+        fork._go_on_from(token)
+        return fork
+
+    def _go_on_from(self, token: int) -> None:
+        """An output cannot be copied, so it is made again. That waits for the end, unless it bears on the tokens."""
+        self._output = (
+            self._replayed_output() if self.options.stop or self.options.reasoning_budget is not None else None
+        )
+        self._take(token, self._logits)
 
     def start(self, cached: int) -> None:
         if not self._started:  # One that had to give up its slot starts again.
@@ -130,7 +172,7 @@ class Request:
     def score(self, start: int, logits: Floats) -> None:
         """Note the log probabilities of the prompt, from rows of logits that begin at position `start`."""
         for position in range(len(self.prompt_logprobs), min(start + len(logits), self.prompt_length - 1)):
-            found = Logprob.of(self.tokens[position + 1], logits[position - start], self._options.logprobs or 0)
+            found = Logprob.of(self.tokens[position + 1], logits[position - start], self.options.logprobs or 0)
             self.prompt_logprobs.append(found)
         if not (self.room or self.is_scoring):
             self._first_choice = self._last_choice = time.perf_counter()
@@ -139,6 +181,9 @@ class Request:
     def advance(self, result: Result, row: int) -> int:
         """Choose the next token from the last one's row of a step's result."""
         logits, self.hidden = result.logits[row], result.hidden[row]
+        if self._width:
+            self._list_continuations(logits, result)
+            return _NO_TOKEN
         if self.constraint is None:
             token = self._sampler.choose(
                 logits, None if result.token_ids is None else result.token_ids[row], self.tokens
@@ -146,12 +191,9 @@ class Request:
         elif self.constraint.forced:
             token = self._take_forced(self.constraint)
         else:
-            if result.exact_logits and not self.constraint.allows(int(logits.argmax())):
-                logits = result.exact_logits(self.hidden)  # The allowed tokens may all have been scored coarsely.
+            logits = self._exact_where_needed(logits, result, self.constraint)
             token = self._sampler.choose_allowed(logits, self.tokens, self.constraint)
-        if self.reports_logprobs and token not in self._eos:
-            self.logprobs.append(Logprob.of(token, logits, self._options.logprobs or 0))
-        return self._append(token)
+        return self._take(token, logits)
 
     def advance_if_forced(self) -> int | None:
         """Take the next token without any logits, if the grammar leaves no choice."""
@@ -187,8 +229,28 @@ class Request:
             logprobs=self.logprobs if self.reports_logprobs else None,
             tool_calls=[call for block in blocks(self.output) if (call := block.call)],
             reasoning=joined(self.output, "reasoning") or None,
-            prompt_logprobs=self.prompt_logprobs if self._options.prompt_logprobs else None,
+            prompt_logprobs=self.prompt_logprobs if self.options.prompt_logprobs else None,
         )
+
+    def _exact_where_needed(self, logits: Floats, result: Result, constraint: Constraint) -> Floats:
+        """After a two-stage head, the tokens that a grammar allows may all have been scored coarsely."""
+        is_coarse = result.exact_logits and not constraint.allows(int(logits.argmax()))
+        return result.exact_logits(self.hidden) if result.exact_logits and is_coarse else logits
+
+    def _list_continuations(self, logits: Floats, result: Result) -> None:
+        allowed = None
+        if self.constraint and self.constraint.forced:
+            allowed = np.arange(len(logits)) == self.constraint.forced[0]
+        elif self.constraint:
+            logits, allowed = self._exact_where_needed(logits, result, self.constraint), self.constraint.mask()
+        if allowed is None or allowed.any():
+            self.continuations = self._sampler.continuations(logits, self.tokens, allowed, self._width)
+        self._logits, self._pause = logits, len(self.tokens)
+
+    def _take(self, token: int, logits: Floats) -> int:
+        if self.needs_logprobs and token not in self._eos:
+            self.logprobs.append(Logprob.of(token, logits, self.options.logprobs or 0))
+        return self._append(token)
 
     def _take_forced(self, constraint: Constraint) -> int:
         self._sampler.skip()
@@ -212,7 +274,7 @@ class Request:
             self._end_reasoning_if_due(self.constraint)
 
     def _end_reasoning_if_due(self, constraint: Constraint) -> None:
-        budget = self._options.reasoning_budget
+        budget = self.options.reasoning_budget
         if budget is not None and self._output and self._output.is_reasoning and self.reasoning_tokens >= budget:
             assert self._plan and self._plan.reasoning
             constraint.force(self._plan.reasoning.close, self._plan.markers.token_ids)
@@ -221,7 +283,13 @@ class Request:
         if self._tokenizer is None:
             return None
         before = () if self._is_reply else self.tokens[: self.prompt_length]
-        return Output(self._tokenizer, self._options.stop, before, self._plan, self._call_seed)
+        return Output(self._tokenizer, self.options.stop, before, self._plan, self._call_seed)
+
+    def _replayed_output(self) -> Output | None:
+        if output := self._new_output():
+            for token in self.tokens[self.prompt_length :]:
+                output.push(token)
+        return output
 
     def _new_constraint(self) -> Constraint | None:
         if self._grammar is None:
@@ -230,9 +298,9 @@ class Request:
         return constraint
 
     def _finish_if_due(self, is_eos: bool) -> None:
-        output = self._output
         is_stopped = is_eos or self.stop_string or (self.constraint and self.constraint.is_finished)
         if is_stopped or not self.room:
+            self._output = output = self._output or self._replayed_output()
             if output:
                 output.finish()
             self.finish_reason = "length" if not is_stopped else "tool_calls" if output and output.has_calls else "stop"

@@ -51,7 +51,7 @@ class Scheduler:
         self._inbox.extend([(request, True) for request in requests])
 
     def cancel(self, requests: Iterable[Request]) -> None:
-        self._inbox.extend([(request, False) for request in requests if not request.has_left])
+        self._inbox.extend([(request, False) for request in requests if not request.has_left or request.is_paused])
 
     def read_inbox(self) -> None:
         """Act on `submit` and `cancel` now, rather than at the next step."""
@@ -68,9 +68,9 @@ class Scheduler:
                 self._try(requests or dict(self.slots.running))  # `only` may be waiting for their memory.
                 for slot in self.slots.running:
                     self.slots.snapshots.take(slot)
-            for request in [each for each in self.slots.running.values() if each.is_done]:
-                request.has_left = True
-                self._release(request)
+            for request in [each for each in self.slots.running.values() if each.is_due_to_leave]:
+                is_paused, request.has_left = request.is_paused, True
+                self._release(request, is_paused)
 
     def step_for(self, request: Request) -> None:
         """Take a step unless `request` has left. One that `drop_requests` dropped is taken up again."""
@@ -112,6 +112,7 @@ class Scheduler:
                 self._add(request)
             else:
                 self._release(request)
+                self.slots.let_go(request)
             self._inbox.popleft()
         yield
         self._is_changing = False
@@ -123,24 +124,24 @@ class Scheduler:
         self.waiting = Waiting()
         for request in list(self._requests):
             request.recover()
-            if request.is_done:
+            if request.is_due_to_leave:
                 request.has_left = True
                 del self._requests[request]
             else:
                 self.waiting.add(request)
 
     def _add(self, request: Request) -> None:
-        if request.is_done:
+        if request.is_due_to_leave:
             request.has_left = True
         elif request not in self._requests:
             self._requests[request] = None
             self.waiting.add(request)
 
-    def _release(self, request: Request) -> None:
+    def _release(self, request: Request, is_paused: bool = False) -> None:
         self._requests.pop(request, None)
         self.waiting.discard(request)
         for slot in [slot for slot, running in self.slots.running.items() if running is request]:
-            self.slots.release(slot)
+            self.slots.release(slot, is_paused)
 
     def _admit(self) -> None:
         promised = 0  # Slots that are left free for requests that wait for a prefix.
@@ -179,7 +180,7 @@ class Scheduler:
                 next(iter(requests.values())).error = error
                 return
             for slot, request in requests.items():
-                if not request.is_done:
+                if not request.is_due_to_leave:
                     self._try({slot: request})
             if not any(request.error for request in requests.values()):
                 _log.warning("A step of %d requests failed, and was taken for each alone: %r", len(requests), error)

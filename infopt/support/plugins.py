@@ -1,4 +1,4 @@
-"""Finds passes, backends, drafters and export formats through entry points, in infopt and in other packages."""
+"""Finds passes, backends, drafters, strategies and export formats through entry points, infopt's and others'."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, distributions
@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 from infopt.errors import InfoptError, first_line, unknown
 
-Kind = Literal["pass", "backend", "drafter", "format"]
+Kind = Literal["pass", "backend", "drafter", "format", "strategy"]
 _GROUPS = {
     "pass": "infopt.passes",
     "backend": "infopt.backends",
     "drafter": "infopt.drafters",
     "format": "infopt.formats",
+    "strategy": "infopt.strategies",
 }
 
 

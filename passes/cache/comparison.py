@@ -25,7 +25,7 @@ def _continued(model: Model, texts: list[list[int]], length: int, context: Conte
     starts = [ids[: length - 1] for ids in texts]
     options: dict[str, Any] = {"temperature": 1, "top_k": 0, "top_p": 1, "ignore_eos": True, "seed": context.seed}
     with context.progress.working(f"Writing texts of {length:,} tokens"):
-        written = model.generate_batch(starts, length - min(map(len, starts)), **options, **NO_BANS)
+        written = model.generate_batch(starts, length - min(map(len, starts)), **options, **NO_BANS, num_beams=1)
     return [(start + each.token_ids)[:length] for start, each in zip(starts, written, strict=True)]
 
 

@@ -8,11 +8,11 @@ from transformers import GenerationConfig
 
 from infopt.errors import UsageError
 from infopt.runtime.decoding.bans import NO_BANS
-from infopt.runtime.decoding.options import GenerationOptions
+from infopt.runtime.decoding.options import BEAM_OPTIONS, GenerationOptions
 
 _log = logging.getLogger("infopt")
 
-_APPLIED = ("eos_token_id", "top_k", "top_p", "min_p", "repetition_penalty", *NO_BANS)
+_APPLIED = ("eos_token_id", "top_k", "top_p", "min_p", "repetition_penalty", *NO_BANS, *BEAM_OPTIONS)
 _WITHOUT_EFFECT = (
     *("_", "transformers_version", "bos_token_id", "pad_token_id", "output_", "return_dict_in_generate"),
     *("use_cache", "cache_", "max_cache_len", "compile_config", "disable_compile", "prefill_chunk_size"),

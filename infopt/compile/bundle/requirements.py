@@ -5,7 +5,7 @@ from importlib import metadata
 
 TO_RUN = (
     *("charset-normalizer", "filelock", "jinja2", "llguidance", "numpy", "platformdirs", "prompt-toolkit", "psutil"),
-    *("pydantic", "pyyaml", "rich", "safetensors", "tokenizers", "typer"),
+    *("google-re2", "pydantic", "pyyaml", "rich", "safetensors", "tokenizers", "typer"),
 )
 _TO_SERVE = ("fastapi", "prometheus-client", "uvicorn")
 

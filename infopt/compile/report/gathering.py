@@ -133,7 +133,7 @@ def _prompting(program: Program, model: Model, token_intensity: float) -> Roofli
     prompt, times = [0] * min(MAX_STEP_TOKENS, model.max_context - 1), []
     for _ in range(3):
         model.reset()
-        times.append(model.generate(prompt, 1).stats.prefill_seconds)
+        times.append(model.generate(prompt, 1, num_beams=1).stats.prefill_seconds)
     rate = _weights(program, but=("lookup", "head")) * len(prompt) / min(times)
     intensity = token_intensity * len(prompt)
     if read := routing(program):

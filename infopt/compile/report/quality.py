@@ -81,6 +81,6 @@ def _passages(program: Program, text: TextFiles) -> Sequences:
 def _sampled(model: Model) -> Sequences:
     sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
     samples = model.generate_batch(
-        [[0]], min(_SAMPLED_TOKENS, model.max_context) - 1, n=4, seed=0, speculate=False, **sampling
+        [[0]], min(_SAMPLED_TOKENS, model.max_context) - 1, n=4, seed=0, speculate=False, num_beams=1, **sampling
     )
     return [[0, *each.token_ids] for each in samples]

@@ -1,14 +1,17 @@
 """The options of a request. Those that transformers has keep its names and meanings, and the others OpenAI's."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from infopt.errors import UsageError
 from infopt.runtime.decoding.text import Tokenizer
 from infopt.support.options import Many, Options
 
 MAX_LOGPROBS = 20
+MAX_BEAMS = 64
+BEAM_OPTIONS = ("num_beams", "length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty")
 MAX_GRAMMAR_CHARACTERS = 2**17
 _MOST_SCALE = 1e9
 """Logits that are scaled by this, or by its inverse, stay finite in float32."""
@@ -52,6 +55,16 @@ class GenerationOptions(Options):
     """Never choose these as the first token."""
     bad_words_ids: tuple[_Word, ...] = Field((), max_length=_MOST_BAD_WORDS, fail_fast=True)
     """Never complete one of these sequences."""
+    num_beams: int = Field(1, ge=1, le=MAX_BEAMS)
+    """Above 1, search with so many beams. With a temperature, their continuations are sampled."""
+    length_penalty: float = Field(1, ge=-10, le=10)
+    """A finished beam's log probability is divided by its length to this power, so more favours longer ones."""
+    early_stopping: bool | Literal["never"] = False
+    """True stops once `num_beams` have finished. False stops when no better is likely, and "never" when none can be."""
+    num_beam_groups: int = Field(1, ge=1, le=MAX_BEAMS)
+    """Above 1, the beams form groups that are kept apart by `diversity_penalty`."""
+    diversity_penalty: float = Field(0, ge=0, le=_MOST_SCALE)
+    """Taken from a token's log probability for each beam of an earlier group that has just chosen it."""
     seed: int | None = Field(None, ge=0)
     stop: Many[Annotated[str, Field(min_length=1)]] = ()
     """End just before the first of these strings."""
@@ -90,6 +103,13 @@ class GenerationOptions(Options):
         if "tools" in self.chat_template_kwargs:
             raise ValueError("give the tools as tools, not in chat_template_kwargs")
         return self
+
+    def check_beams(self) -> None:
+        """Only for a beam search, since some of these may come from the model's config and others from the call."""
+        if self.num_beams % self.num_beam_groups:
+            raise UsageError(f"{self.num_beams} beams cannot form {self.num_beam_groups} equal groups.")
+        if (self.num_beam_groups > 1) != (self.diversity_penalty > 0):
+            raise UsageError("Diverse beams need both num_beam_groups above 1 and diversity_penalty above 0.")
 
     @classmethod
     def subject(cls) -> str:

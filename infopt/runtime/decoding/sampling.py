@@ -1,10 +1,12 @@
 """Chooses the next token. Options apply in the order that transformers gives them."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from infopt.errors import UsageError
 from infopt.runtime.decoding.bans import Bans
@@ -26,18 +28,33 @@ class Logprob:
 
     @classmethod
     def of(cls, token: int, logits: Floats, count: int) -> Self:
-        shifted = logits - logits.max()
-        shifted -= np.log(np.exp(shifted).sum())
+        shifted = _log_softmax(logits)
         top = _greatest(logits, count).tolist() if count else []
         return cls(token, float(shifted[token]), {each: float(shifted[each]) for each in top})
 
 
-def _greatest(logits: Floats, count: int) -> Integers:
+class Continuation(NamedTuple):
+    token: int
+    logprob: float
+    """After the options' penalties and temperature."""
+    noise: float
+    """Ranking by the sum of the two samples without replacement. It is 0 for greedy decoding."""
+
+
+def _log_softmax(logits: Floats) -> Floats:
+    shifted = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def _greatest(logits: NDArray[np.floating], count: int) -> Integers:
     """In falling order, and of equal ones the first, as a step's `top_k` has them."""
     if count == 1:
         return logits.argmax(0, keepdims=True)
-    rank = -min(count, len(logits))
-    near = np.flatnonzero(logits >= np.partition(logits, rank)[rank])
+    # So many logits reach the least of the greatest maxima of runs, and it is far quicker to find.
+    maxima = np.maximum.reduceat(logits, np.arange(0, len(logits), _RUN)) if len(logits) > count * _RUN else logits
+    rank = -min(count, len(maxima))
+    near = np.flatnonzero(logits >= np.partition(maxima, rank)[rank])
     return near[np.argsort(-logits[near], kind="stable")[:count]]
 
 
@@ -83,6 +100,28 @@ class Sampler:
         if not allowed.any():
             raise UsageError("No token of this model can continue the grammar, and no EOS can end it.")
         return self.choose(np.where(allowed, logits, np.float32(-np.inf)), None, history)
+
+    def continuations(
+        self, logits: Floats, history: Sequence[int], allowed: NDArray[np.bool_] | None, count: int
+    ) -> list[Continuation]:
+        """The best so many for a beam. As in transformers, the options apply to the log probabilities."""
+        logprobs = _log_softmax(logits)
+        logprobs = logprobs if allowed is None else np.where(allowed, logprobs, np.float32(-np.inf))
+        scores = self._penalized(logprobs, history)
+        if temperature := self._options.temperature:
+            tokens, _ = self.distribution(logprobs, history)
+            # Forks share a sampler, so each draws from a stream that its own tokens choose.
+            key = zlib.crc32(np.asarray(history[self._prompt_length :], np.int64).tobytes())
+            noise = np.random.default_rng(np.random.SeedSequence(self._options.seed, spawn_key=[key])).gumbel(
+                size=len(tokens)
+            )
+            own = scores[tokens] / np.float64(temperature)
+            found = [
+                Continuation(int(tokens[x]), float(own[x]), float(noise[x])) for x in _greatest(own + noise, count)
+            ]
+        else:
+            found = [Continuation(token, float(scores[token]), 0.0) for token in _greatest(scores, count).tolist()]
+        return [each for each in found if each.logprob > -np.inf]
 
     def rewind(self, choices: int) -> None:
         """Go back to where it was after so many."""

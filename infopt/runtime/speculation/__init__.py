@@ -98,7 +98,9 @@ class Speculator:
         cached = self._executor.length(slot)
         lookahead = request.constraint.lookahead() if request.constraint else None
         self._drafters.begin(request.tokens, request.hidden, slot, request.horizon, sequences == 1, lookahead)
-        nodes = grow(request.tokens[-1], self._drafters, self._controllers[sequences], min(request.room, room) - 1)
+        nodes = grow(
+            request.tokens[-1], self._drafters, self._controllers[sequences], min(request.room_to_pause, room) - 1
+        )
         self._executor.truncate(slot, cached)  # A drafter may have used the model's cache.
         return nodes
 
@@ -133,7 +135,7 @@ class Speculator:
 
 def _span(slot: int, request: Request, nodes: list[Node]) -> Span:
     """Also gives the nodes their rows. One whose next token is forced needs none, which spares the output head."""
-    spared = set() if request.reports_logprobs else {node.parent for node in nodes if node.is_forced}
+    spared = set() if request.needs_logprobs else {node.parent for node in nodes if node.is_forced}
     wanted = [index for index in range(len(nodes)) if index not in spared]
     for row, index in enumerate(wanted):
         nodes[index].row = row

@@ -32,6 +32,17 @@ class _Prefix(NamedTuple):
     """The most of them that any slot has read, whether or not it can go back to there."""
 
 
+class _Contents(NamedTuple):
+    """What a slot was last given."""
+
+    tokens: list[int]
+    prompt_length: int
+
+    @classmethod
+    def of(cls, request: Request) -> "_Contents":
+        return cls(request.tokens, request.prompt_length)
+
+
 class Slots:
     """A request starts from the longest prefix in a slot of its own adapter.
 
@@ -55,8 +66,9 @@ class Slots:
         self._is_sparse = signature.graphs[MAIN].is_sparse
         self.running: dict[int, Request] = {}
         """In the order of their starting."""
-        self._idle: dict[int, list[int]] = {}
-        """The tokens that each was last given."""
+        self._idle: dict[int, _Contents] = {}
+        self._paused: dict[int, Request] = {}
+        """The idle slots that a search will come back to. Only a lack of memory takes those away."""
 
     def unused(self) -> int:
         taken = self.running.keys() | self._idle.keys()
@@ -73,7 +85,7 @@ class Slots:
 
     def clear(self) -> None:
         """For an executor that has been cleared."""
-        self.running, self._idle = {}, {}
+        self.running, self._idle, self._paused = {}, {}, {}
 
     def would_gain_by_waiting(self, request: Request) -> bool:
         """Whether a running request is about to read a part of this one's prompt."""
@@ -81,7 +93,7 @@ class Slots:
         for slot, other in self.running.items():
             is_reading = other.adapter == request.adapter and self._executor.position(slot) < other.prompt_length
             if is_reading and self._executor.suits(slot, len(request.tokens)):
-                common = self._common(other.tokens, request, other.prompt_length)
+                common = self._common(_Contents.of(other), request, other.prompt_length)
                 # Under a token budget, the middle of a long prompt is gone again too soon to be waited for.
                 gains[slot] = common if common >= other.prompt_length - 1 else min(common, self._longest)
         if max(gains.values(), default=0) < _WORTH_WAITING_FOR:
@@ -105,6 +117,7 @@ class Slots:
                 self._evictor.copy(source, slot)
         elif is_idle:
             del self._idle[slot := source]
+            self._paused.pop(slot, None)
             self._executor.truncate(slot, entries)
         elif self.running:
             return False
@@ -116,12 +129,23 @@ class Slots:
         request.start(shared)
         return True
 
-    def release(self, slot: int) -> Request:
+    def release(self, slot: int, is_paused: bool = False) -> Request:
         request = self.running.pop(slot)
         if self._executor.length(slot):
-            self._idle[slot] = self._reusable(request)
-        self.forget(keeping=_MOST_IDLE[self._executor.shares_prefixes])
+            self._idle[slot] = _Contents.of(request)
+            if is_paused:
+                self._paused[slot] = request
+        finished = [slot for slot in self._idle if slot not in self._paused]
+        for old in finished[: -_MOST_IDLE[self._executor.shares_prefixes]]:
+            self._free(old)
         return request
+
+    def let_go(self, request: Request) -> None:
+        """Of a paused one. Its slot is freed, unless it is its group's last, which is kept for the prompt's sake."""
+        for slot in [slot for slot, paused in self._paused.items() if paused is request]:
+            del self._paused[slot]
+            if any(each.group == request.group for each in (*self._paused.values(), *self.running.values())):
+                self._free(slot)
 
     def make_room(self) -> list[Request]:
         """For a step. Returns the requests that lost their slots to it, in that order."""
@@ -136,8 +160,12 @@ class Slots:
     def forget(self, keeping: int = 0) -> None:
         """Free idle slots, but for the latest few."""
         while len(self._idle) > keeping:
-            del self._idle[slot := next(iter(self._idle))]
-            self._executor.keep(slot, ())
+            self._free(next(iter(self._idle)))
+
+    def _free(self, slot: int) -> None:
+        del self._idle[slot]
+        self._paused.pop(slot, None)
+        self._executor.keep(slot, ())
 
     def _drop_until_fits(self, more: int, spare: int, keeping: int = 0) -> bool:
         """Until so many `more` bytes fit, beside `spare` entries for each running request."""
@@ -162,7 +190,7 @@ class Slots:
     def _longest_prefix(self, request: Request) -> _Prefix:
         """Of equals, that of an idle slot that ends there."""
         best, rank, parted = (-1, 0), (0, math.inf), 0
-        for slot, known in (self._idle | {slot: self._reusable(each) for slot, each in self.running.items()}).items():
+        for slot, known in (self._idle | {slot: _Contents.of(each) for slot, each in self.running.items()}).items():
             if self._executor.adapter(slot) != request.adapter:
                 continue
             shared = self._common(known, request, position := self._executor.position(slot))
@@ -177,9 +205,8 @@ class Slots:
                 best, rank = (slot, shared), own
         return _Prefix(*best, parted)
 
-    def _common(self, known: list[int], request: Request, most: int) -> int:
-        return shared_length(known, self._reusable(request), min(most, request.most_cached))
-
-    def _reusable(self, request: Request) -> list[int]:
-        """The tokens whose entries are what a prompt would have made of them."""
-        return request.tokens[: request.prompt_length] if self._is_sparse else request.tokens
+    def _common(self, known: _Contents, request: Request, most: int) -> int:
+        """A sparse graph computes a prompt otherwise than what follows it, so the prompts must end alike."""
+        if self._is_sparse and known.prompt_length != request.prompt_length:
+            most = min(most, known.prompt_length, request.prompt_length)
+        return shared_length(known.tokens, request.tokens, min(most, request.most_cached))

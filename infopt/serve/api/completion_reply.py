@@ -79,7 +79,13 @@ class CompletionReply(Reply):
     def _choice(self, delta: Delta, chat_content: Json) -> Json:
         content = chat_content if self._is_chat else {"text": delta.text}
         logprobs = None if delta.tokens is None else self._logprobs(delta.index, delta.tokens)
-        return {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        return {
+            "index": delta.index,
+            **content,
+            "logprobs": logprobs,
+            "finish_reason": delta.finish_reason,
+            **delta.search,
+        }
 
     def _logprobs(self, index: int, tokens: list[Token]) -> Json:
         if self._is_chat:

@@ -9,6 +9,7 @@ from infopt.runtime.decoding.options import MAX_LOGPROBS, GenerationOptions
 from infopt.runtime.inputs import MAX_SAMPLES, Prompt
 from infopt.serve.api.protocol import ApiError, Body, CompletionParams, Items, Json, Part
 
+SEARCH_FIELDS = ("strategy", "answer", "weighted", "checkpoint", "keep")
 _UNTIL_FULL = 2**31
 _CONSTRAINTS = {"schema", "regex", "grammar"}
 _SWITCHES = {"tools": "tool_choice", "functions": "function_call"}
@@ -85,7 +86,6 @@ class SamplingBody(Body):
         "echo": [False],
         "function_call": ["none", "auto"],
         "functions": [[]],
-        "length_penalty": [1],
         "modalities": [["text"]],
         "skip_special_tokens": [True],
         "stop_token_ids": [[]],
@@ -121,6 +121,16 @@ class SamplingBody(Body):
     json_schema: Json | None = Field(None, alias="schema")
     regex: str | None = None
     grammar: str | None = None
+    num_beams: int | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    num_beam_groups: int | None = None
+    diversity_penalty: float | None = None
+    strategy: str | None = Field(None, max_length=100)
+    answer: str | None = None
+    weighted: bool | None = None
+    checkpoint: int | None = None
+    keep: float | None = None
 
     @classmethod
     def does_nothing(cls, name: str, fields: Json) -> bool:
@@ -148,12 +158,22 @@ class SamplingBody(Body):
         given = {name: value for name, value in options.items() if value is not None}
         if given.keys() & _CONSTRAINTS:
             defaults = {name: value for name, value in defaults.items() if name not in _CONSTRAINTS}
-        params = CompletionParams(
-            self._prompts(), self.n, {"max_new_tokens": self.default_tokens} | defaults | given, self.stream
-        )
+        options = {"max_new_tokens": self.default_tokens} | self._with_search(defaults) | given
+        params = CompletionParams(self._prompts(), 1 if "strategy" in options else self.n, options, self.stream)
         if params.choices > MAX_SAMPLES:
             raise ApiError(400, f"A request may ask for {MAX_SAMPLES} choices, not {params.choices}.", param="prompt")
         return params
+
+    def _with_search(self, defaults: Json) -> Json:
+        """With a strategy, `n` is its number of attempts, and there is one choice."""
+        own = self.model_dump(include={*SEARCH_FIELDS}, exclude_none=True)
+        if self.strategy not in (None, defaults.get("strategy")):
+            defaults = {name: value for name, value in defaults.items() if name not in (*SEARCH_FIELDS, "n")}
+        if "strategy" in defaults | own:
+            return defaults | own | self.model_dump(include={"n"}, exclude_unset=True)
+        if own:
+            raise ApiError(400, f"'{min(own)}' needs a 'strategy', such as \"vote\".", "invalid_value", min(own))
+        return defaults
 
     def _prompts(self) -> list[Prompt]:
         raise NotImplementedError

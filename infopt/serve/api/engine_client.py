@@ -109,12 +109,12 @@ class LocalClient:
 
     def _start(self, subscriber: _Subscriber) -> None:
         self._subscribers.append(subscriber)
-        self._engine.submit(*subscriber.group.requests)
+        subscriber.group.submit()
 
     def _stop(self, subscriber: _Subscriber) -> None:
         if subscriber in self._subscribers:
             self._subscribers.remove(subscriber)
-            self._engine.cancel(*subscriber.group.requests)
+            subscriber.group.cancel()
 
     def _fail(self, subscriber: _Subscriber, error: Exception) -> None:
         self._stop(subscriber)
@@ -122,6 +122,7 @@ class LocalClient:
 
     def _report(self, subscriber: _Subscriber) -> None:
         group, now = subscriber.group, time.monotonic()
+        group.advance()
         is_due = now - subscriber.sent_at > (_STREAM_SECONDS if group.params.streams else _OTHER_SECONDS)
         if group.is_done or (is_due and group.has_output):
             try:

@@ -11,7 +11,9 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from infopt.errors import ContextError, InfoptError, UsageError
+from infopt.runtime.decoding.options import MAX_BEAMS
 from infopt.runtime.inputs import Prompt
+from infopt.runtime.search.strategy import DEFAULT_WIDTH
 
 Json = dict[str, Any]
 
@@ -60,7 +62,9 @@ class CompletionParams:
 
     @property
     def choices(self) -> int:
-        return len(self.prompts) * self.samples
+        """The sequences that it takes, as far as the request itself says."""
+        attempts = self.options.get("n", DEFAULT_WIDTH) if "strategy" in self.options else self.samples
+        return len(self.prompts) * max(attempts, min(self.options.get("num_beams", 1), MAX_BEAMS))
 
 
 def whole(value: Any) -> Any:

@@ -1,14 +1,17 @@
 """The engine requests behind one API request, and their progress as plain data that can cross threads and machines."""
 
+import itertools
+import math
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from infopt.runtime.decoding.replies.pieces import Piece, joined
 from infopt.runtime.decoding.sampling import Logprob
 from infopt.runtime.engine import Engine
 from infopt.runtime.generation import FinishReason
 from infopt.runtime.request import Request
-from infopt.serve.api.protocol import CompletionParams
+from infopt.runtime.search import Ranked, searches
+from infopt.serve.api.protocol import CompletionParams, Json
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Delta:
     """If logprobs were asked for."""
     finish_reason: FinishReason | None
     stop_string: str | None = None
+    search: Json = field(default_factory=dict)
+    """After a strategy, the `answer` and the `candidates`."""
 
     @property
     def text(self) -> str:
@@ -57,18 +62,48 @@ class Update:
 
 
 class RequestGroup:
-    """One engine request for each choice. The constructor validates and tokenizes the prompts, on any thread."""
+    """One engine request for each choice. The constructor validates and tokenizes the prompts, on any thread.
+
+    With beams or a strategy, the choices are known only once all searches have ended.
+    """
 
     def __init__(self, engine: Engine, params: CompletionParams, group: Hashable = None) -> None:
         """It gets its own share of the cache slots, unless it shares the key `group` with others."""
-        self.params, self._tokenizer = params, engine.inputs.require_tokenizer("Text")
-        self.requests = engine.inputs.requests(params.prompts, params.samples, params.options, group)
-        self._sent = dict.fromkeys(range(len(self.requests)), (0, 0))
+        self.params, self._engine, self._tokenizer = params, engine, engine.inputs.require_tokenizer("Text")
+        asked = (params.prompts, params.samples, params.options, group)
+        self._searches = searches(engine, *asked) or []
+        self._error: Exception | None = None
+        self._choose([] if self._searches else engine.inputs.requests(*asked))
+
+    def _choose(self, requests: list[Request]) -> None:
+        self.requests, self._sent = requests, dict.fromkeys(range(len(requests)), (0, 0))
         """For each choice whose end has not been reported, how many pieces and logprobs have been sent."""
+
+    def submit(self) -> None:
+        self._engine.submit(*self.requests)
+        self.advance()
+
+    def advance(self) -> None:
+        """After each step of the engine."""
+        try:
+            unfinished = [search for search in self._searches if not (self.is_done or search.advance())]
+        except Exception as error:
+            self._error = error
+            return
+        if not (unfinished or self.is_done or self.requests):
+            # A grammar may leave fewer beams than were asked for. Then they are repeated.
+            ranked = (itertools.islice(itertools.cycle(x.ranked), self.params.samples) for x in self._searches)
+            self._choose([each.branch for own in ranked for each in own])
+
+    def cancel(self) -> None:
+        self._engine.cancel(*self.requests)
+        for search in self._searches:
+            search.cancel()
 
     @property
     def is_done(self) -> bool:
-        return all(each.is_done for each in self.requests) or any(each.error for each in self.requests)
+        are_done = bool(self.requests) and all(each.is_done for each in self.requests)
+        return are_done or self._error is not None or any(each.error for each in self.requests)
 
     @property
     def has_output(self) -> bool:
@@ -76,6 +111,8 @@ class RequestGroup:
 
     def update(self) -> Update:
         """The progress since the last update. Raises the error of a request that failed."""
+        if self._error:
+            raise self._error
         deltas = [delta for index in list(self._sent) if (delta := self._delta(index, self.requests[index]))]
         firsts = self.requests[:: self.params.samples]
         usage = Usage(
@@ -99,9 +136,9 @@ class RequestGroup:
             prompt, ids = self.params.prompts[index // self.params.samples], request.tokens[: request.prompt_length]
             text = prompt if isinstance(prompt, str) else self._tokenizer.decode(ids)
             pieces, tokens = [Piece("text", text), *pieces], [*self._prompt_tokens(request, text), *tokens]
-        return Delta(
-            index, pieces, tokens if request.reports_logprobs else None, request.finish_reason, request.stop_string
-        )
+        reported = tokens if request.reports_logprobs else None
+        search = _search_fields(self._searches[index].ranked) if "strategy" in self.params.options else {}
+        return Delta(index, pieces, reported, request.finish_reason, request.stop_string, search)
 
     def _prompt_tokens(self, request: Request, text: str) -> Iterator[Token]:
         """Each spelled as it is in `text`, so that offsets are right. A BOS that was added is spelled as nothing."""
@@ -118,3 +155,11 @@ class RequestGroup:
         return Token(
             to_bytes(found.token_id), found.logprob, tuple(Token(to_bytes(x), y) for x, y in found.top.items())
         )
+
+
+def _search_fields(ranked: list[Ranked]) -> Json:
+    def fields(each: Ranked) -> Json:
+        score = None if each.score is None or math.isinf(each.score) else each.score  # JSON has no infinity.
+        return {"text": "".join(each.branch.pieces), "answer": each.answer, "score": score}
+
+    return {"answer": ranked[0].answer, "candidates": list(map(fields, ranked))}

@@ -37,13 +37,15 @@ def answer(engine: Engine, rows: Iterable[Row], settings: JobSettings) -> Iterat
             except Exception as error:
                 yield _line(row, fields, _failure(error, fields))
                 continue
-            engine.submit(*group.requests)
+            group.submit()
         if not tasks:
             return
         engine.step()
+        for task in tasks:
+            task.group.advance()
         for task in [task for task in tasks if task.group.is_done]:
             tasks.remove(task)
-            engine.cancel(*task.group.requests)
+            task.group.cancel()
             yield _line(task.row, task.fields, _outcome(task, settings))
 
 
@@ -64,13 +66,13 @@ def _outcome(task: _Task, settings: JobSettings) -> Json:
             "error": None,
         }
     choices = list(map(_choice, joined([update])))
-    is_one = len(choices) == 1 and task.fields.get("n") is None
+    is_one = len(choices) == 1 and (task.fields.get("n") is None or "candidates" in choices[0])
     return (choices[0] if is_one else {"choices": choices}) | {"usage": usage_fields(update.usage)}
 
 
 def _choice(delta: Delta) -> Json:
     logprobs = {} if delta.tokens is None else {"logprobs": token_fields(delta.tokens)}
-    return {"text": delta.text, **other_parts(delta), "finish_reason": delta.finish_reason, **logprobs}
+    return {"text": delta.text, **other_parts(delta), "finish_reason": delta.finish_reason, **logprobs, **delta.search}
 
 
 def _failure(error: Exception, fields: Json) -> Json:

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from infopt.errors import UsageError
-from infopt.serve.api.completions import ChatBody, CompletionBody
+from infopt.serve.api.completions import SEARCH_FIELDS, ChatBody, CompletionBody
 from infopt.serve.api.protocol import ApiError, Body, Json, parse_json, whole
 from infopt.serve.api.routes import ROUTES
+from infopt.support import plugins
 from infopt.support.files import decode, plain, read_bytes
 from infopt.support.hashing import content_key
 
@@ -75,11 +76,13 @@ def is_openai(fields: Json) -> bool:
 
 
 def extras(fields: Json) -> Json:
-    return {} if is_openai(fields) else {name: value for name, value in fields.items() if not _is_option(name, value)}
+    return {} if is_openai(fields) else {name: value for name, value in fields.items() if not _is_option(name, fields)}
 
 
-def _is_option(name: str, value: Any) -> bool:
-    return name in _KNOWN and not (name in _STRUCTURED and isinstance(value, str))
+def _is_option(name: str, fields: Json) -> bool:
+    if name in SEARCH_FIELDS:  # Many files have columns of their own with these names, above all "answer".
+        return isinstance(strategy := fields.get("strategy"), str) and strategy in plugins.installed("strategy")
+    return name in _KNOWN and not (name in _STRUCTURED and isinstance(fields[name], str))
 
 
 def body_of(fields: Json, as_chat: bool) -> Body:
@@ -90,7 +93,7 @@ def body_of(fields: Json, as_chat: bool) -> Body:
     given = {
         name: value
         for name, value in fields.items()
-        if _is_option(name, value) and name not in ("id", "custom_id") and value is not None
+        if _is_option(name, fields) and name not in ("id", "custom_id") and value is not None
     }
     if "max_new_tokens" in given:
         given["max_tokens"] = given.pop("max_new_tokens")

@@ -7,6 +7,9 @@ and so sums in the same order, and to the same bits, as if it had been decoded a
 What a token sees is cut into segments of a fixed length. Each has a softmax of its own, and they are merged in order
 (Flash-Decoding, Dao et al., 2023). So threads can share out one head's context without changing a bit.
 
+Neighbouring tokens form a cohort, such as the samples of one prompt. A segment that all of them see in the same pages
+is read from memory once, and their queries share its loads (Hydragen, Juravsky et al., 2024). No bit changes.
+
 In int8, each key and each value has a scale of its own. It goes into the score or the weight, not the inner loops.
 
 Sparse attention is the same kernel on shorter page tables, which `page_choice` writes for each token and head.
@@ -55,6 +58,9 @@ _SERIAL_TOKENS = 8
 _SEGMENT = 8 * PAGE
 _TASKS_PER_THREAD = 4
 """With fewer heads and tokens than this for each thread, the threads share out the segments too."""
+_LARGEST_COHORT, _COHORT_FLOATS = 16, 2**15
+"""Its partial results lie on the stack."""
+_QUERIES_AT_ONCE = MOST_SUMS // PAGE
 _TRAILER = 16
 """Columns after a partial result's weighted values. The first two are its greatest score and its weights' total."""
 
@@ -96,6 +102,19 @@ class _Segment:
 
     def on_path(self, step: Expr) -> Expr:
         return let(dsl.index(load(self.paths, self.token, step - self.run)) - self.skipped)
+
+
+@dataclass(frozen=True)
+class _Query:
+    token: Expr
+    column: Expr
+    """Its first, within the token's queries."""
+    row: Expr
+    """Of the partial results."""
+
+
+def _ceil_div(count: Expr, size: Expr) -> Expr:
+    return tirx.truncdiv(count + size - 1, size)
 
 
 def _head_part(rows: Buffer, token: Expr, start: Expr, column: Expr, count: int) -> Expr:
@@ -168,18 +187,47 @@ class Attention:
         is_split = let(parts > 1)
         handed_over = dsl.scratch(tirx.Select(is_split, pairs * parts, dsl.index(1)), *shape)
 
-        with shared_loop(pairs * parts, threads) as task:
+        # As large as leaves each thread its tasks, and all of one size.
+        largest = tirx.min(tirx.truncdiv(pairs, threads * _TASKS_PER_THREAD), self._largest_cohort)
+        cohorts = let(_ceil_div(tokens, let(tirx.max(largest, 1))))
+        size = let(_ceil_div(tokens, cohorts))
+
+        def shared_segments(leader: Expr, end: Expr) -> Expr:
+            """How many of their first segments these tokens see whole, and in the same pages."""
+            common = Register(tirx.Select(end - leader > 1, place(leader, Place.RUN), dsl.index(0)))
+            with loop(leader, end) as token:
+                is_windowed = load(too_old, token) > 0
+                common.value = tirx.Select(is_windowed, dsl.index(0), tirx.min(common.value, place(token, Place.RUN)))
+                ours, theirs = place(token, Place.TABLE), place(leader, Place.TABLE)
+                with when(ours != theirs), loop(let(tirx.truncdiv(common.value, PAGE))) as number:
+                    with when(load(pages, ours + number) != load(pages, theirs + number)):
+                        common.value = tirx.min(common.value, number * PAGE)
+            return let(tirx.truncdiv(common.value, _SEGMENT))
+
+        with shared_loop(self.kv_heads * cohorts * parts, threads) as task:
             pair, part = let(tirx.truncdiv(task, parts)), let(tirx.truncmod(task, parts))
-            head, token = let(tirx.truncdiv(pair, tokens)), let(tirx.truncmod(pair, tokens))
-            cache, (first, stop), own = sequence(token, head), segments(token), dsl.scratch(*shape)
-            where = tirx.Select(is_split, dsl.address(handed_over, task, 0, 0), dsl.address(own, 0, 0))
-            partials, merged = dsl.buffer_at(let(where), shape, "float32"), dsl.scratch(*shape)
-            with loop(first + part, tirx.Select(is_split, tirx.min(first + part + 1, stop), stop)) as number:
-                self._attend(cache, segment(token, number), query, head, partials)
+            head, leader = let(tirx.truncdiv(pair, cohorts)), let(tirx.truncmod(pair, cohorts) * size)
+            end, shared = let(tirx.min(leader + size, tokens)), dsl.index(0)
+            own, all_merged = (dsl.scratch(self._largest_cohort * shape[0], shape[1]) for _ in range(2))
+
+            def of_token(rows: Buffer, token: Expr) -> Buffer:
+                return dsl.buffer_at(let(dsl.address(rows, (token - leader) * shape[0], 0)), shape, "float32")
+
+            if self._largest_cohort > 1:
+                with loop(shared := shared_segments(leader, end)) as number:
+                    self._attend_together(sequence(leader, head), segment(leader, number), end, query, head, own)
+                    with loop(leader, end) as token:
+                        self._merge(of_token(all_merged, token), of_token(own, token), is_first=number == 0)
+            with loop(leader, end) as token:
+                cache, (first, stop), merged = sequence(token, head), segments(token), of_token(all_merged, token)
+                where = tirx.Select(is_split, dsl.address(handed_over, task, 0, 0), dsl.address(own, 0, 0))
+                partials, start = dsl.buffer_at(let(where), shape, "float32"), let(first + shared + part)
+                with loop(start, tirx.Select(is_split, tirx.min(start + 1, stop), stop)) as number:
+                    self._attend_alone(cache, segment(token, number), query, head, partials)
+                    with when(tirx.Not(is_split)):
+                        self._merge(merged, partials, is_first=number == first)
                 with when(tirx.Not(is_split)):
-                    self._merge(merged, partials, is_first=number == first)
-            with when(tirx.Not(is_split)):
-                self._finish(merged, sinks, result, token, head)
+                    self._finish(merged, sinks, result, token, head)
 
         with when(is_split), shared_loop(pairs, threads) as pair:
             head, token = let(tirx.truncdiv(pair, tokens)), let(tirx.truncmod(pair, tokens))
@@ -198,31 +246,63 @@ class Attention:
     def _partial_shape(self) -> tuple[int, int]:
         return self._group, self.head_size + _TRAILER
 
-    def _attend(self, cache: _Sequence, segment: _Segment, query: Buffer, head: Expr, partials: Buffer) -> None:
-        """One segment's partial result for each query of the group."""
-        has_scales, base, run = cache.scales is not None, segment.base, segment.run
+    @property
+    def _largest_cohort(self) -> int:
+        """Sparse attention has a table for each token, so those share nothing."""
+        fitting = max(_COHORT_FLOATS // math.prod(self._partial_shape), 1)
+        return 1 if self.chosen_pages else min(fitting, _LARGEST_COHORT)
+
+    def _attend_alone(self, cache: _Sequence, segment: _Segment, query: Buffer, head: Expr, partials: Buffer) -> None:
+        """One segment's partial result for each query of a token's group."""
+        for first, count in sweep(self._group, _QUERIES_AT_ONCE):
+            rows = [let(first + offset) for offset in range(count)]
+            queries = [_Query(segment.token, let((head * self._group + row) * self.head_size), row) for row in rows]
+            self._attend(cache, segment, query, queries, partials, has_path=True)
+
+    def _attend_together(
+        self, cache: _Sequence, segment: _Segment, end: Expr, query: Buffer, head: Expr, partials: Buffer
+    ) -> None:
+        """The same for the tokens from the segment's own to `end`. The last query is repeated to fill the registers."""
+        total = let((end - segment.token) * self._group)
+        with loop(_ceil_div(total, dsl.index(_QUERIES_AT_ONCE))) as number:
+            queries = []
+            for row in (let(tirx.min(number * _QUERIES_AT_ONCE + x, total - 1)) for x in range(_QUERIES_AT_ONCE)):
+                token, member = let(segment.token + tirx.truncdiv(row, self._group)), tirx.truncmod(row, self._group)
+                queries.append(_Query(token, let((head * self._group + member) * self.head_size), row))
+            self._attend(cache, segment, query, queries, partials, has_path=False)
+
+    def _attend(
+        self,
+        cache: _Sequence,
+        segment: _Segment,
+        query: Buffer,
+        queries: list[_Query],
+        partials: Buffer,
+        has_path: bool,
+    ) -> None:
+        has_scales, base, count = cache.scales is not None, segment.base, len(queries)
         # After a row of scores for each query, int8 has one of the values' scales. A path may lead past the segment.
-        scores = dsl.scratch(min(self._group, MOST_SUMS // PAGE) + has_scales, _SEGMENT + MAX_STEP_TOKENS + 2 * PAGE)
-        on_path = (let(tirx.max(segment.start, run)), segment.stop)
-        for member, count in sweep(self._group, MOST_SUMS // PAGE):
-            columns = [let((head * self._group + member + offset) * self.head_size) for offset in range(count)]
-            self._score(cache, segment, scores, query, columns)
+        scores = dsl.scratch(count + has_scales, _SEGMENT + MAX_STEP_TOKENS + 2 * PAGE)
+        on_path = (let(tirx.max(segment.start, segment.run)), segment.stop)
+        self._score(cache, segment, scores, query, queries)
+        if has_path:
             with loop(*on_path) as step:
                 for row in range(count + has_scales):
                     store(scores, row, step - base, value=load(scores, row, segment.on_path(step) - base))
-            for row in range(count):
-                greatest, total = self._exponentiate(scores, row, count, segment.start - base, segment.stop - base)
-                store(partials, member + row, self.head_size, value=greatest)
-                store(partials, member + row, self.head_size + 1, value=total)
-            for start, width in sweep(self.head_size, MOST_SUMS // count // 32 * 32):
-                sums = Sums(count, width, cache.lanes)
-                self._mix_run(cache, segment, scores, sums, start)
+        for row, own in enumerate(queries):
+            greatest, total = self._exponentiate(scores, row, count, segment.start - base, segment.stop - base)
+            store(partials, own.row, self.head_size, value=greatest)
+            store(partials, own.row, self.head_size + 1, value=total)
+        for start, width in sweep(self.head_size, MOST_SUMS // count // 32 * 32):
+            sums = Sums(count, width, cache.lanes)
+            self._mix_run(cache, segment, scores, sums, start)
+            if has_path:
                 with loop(*on_path) as step:
                     page, line = cache.locate(segment.on_path(step))
                     weights = [load(scores, row, step - base) for row in range(count)]
                     sums.add(weights, cache.values, (page, cache.head, line), start)
-                for row, offset, mixed in sums:
-                    store(partials, member + row, start + offset, value=mixed)
+            for row, offset, mixed in sums:
+                store(partials, queries[row].row, start + offset, value=mixed)
 
     def _merge(self, merged: Buffer, partials: Buffer, is_first: Expr) -> None:
         """Add a segment's partial results to those before it, each side weighted by how far its scores lie below."""
@@ -284,22 +364,22 @@ class Attention:
             return cast(functions.round_to_int32(x * splat(inverse_scale, dsl.lanes(x))), "int8")
         return x if self.cache == "float32" else cast(functions.clamp(x, -_FLOAT16_MAX, _FLOAT16_MAX), self.cache)
 
-    def _score(self, cache: _Sequence, segment: _Segment, scores: Buffer, query: Buffer, columns: list[Expr]) -> None:
-        """The scores of the queries at `columns` for every entry of the pages that hold the segment."""
-        token, last = segment.token, let(tirx.truncdiv(segment.entry, PAGE))
+    def _score(self, cache: _Sequence, segment: _Segment, scores: Buffer, query: Buffer, queries: list[_Query]) -> None:
+        """The scores of the `queries` for every entry of the pages that hold the segment."""
+        last = let(tirx.truncdiv(segment.entry, PAGE))
         end = tirx.Select(segment.stop > segment.run, last, tirx.truncdiv(segment.stop - 1, PAGE))
         with loop(tirx.truncdiv(segment.start, PAGE), end + 1) as number:
             at = let(number * PAGE - segment.base)
             page, following = cache.page(number), cache.page(tirx.min(number + 1, last))
-            sums = Sums(len(columns), PAGE, cache.lanes)
+            sums = Sums(len(queries), PAGE, cache.lanes)
             with loop(self.head_size) as column:
                 dsl.prefetch(dsl.address(cache.keys, following, cache.head, column, 0))
-                factors = [load(query, token, self.query.start + start + column) for start in columns]
+                factors = [load(query, own.token, self.query.start + own.column + column) for own in queries]
                 sums.add(factors, cache.keys, (page, cache.head, column), 0)
             if cache.scales is not None:
                 for part, line in itertools.product(range(2), range(0, PAGE, 16)):
                     dsl.prefetch(dsl.address(cache.scales, following, cache.head, part, line))
-                store(scores, len(columns), at, value=load(cache.scales, page, cache.head, 1, 0, count=PAGE))
+                store(scores, len(queries), at, value=load(cache.scales, page, cache.head, 1, 0, count=PAGE))
             for row, offset, total in sums:
                 if cache.scales is not None:
                     total *= load(cache.scales, page, cache.head, 0, offset, count=dsl.lanes(total))

@@ -1,5 +1,6 @@
 """Follows a sequence through its grammar, and says which tokens may come next."""
 
+import copy
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -45,6 +46,13 @@ class Constraint:
         self._forced: list[int] | None = None
         self._seconds = 0.0
         self._lookahead = Lookahead(grammar)
+
+    def fork(self) -> "Constraint":
+        fork = copy.copy(self)
+        vars(fork).update(
+            _matcher=self._matcher.deep_copy(), _tokens=[*self._tokens], _lookahead=Lookahead(self._grammar)
+        )
+        return fork
 
     def lookahead(self) -> "Lookahead":
         """For a draft tree that starts here."""
