@@ -125,7 +125,7 @@ class Program:
         """
         everything, nodes = torch.arange(len(ids)), list(self.graphs[graph].nodes)
         inputs = self.inputs(ids, everything if positions is None else positions, everything >= prompt)
-        inputs |= {"wanted": everything, "states": states}
+        inputs = {"wanted": everything, "states": states, "adapter": torch.zeros(len(ids), 1)} | inputs
         values: dict[fx.Node, Any] = {node: inputs[node.target] for node in nodes if node.op == "placeholder"}
         last_reader = {operand: node for node in nodes for operand in node.all_input_nodes}
         for node in (node for node in nodes if node.op == "call_function"):
@@ -143,7 +143,7 @@ class Program:
         ends = torch.cat([positions.diff() != 1, positions.new_ones(1, dtype=torch.bool)])
         last_positions = positions[ends][ends.cumsum(0) - ends.long()]
         is_long = (last_positions >= (self.rope_switch or torch.inf)).float()[:, None]
-        return {"ids": ids, "positions": positions, "generated": generated, "is_long": is_long, "adapter": 0 * is_long}
+        return {"ids": ids, "positions": positions, "generated": generated, "is_long": is_long}
 
 
 def _are_equal(first: Weight, second: Weight) -> bool:

@@ -211,3 +211,19 @@ def test_run_prints_calls_as_json_and_reasoning_apart(cli, scripted, monkeypatch
     printed = cli("run", "any", "Hi", "--tools", json.dumps([WEATHER]))
     assert json.loads(printed.out) == {"name": "weather", "arguments": {"city": "Oslo"}}
     assert printed.err.startswith("[Reasoning: Hm.]\n")
+
+
+def test_run_searches(cli, artifact, model):
+    flags = ["run", artifact, "Hello", "--regex", "[a-d]{1,5}[1-3]", "--seed", 0]
+    expected = model.search(CHAT, n=3, answer=r"\d", regex="[a-d]{1,5}[1-3]", seed=0)
+    printed = cli(*flags, "--strategy", "vote", "-n", 3, "--answer", r"\d")
+    assert printed.out == expected.text + "\n" and f"The answer is '{expected.answer}'" in printed.err
+    assert "None has an answer" in cli(*flags, "--strategy", "first", "--answer", "z").err
+    beams = json.loads(cli(*flags, "--num-beams", 3, "--json").out)
+    assert beams["text"] == model.generate(CHAT, regex="[a-d]{1,5}[1-3]", num_beams=3).text
+    for bad, message in (
+        (["--answer", "a"], "needs --strategy"),
+        (["--strategy", "mbr", "--weighted"], "does not take"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            cli("run", "absent", "Hello", *bad)

@@ -8,10 +8,8 @@ from infopt.runtime.engine import Engine
 from infopt.runtime.inputs import Prompt
 from infopt.runtime.scheduler import MAX_RUNNING
 from infopt.runtime.search.branches import Branches
-from infopt.runtime.search.strategy import Candidate, Ranked, SearchResult, Strategy
+from infopt.runtime.search.strategy import Ranked, SearchResult, Strategy
 from infopt.support import plugins
-
-__all__ = ["Branches", "Candidate", "Ranked", "SearchResult", "Strategy"]
 
 
 class Search:

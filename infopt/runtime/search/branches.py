@@ -51,7 +51,9 @@ class Branches:
     def next_finished(self, started: list[Request]) -> Waiting[Request]:
         """Takes out of the list the branch that ends with the fewest tokens, and of those the first."""
         while True:
-            lengths = [(len(x.tokens), x.has_left) for x in started]  # One that is still running may yet end there.
+            have_left = [branch.has_left for branch in started]  # First, since another thread may be stepping.
+            # Of equal lengths, one that is still running comes first, since it may yet end there.
+            lengths = [(len(branch.tokens), has_left) for branch, has_left in zip(started, have_left, strict=True)]
             if (least := min(lengths))[1]:
                 self.raise_any_error()
                 return started.pop(lengths.index(least))

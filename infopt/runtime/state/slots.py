@@ -117,13 +117,13 @@ class Slots:
                 self._evictor.copy(source, slot)
         elif is_idle:
             del self._idle[slot := source]
-            self._paused.pop(slot, None)
             self._executor.truncate(slot, entries)
         elif self.running:
             return False
         else:
             slot = self.unused()
         self._executor.set_adapter(slot, request.adapter)
+        self._paused = {own: each for own, each in self._paused.items() if own != slot and each is not request}
         self.running[slot] = request
         self.snapshots.plan(slot, request, parted)
         request.start(shared)
@@ -188,9 +188,18 @@ class Slots:
         return min(len(request.tokens) + min(request.room, spare), self._longest)
 
     def _longest_prefix(self, request: Request) -> _Prefix:
+        if len(request.tokens) > request.prompt_length:  # A beam comes here for each token, and its parent is near.
+            own = {
+                slot: _Contents.of(x) for slot, x in (self._paused | self.running).items() if x.group == request.group
+            }
+            if (found := self._longest_among(own, request)).length == request.most_cached:
+                return found
+        return self._longest_among(self._idle | {slot: _Contents.of(x) for slot, x in self.running.items()}, request)
+
+    def _longest_among(self, slots: dict[int, _Contents], request: Request) -> _Prefix:
         """Of equals, that of an idle slot that ends there."""
         best, rank, parted = (-1, 0), (0, math.inf), 0
-        for slot, known in (self._idle | {slot: _Contents.of(each) for slot, each in self.running.items()}).items():
+        for slot, known in slots.items():
             if self._executor.adapter(slot) != request.adapter:
                 continue
             shared = self._common(known, request, position := self._executor.position(slot))

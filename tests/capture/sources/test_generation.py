@@ -6,13 +6,13 @@ from tests.tiny import tiny_model
 
 def test_settings_are_applied_or_named(caplog):
     source = tiny_model(num_hidden_layers=1)
-    applied = {"suppress_tokens": [7], "min_new_tokens": 4, "bad_words_ids": [[8, 9]], "no_repeat_ngram_size": 3}
-    source.generation_config.update(**applied, num_beams=1, cache_implementation="static")
+    applied = {"suppress_tokens": [7], "min_new_tokens": 4, "bad_words_ids": [[8, 9]], "num_beams": 3}
+    source.generation_config.update(**applied, cache_implementation="static")
     assert generation_defaults(source) == applied | {"eos_token_id": 2}
     assert not caplog.text
-    source.generation_config.update(do_sample=True, typical_p=0.5, num_beams=4, max_new_tokens=9, stop_strings=["x"])
+    source.generation_config.update(do_sample=True, typical_p=0.5, max_new_tokens=9, stop_strings=["x"])
     assert "top_k" not in generation_defaults(source)
-    assert all(name in caplog.text for name in ("typical_p=0.5", "num_beams=4", "max_new_tokens=9", "stop_strings"))
+    assert all(name in caplog.text for name in ("typical_p=0.5", "max_new_tokens=9", "stop_strings"))
 
 
 def test_the_models_config_gives_an_eos_that_the_generation_config_lacks():

@@ -219,3 +219,15 @@ def test_a_row_gets_its_reasoning_and_calls(scripted):
     (found,) = map(json.loads, answer(model.engine, [row], rows_module.JobSettings("", "", {}, False)))
     assert (found["reasoning_content"], found["finish_reason"]) == ("Hm.", "tool_calls")
     assert found["tool_calls"][0]["function"] == {"name": "weather", "arguments": '{"city": "Oslo"}'}
+
+
+def test_a_strategy_from_the_flags_leaves_a_rows_own_answer_alone(job, model):
+    given = {"regex": "[a-d]{1,5}[1-3]", "seed": 2}
+    rows = [{"prompt": "a", "answer": "(gold"}, {"prompt": "b", "strategy": "first", "n": 2, "answer": "[a-d]"}]
+    voted, first = job([row | given for row in rows], "--strategy", "vote", "-n", 3, "--answer", r"\d")
+    for found, expected in (
+        (voted, model.search("a", "vote", n=3, answer=r"\d", **given)),
+        (first, model.search("b", "first", n=2, answer="[a-d]", **given)),
+    ):
+        assert (found["text"], found["answer"]) == (expected.text, expected.answer)
+    assert voted["extra"] == {"answer": "(gold"} and "extra" not in first

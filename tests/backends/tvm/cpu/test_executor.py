@@ -75,3 +75,26 @@ def test_threads_share_out_a_long_context_without_changing_a_bit(cache, tmp_path
     parents = [index - 1 - index % 2 for index in range(len(tokens))]
     tree = many.step([Span(0, tokens, range(1, len(tokens), 2), parents)]).logits
     np.testing.assert_array_equal(tree, expected[762:774])
+
+
+@pytest.mark.parametrize(
+    ("family", "kv_heads", "passes"),
+    [("llama", 4, "quantize"), ("llama", 1, "compress-kv"), ("qwen2", 2, "none")],
+)
+def test_sequences_that_share_a_prefix_have_the_bits_that_they_have_alone(family, kv_heads, passes, tmp_path):
+    """They part at and between the ends of segments, and one has nothing in common with the others."""
+    source = tiny_model(family, num_key_value_heads=kv_heads, max_position_embeddings=1024)
+    infopt.optimize(source, passes, calibration=[random_ids(60)]).save(tmp_path)
+    executor, ids = infopt.load(tmp_path, threads=1).engine.executor, random_ids(800)
+    for start in range(0, 800, 200):
+        executor.step([Span(0, ids[start : start + 200], ())])
+    lengths = dict(enumerate([800] * 7 + [768, 513, 512, 511, 300, 0, 800, 256], 1))
+    for slot, length in lengths.items():
+        executor.copy_prefix(0, slot, length)
+    executor.keep(2, [*range(100), *range(101, 800)])
+    spans = [Span(slot, [slot, 7, 8][: 1 + slot % 3], parents=[-1, 0, 0][: 1 + slot % 3]) for slot in lengths]
+    before, alone = {slot: executor.length(slot) for slot in lengths}, []
+    for span in spans:
+        alone.append(executor.step([span]).logits[0])
+        executor.truncate(span.slot, before[span.slot])
+    np.testing.assert_array_equal(executor.step(spans).logits, alone)
