@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -39,6 +40,11 @@ class Continuation(NamedTuple):
     """After the options' penalties and temperature."""
     noise: float
     """Ranking by the sum of the two samples without replacement. It is 0 for greedy decoding."""
+
+
+@lru_cache(8)
+def _every_index(count: int) -> Integers:
+    return np.arange(count)
 
 
 def _log_softmax(logits: Floats) -> Floats:
@@ -138,13 +144,14 @@ class Sampler:
         """The indexes into `logits` that may be drawn, and their probabilities."""
         options, logits = self._options, self._penalized(logits, history)
         # The least temperature keeps float32 finite, and is as good as greedy.
-        weights = np.exp((logits - logits.max()) / max(options.temperature, 1e-20))
+        weights = logits - logits.max()  # The rest is done in place, since new memory costs more than the arithmetic.
+        np.exp(np.divide(weights, max(options.temperature, 1e-20), out=weights), out=weights)
         floor = -np.inf
         if options.top_n_sigma:
             floor = logits.max() - options.top_n_sigma * logits[logits > -np.inf].std()
         if 0 < options.top_k < len(logits):
             floor = max(floor, np.partition(logits, -options.top_k)[-options.top_k])
-        kept = np.arange(len(logits))
+        kept = _every_index(len(logits))
         if floor > -np.inf:
             kept = np.flatnonzero(logits >= floor)
             weights = weights[kept]
@@ -158,7 +165,7 @@ class Sampler:
         if options.min_p:
             likely = np.flatnonzero(weights >= options.min_p)
             kept, weights = kept[likely], weights[likely]
-        return kept, weights / weights.sum()
+        return kept, np.divide(weights, weights.sum(), out=weights)
 
     def _draw(self, probabilities: Floats) -> int:
         """A run of tokens and then one within it, since a running sum over a whole vocabulary is slow."""
