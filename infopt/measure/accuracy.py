@@ -60,9 +60,11 @@ class Trial:
     def expected(self, question: Question) -> str:
         if self.answer is not None:
             return question.answer
-        if (number := last_number(question.answer)) is None:
+        given = question.answer.rpartition("####")[2].strip().removeprefix("$").removesuffix("%")  # As in GSM8K.
+        if not (_NUMBER.fullmatch(given) and (number := last_number(given))):
             raise UsageError(
-                f"{question.place} has an answer with no number. Give --answer, a regex that finds answers."
+                f"{question.place} has the answer {given!r:.40}, which is no number like 1,200.5. Write it so, or give "
+                "--answer, a regex that finds other answers."
             )
         return number
 

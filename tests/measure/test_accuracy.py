@@ -56,7 +56,7 @@ def test_bench_prints_and_plots(artifact, tmp_path, capsys):
     ("rows", "flags", "message"),
     [
         ([{"question": "a"}], [], "Line 1 of .* needs a 'question' and an 'answer'"),
-        ([{"question": "a", "answer": "yes"}], [], "no number"),
+        ([{"question": "a", "answer": "2,5"}], [], "no number"),
         ([], [], "1 to 4,096 questions"),
         ([{"question": "a", "answer": 1}], ["--plot", "absent/a.svg"], "can be written to"),
         ([{"question": "a", "answer": 1}], ["-n", 500], "n=500"),
