@@ -100,8 +100,6 @@ class HarnessModel(TemplateLM):
             stop.append(eos)
         if not options.pop("do_sample"):
             options["temperature"] = 0
-        if options.get("num_beams") == 1:
-            del options["num_beams"]
         options.setdefault("seed", int(np.random.randint(2**31)))  # The harness seeds NumPy.
         if (room := self._model.max_context - count) < 1:
             raise UsageError(f"The task asks for {count} new tokens, and the context holds {self._model.max_context}.")

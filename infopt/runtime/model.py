@@ -56,7 +56,7 @@ class Model:
         if (beams := searches(self.engine, prompts, n, options)) is None:
             return self.engine.run(self.engine.inputs.requests(prompts, n, options))
         run_searches(self.engine, beams)
-        return [candidate for each in beams for candidate in each.result().candidates[:n]]
+        return [each.candidate() for search in beams for each in search.best(n)]
 
     def search(
         self, prompt: Prompt, strategy: str = "vote", *, max_new_tokens: int | None = None, **options: Any

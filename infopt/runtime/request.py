@@ -18,7 +18,7 @@ from infopt.runtime.decoding.text import Tokenizer
 from infopt.runtime.executor import NO_ADAPTER, Floats, Result
 from infopt.runtime.generation import Drafting, FinishReason, Generation, Stats
 
-_NO_TOKEN = -1
+_NO_TOKEN, _NO_LOGITS = -1, np.zeros(0, np.float32)
 
 
 class Request:
@@ -53,7 +53,7 @@ class Request:
         self.needs_logprobs = options.logprobs is not None
         self.continuations: list[Continuation] = []
         """What a search asked it to list, in place of choosing a token."""
-        self._pause, self._width, self._logits = context + 1, 0, np.zeros(0, np.float32)
+        self._pause, self._width, self._logits = context + 1, 0, _NO_LOGITS
         self.drafting = Drafting()
         self.options, self._sampler = options, Sampler(options, sample, len(prompt))
         self.prompt_length = len(prompt)
@@ -162,7 +162,8 @@ class Request:
         self._output = (
             self._replayed_output() if self.options.stop or self.options.reasoning_budget is not None else None
         )
-        self._take(token, self._logits)
+        logits, self._logits, self.hidden = self._logits, _NO_LOGITS, self.hidden.copy()
+        self._take(token, logits)
 
     def start(self, cached: int) -> None:
         if not self._started:  # One that had to give up its slot starts again.
@@ -238,14 +239,16 @@ class Request:
         return result.exact_logits(self.hidden) if result.exact_logits and is_coarse else logits
 
     def _list_continuations(self, logits: Floats, result: Result) -> None:
-        allowed = None
-        if self.constraint and self.constraint.forced:
-            allowed = np.arange(len(logits)) == self.constraint.forced[0]
-        elif self.constraint:
-            logits, allowed = self._exact_where_needed(logits, result, self.constraint), self.constraint.mask()
-        if allowed is None or allowed.any():
+        constraint = self.constraint
+        if constraint and constraint.forced:  # No option bans it, as in `advance`.
+            self.continuations = [Continuation(token := constraint.forced[0], Logprob.of(token, logits, 0).logprob, 0)]
+        else:
+            logits = self._exact_where_needed(logits, result, constraint) if constraint else logits
+            allowed = constraint.mask() if constraint else None
             self.continuations = self._sampler.continuations(logits, self.tokens, allowed, self._width)
-        self._logits, self._pause = logits, len(self.tokens)
+        if self.needs_logprobs:
+            self._logits = logits.copy()  # A view would keep the whole step's.
+        self._pause = len(self.tokens)
 
     def _take(self, token: int, logits: Floats) -> int:
         if self.needs_logprobs and token not in self._eos:

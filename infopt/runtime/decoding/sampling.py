@@ -113,7 +113,8 @@ class Sampler:
         """The best so many for a beam. As in transformers, the options apply to the log probabilities."""
         logprobs = _log_softmax(logits)
         logprobs = logprobs if allowed is None else np.where(allowed, logprobs, np.float32(-np.inf))
-        scores = self._penalized(logprobs, history)
+        if (scores := self._adjusted(logprobs, history)).max() == -np.inf:
+            return []  # The other beams go on.
         if temperature := self._options.temperature:
             tokens, _ = self.distribution(logprobs, history)
             # Forks share a sampler, so each draws from a stream that its own tokens choose.
@@ -183,6 +184,12 @@ class Sampler:
         return self._random.random()
 
     def _penalized(self, logits: Floats, history: Sequence[int]) -> Floats:
+        logits = self._adjusted(logits, history)
+        if self._bans and logits.max() == -np.inf:
+            raise UsageError("No token is left to choose. Relax no_repeat_ngram_size, or ban fewer tokens.")
+        return logits
+
+    def _adjusted(self, logits: Floats, history: Sequence[int]) -> Floats:
         penalty = self._options.repetition_penalty
         if penalty != 1:
             seen, logits = np.asarray(history), logits.copy()
@@ -198,6 +205,4 @@ class Sampler:
         if self._bans:
             banned, logits = self._bans.after(history), logits.copy()
             logits[banned[banned < len(logits)]] = -np.inf
-            if logits.max() == -np.inf:
-                raise UsageError("No token is left to choose. Relax no_repeat_ngram_size, or ban fewer tokens.")
         return logits

@@ -1,5 +1,6 @@
 """Search at decode time: attempts at a reply share one batch and one prefix, and a strategy picks among them."""
 
+import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -46,6 +47,10 @@ class Search:
 
     def cancel(self) -> None:
         self._branches.drop_all()
+
+    def best(self, count: int) -> list[Ranked]:
+        """A grammar may leave fewer. Then they are repeated, so that every prompt has as many."""
+        return list(itertools.islice(itertools.cycle(self.ranked), count))
 
     def result(self) -> SearchResult:
         candidates = [each.candidate() for each in self.ranked]

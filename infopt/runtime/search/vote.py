@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
+from infopt.runtime.request import Request
 from infopt.runtime.search.branches import Branches, Waiting
 from infopt.runtime.search.strategy import Ranked, Strategy
 
 
 class Vote(Strategy):
-    """Without `answer`, whole texts are compared. Of answers that tie, the one that was reached first wins."""
+    """Without `answer`, whole replies are compared. Of answers that tie, the one that was reached first wins."""
 
     name = "vote"
 
@@ -26,12 +27,16 @@ class Vote(Strategy):
         branches.start(running := list(branches.roots))
         while running and not _is_decided(list(votes.values()), len(running)):
             branch = yield from branches.next_finished(running)
-            answer = read(branch) if self.answer is not None else "".join(branch.pieces).strip() or None
+            answer = read(branch) if self.answer is not None else _whole_reply(branch)
             finished.append(Ranked(branch, answer))
             if answer is not None:
                 votes[answer] += math.exp(branches.score(branch)) if self.weighted else 1
         scored = [replace(each, score=votes.get(each.answer, 0)) for each in finished]
         return sorted(scored, key=lambda each: (each.answer is None, -votes.get(each.answer, 0)))
+
+
+def _whole_reply(branch: Request) -> str | None:
+    return "".join(piece.text for piece in branch.output if piece.kind != "reasoning").strip() or None
 
 
 def _is_decided(votes: list[float], outstanding: int) -> bool:

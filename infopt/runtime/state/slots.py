@@ -109,7 +109,8 @@ class Slots:
             self._idle[source] = self._idle.pop(source)
         needed = self._goal(request, _ROOM_TO_START) - (entries if self._shares else 0)
         needed = needed * self._executor.entry_bytes + self._executor.state_bytes
-        goes_on = is_idle and self._executor.position(source) <= shared + 1
+        is_anothers = self._paused.get(source, request) is not request  # Then even its last entry is needed.
+        goes_on = is_idle and self._executor.position(source) <= shared + (not is_anothers)
         if not goes_on and self._drop_until_fits(needed, _ROOM_TO_START, keeping=is_idle):
             slot = self.unused()
             if entries:

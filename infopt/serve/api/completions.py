@@ -10,6 +10,7 @@ from infopt.runtime.inputs import MAX_SAMPLES, Prompt
 from infopt.serve.api.protocol import ApiError, Body, CompletionParams, Items, Json, Part
 
 SEARCH_FIELDS = ("strategy", "answer", "weighted", "checkpoint", "keep")
+_SEARCH_DEFAULTS = {*SEARCH_FIELDS, "n", "num_beams", "num_beam_groups", "diversity_penalty"}
 _UNTIL_FULL = 2**31
 _CONSTRAINTS = {"schema", "regex", "grammar"}
 _SWITCHES = {"tools": "tool_choice", "functions": "function_call"}
@@ -167,8 +168,9 @@ class SamplingBody(Body):
     def _with_search(self, defaults: Json) -> Json:
         """With a strategy, `n` is its number of attempts, and there is one choice."""
         own = self.model_dump(include={*SEARCH_FIELDS}, exclude_none=True)
-        if self.strategy not in (None, defaults.get("strategy")):
-            defaults = {name: value for name, value in defaults.items() if name not in (*SEARCH_FIELDS, "n")}
+        # A row's own way of searching replaces that of a bulk job's flags.
+        if self.strategy not in (None, defaults.get("strategy")) or (self.num_beams and not self.strategy):
+            defaults = {name: value for name, value in defaults.items() if name not in _SEARCH_DEFAULTS}
         if "strategy" in defaults | own:
             return defaults | own | self.model_dump(include={"n"}, exclude_unset=True)
         if own:

@@ -1,6 +1,5 @@
 """The engine requests behind one API request, and their progress as plain data that can cross threads and machines."""
 
-import itertools
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
@@ -91,9 +90,7 @@ class RequestGroup:
             self._error = error
             return
         if not (unfinished or self.is_done or self.requests):
-            # A grammar may leave fewer beams than were asked for. Then they are repeated.
-            ranked = (itertools.islice(itertools.cycle(x.ranked), self.params.samples) for x in self._searches)
-            self._choose([each.branch for own in ranked for each in own])
+            self._choose([each.branch for search in self._searches for each in search.best(self.params.samples)])
 
     def cancel(self) -> None:
         self._engine.cancel(*self.requests)

@@ -141,3 +141,12 @@ def test_a_generation_configs_beams_are_honoured():
 def test_bad_options(model, options, message):
     with pytest.raises(UsageError, match=message):
         model.generate(IDS, **options)
+
+
+def test_bans_spare_forced_tokens_and_end_only_their_own_beam(model):
+    assert model.generate("Hi", regex="ab, ab, [xy]", no_repeat_ngram_size=2, num_beams=3).text[:-1] == "ab, ab, "
+    assert len(model.generate("Hi", regex="[abc]{8}", no_repeat_ngram_size=2, num_beams=2).text) == 8
+
+
+def test_every_prompt_has_n_results_however_few_a_grammar_allows(model):
+    assert len(model.generate_batch(["a", "b"], 8, n=3, num_beams=4, regex="x|y")) == 6

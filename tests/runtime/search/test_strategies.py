@@ -11,6 +11,7 @@ import pytest
 
 import infopt
 from infopt.errors import UsageError
+from tests.scripted import WEATHER, hermes_call
 from tests.tiny import random_ids, tiny_of
 
 PROMPT = "Count"
@@ -166,3 +167,10 @@ def test_a_score_that_is_no_number_and_a_regex_that_takes_too_long(model, monkey
     monkeypatch.setattr("infopt.runtime.search.answers.MAX_SECONDS", -1)
     with pytest.raises(UsageError, match="was stopped"):
         model.search(PROMPT, n=1, answer="a", regex="aa")
+
+
+def test_calls_are_voted_on(scripted):
+    rome, oslo = (hermes_call("weather", f'{{"city": "{city}"}}') for city in ("Rome", "Oslo!"))
+    model = scripted("hermes", rome, oslo, oslo)
+    found = model.search([{"role": "user", "content": "Weather?"}], n=3, tools=[WEATHER], temperature=0.01)
+    assert found.tool_calls[0].arguments == {"city": "Oslo!"} and found.score == 2

@@ -231,3 +231,10 @@ def test_a_strategy_from_the_flags_leaves_a_rows_own_answer_alone(job, model):
     ):
         assert (found["text"], found["answer"]) == (expected.text, expected.answer)
     assert voted["extra"] == {"answer": "(gold"} and "extra" not in first
+
+
+@pytest.mark.parametrize("flags", [("--num-beams", 4), ("--strategy", "mbr", "-n", 2)])
+def test_a_rows_own_search_replaces_that_of_the_flags(job, flags):
+    rows = [{"strategy": "first", "n": 2}, {"strategy": "beam", "n": 2}, {"num_beams": 3}, {"num_beams": 1}]
+    found = job([{"prompt": "a"} | row for row in rows], *flags)
+    assert [len(row.get("candidates", ())) for row in found] == [1, 2, 0, 0] and all("text" in row for row in found)
