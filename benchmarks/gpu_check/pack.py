@@ -57,8 +57,8 @@ SWEPT_SHAPES = [
 ]
 REHEARSED_SHAPES = [Shape("small", 4, ("cuda", "cpu"), long_context=300, **SMALL)]
 
-_IMPORTED = ("filelock", "numpy", "platformdirs", "pydantic", "pyyaml", "safetensors")
-"""By the check, beside torch and tokenizers. The latter's own dependencies are only for downloading."""
+_IMPORTED = ("llguidance", "numpy", "platformdirs", "pydantic", "safetensors")
+"""By the check, beside torch, its filelock, and tokenizers. The last one's own dependencies are only for downloading."""
 _MOST_BYTES = 60 * 2**20
 """So that the checkout fits beside it in 64 MiB."""
 
@@ -123,7 +123,7 @@ def unchecked(programs: list[Program]) -> set[str]:
 
 
 def _fetch_wheels(folder: Path, python: str) -> None:
-    platforms = [f"--platform={tag}_x86_64" for tag in ("manylinux_2_28", "manylinux2014")]
+    platforms = [f"--platform={tag}_x86_64" for tag in ("manylinux_2_31", "manylinux_2_28", "manylinux2014")]
     options = ["--quiet", "--only-binary=:all:", f"--python-version={python}", *platforms, "--dest", str(folder)]
     for wanted in ([*map(pinned, _IMPORTED)], ["--no-deps", pinned("tokenizers")]):
         subprocess.run([sys.executable, "-m", "pip", "download", *options, *wanted], check=True)
