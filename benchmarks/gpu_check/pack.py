@@ -58,7 +58,7 @@ SWEPT_SHAPES = [
 REHEARSED_SHAPES = [Shape("small", 4, ("cuda", "cpu"), long_context=300, **SMALL)]
 
 _IMPORTED = ("llguidance", "numpy", "platformdirs", "pydantic", "safetensors")
-"""By the check, beside torch, its filelock, and tokenizers. The last one's own dependencies are only for downloading."""
+"""By the check, beside torch and tokenizers. The latter's own dependencies are only for downloading."""
 _MOST_BYTES = 60 * 2**20
 """So that the checkout fits beside it in 64 MiB."""
 
