@@ -76,6 +76,8 @@ def searches(
     """
     if options.get("strategy") is None:
         given = options.get("num_beams")
+        if given is None and engine.inputs.defaults.get("num_beams", 1) == 1:
+            return None  # Most calls end here, and have their options checked once, as requests.
         beams = engine.inputs.options(options).num_beams
         if beams == 1 or (given is None and isinstance(samples, int) and samples > beams):
             return None

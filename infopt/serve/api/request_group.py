@@ -84,12 +84,14 @@ class RequestGroup:
 
     def advance(self) -> None:
         """After each step of the engine."""
+        if self.requests or self._error:
+            return
         try:
-            unfinished = [search for search in self._searches if not (self.is_done or search.advance())]
+            unfinished = [search for search in self._searches if not search.advance()]
         except Exception as error:
             self._error = error
             return
-        if not (unfinished or self.is_done or self.requests):
+        if not unfinished:
             self._choose([each.branch for search in self._searches for each in search.best(self.params.samples)])
 
     def cancel(self) -> None:
