@@ -16,6 +16,7 @@ from infopt.runtime.speculation.costs import StepCosts
 from infopt.support.cuda import device_arch
 from tests.scripted import TEMPLATES, scripted_model, tokenizer_for
 from tests.tiny import tiny_model, tiny_tokenizer
+from tests.tiny_encoders import encoder_model, encoder_tokenizer, save_embedder
 
 BACKENDS = ["tvm", "ort"]
 
@@ -76,6 +77,25 @@ def artifact(source_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("artifact") / "tiny"
     infopt.optimize(source_folder, "none").save(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    """The artifact of a tiny BERT in float32, which pools by the mean and normalizes."""
+    folder, prompts = tmp_path_factory.mktemp("embedder"), {"prompts": {"query": "query "}}
+    save_embedder(folder / "source", encoder_model(), config_sentence_transformers=prompts)
+    infopt.optimize(folder / "source", "none").save(folder / "embedder")
+    return folder / "embedder"
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    """The same for a cross-encoder."""
+    folder = tmp_path_factory.mktemp("reranker")
+    for each in (encoder_model(labels=1), encoder_tokenizer()):
+        each.save_pretrained(folder / "source")
+    infopt.optimize(folder / "source", "none").save(folder / "reranker")
+    return folder / "reranker"
 
 
 @pytest.fixture

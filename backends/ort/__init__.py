@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from infopt.errors import UsageError
 from infopt.ir.signature import Signature
 from infopt.runtime.backend import Backend, Sample
+from infopt.runtime.encoding.executor import EncoderExecutor
 from infopt.runtime.executor import Executor
 from infopt.runtime.speculation.layers import LAYERS
 from infopt.support.progress import Progress
@@ -30,6 +31,7 @@ _OLDEST_VERSION = (1, 32)
 class OrtBackend(Backend):
     name = "ort"
     native_ops = frozenset({*NATIVE_OPS, "two_stage_linear"})
+    runs_encoders = True
 
     def __init__(self) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -81,12 +83,19 @@ class OrtBackend(Backend):
         sessions = {name: HostSession(folder, graph, cache, threads) for name, graph in plan.graphs.items()}
         return OrtExecutor(signature, plan.windows, cache, sessions)
 
+    def open_encoder(
+        self, folder: Path, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int
+    ) -> EncoderExecutor:
+        from .encoder import OrtEncoder
+
+        return OrtEncoder(folder, threads)
+
 
 class OrtCudaBackend(OrtBackend):
     """Its graphs are the same for every architecture."""
 
     device = "cuda"
-    native_ops = frozenset(NATIVE_OPS)
+    native_ops, runs_encoders = frozenset(NATIVE_OPS), False
     missing_ops = MappingProxyType(
         dict.fromkeys(["expert_linear", "expert_rows", "mix", "take", "top_k"], "routed experts")
         | dict.fromkeys(["causal_conv", "linear_attention"], "recurrent layers")

@@ -22,15 +22,19 @@ from infopt.ir.program import attributes, operands
 from infopt.ir.signature import Window
 
 from .attention import GroupedAttention
+from .encoder_graph import EncoderGraph
 from .fused_ops import CudaOps, FusedOps
 from .lowering import FLOAT_INPUTS, Lowering
-from .plan import DATA, MOVER, PARTS, Graph, Layer, Plan, Stored, bias_name, cache_name
+from .plan import DATA, ENCODER, MOVER, PARTS, Graph, Layer, Plan, Stored, bias_name, cache_name
 from .recurrent import RecurrentLayers
 from .standard_ops import StandardOps
 from .writer import FLOAT, FLOAT16, INT32, INT64, DataFile, Writer
 
 
 def lower_for_cpu(program: Program, folder: Path) -> Plan:
+    if program.is_encoder:
+        EncoderGraph(program, writer := Writer(DataFile(folder / DATA)), FusedOps(program, writer, 2)).save(ENCODER)
+        return Plan(graphs={}, windows=[])
     program, data, graphs = with_exact_head(program), DataFile(folder / DATA), {}
     for number, (name, graph) in enumerate(program.graphs.items()):
         writer = Writer(data)

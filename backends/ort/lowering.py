@@ -17,7 +17,7 @@ from .plan import NATIVE_OPS
 from .standard_ops import StandardOps
 from .writer import FLOAT, INT64, Writer
 
-FLOAT_INPUTS = ("states", "generated", "is_long", "adapter")
+FLOAT_INPUTS = ("states", "generated", "is_long", "adapter", "pooled")
 _ONNX_OPS = NATIVE_OPS | {name: name.title() for name in ("add", "div", "exp", "log", "mul", "sigmoid", "sqrt", "sub")}
 
 
@@ -48,6 +48,9 @@ class Lowering(ABC):
 
     def recurrent(self, node: fx.Node) -> Value:
         raise AssertionError("only the main graph has recurrent layers")
+
+    def whole_texts(self, node: fx.Node) -> Value:
+        raise AssertionError("only an encoder reads whole texts")
 
     def rows(self, x: Value, wanted: Value) -> Value:
         return self.writer.op("Gather", x, wanted)
@@ -84,7 +87,7 @@ class Lowering(ABC):
             return fused.write(self.dialect, x, choices, shares, self.widths[operands(fused.first)[1]])
         if ops.spec_of(node).state:
             return self.attention(node) if node.target is ops.attention else self.recurrent(node)
-        return self._node(node)
+        return self.whole_texts(node) if ops.spec_of(node).reads_whole_texts else self._node(node)
 
     def _node(self, node: fx.Node) -> Value | Sequence[Value]:
         writer, dialect, given, width = self.writer, self.dialect_of(node), attributes(node), self.widths[node]

@@ -7,6 +7,9 @@ from pydantic import BaseModel
 from infopt.ir.signature import Window
 
 PLAN, DATA, MOVER = "plan.json", "weights.data", "mover.onnx"
+ENCODER = "encoder.onnx"
+ENCODER_INPUTS = {"ids": "input_ids", "token_types": "token_type_ids", "pooled": "pooling_mask"}
+ENCODER_OUTPUTS = {"embed": "sentence_embedding", "rerank": "logits"}
 PARTS = ("key", "value")
 NATIVE_OPS = {"absolute": "Abs", "maximum": "Max", "minimum": "Min", "negate": "Neg", "softplus": "Softplus"}
 """The composite ops that ONNX has, with their names there."""

@@ -65,36 +65,47 @@ class Session(ABC):
         """Step over these `rows` of the cache. The `wanted` outputs are good until the next run."""
 
 
-class HostSession(Session):
-    """A forked process has the runtime's session but not its threads, so it opens another."""
+class Runtime:
+    """Holds a graph's session on the CPU. A forked process has that but not its threads, so it opens another."""
 
-    def __init__(self, folder: Path, graph: Graph, cache: DenseCache, threads: int) -> None:
-        self._path, self._threads = folder / graph.file, threads
-        self._written = self._path.stat().st_mtime_ns
-        self._open(graph, cache)
+    def __init__(self, path: Path, threads: int) -> None:
+        self._path, self._threads, self._written = path, threads, path.stat().st_mtime_ns
+        self._session = self._open()
         if threads > 1:
             _WITH_THREADS.add(self)
 
     def abandon(self) -> None:
         """The session is never freed, since that waits for its threads to end."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
-        self._is_abandoned = True
+        self._session = None
 
-    def array(self, name: str, shape: tuple[int, ...], dtype: type = np.int64) -> NDArray[Any]:
-        if self._is_abandoned:
+    def session(self) -> Any:
+        if self._session is None:
             if not self._path.is_file() or self._path.stat().st_mtime_ns != self._written:
                 raise ArtifactError(f"A forked process must open {self._path} again, and it is gone or has changed.")
-            self._open(self._graph, self._cache)
+            self._session = self._open()
+        return self._session
+
+    def _open(self) -> Any:
+        return onnxruntime.InferenceSession(self._path, session_options(self._threads), ["CPUExecutionProvider"])
+
+
+class HostSession(Session):
+    def __init__(self, folder: Path, graph: Graph, cache: DenseCache, threads: int) -> None:
+        self._runtime = Runtime(folder / graph.file, threads)
+        self._bind(graph, cache)
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: type = np.int64) -> NDArray[Any]:
+        if self._runtime.session() is not self._session:
+            self._bind(self._graph, self._cache)
         return super().array(name, shape, dtype)
 
-    def _open(self, graph: Graph, cache: DenseCache) -> None:
-        session = onnxruntime.InferenceSession(self._path, session_options(self._threads), ["CPUExecutionProvider"])
-        super().__init__(session, graph, cache)
+    def _bind(self, graph: Graph, cache: DenseCache) -> None:
+        super().__init__(session := self._runtime.session(), graph, cache)
         self._binding = session.io_binding()
         self._binders = dict.fromkeys(self.inputs, self._binding.bind_input)
         self._binders |= {value.name: self._binding.bind_output for value in session.get_outputs()}
         self._bound: tuple[object, range] | None = None
-        self._is_abandoned = False
 
     def _new_array(self, name: str, shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
         array = super()._new_array(name, shape, dtype)
@@ -117,12 +128,12 @@ class HostSession(Session):
         return [arrays[name] for name in wanted]
 
 
-_WITH_THREADS = weakref.WeakSet[HostSession]()
+_WITH_THREADS = weakref.WeakSet[Runtime]()
 
 
 def _after_fork() -> None:
-    for session in _WITH_THREADS:
-        session.abandon()
+    for runtime in _WITH_THREADS:
+        runtime.abandon()
 
 
 if hasattr(os, "register_at_fork"):

@@ -14,13 +14,16 @@ from numpy.typing import NDArray
 from infopt.artifact.tensors import map_tensors, write_tensors
 from infopt.ir.signature import Signature
 from infopt.runtime.backend import Backend, Sample
+from infopt.runtime.encoding.executor import EncoderExecutor
 from infopt.runtime.executor import Executor
 from infopt.support.cpus import host_architecture
 from infopt.support.progress import Progress
 
 from . import executable, libraries
 from .cpu import targets
+from .cpu.encoder import TvmEncoder
 from .cpu.executor import TvmExecutor
+from .cpu.machine import Machine
 from .cpu.plan import Plan
 from .cpu.targets import Target
 from .executable import PLAN
@@ -38,7 +41,7 @@ class TvmBackend(Backend):
 
     name = "tvm"
     native_ops = frozenset({"two_stage_linear", "low_rank"})
-    reads_every_encoding = True
+    reads_every_encoding = runs_encoders = True
 
     def __init__(self, target: Target | None = None) -> None:
         self.target = target
@@ -115,6 +118,15 @@ class TvmBackend(Backend):
         return [weights, *folder.glob(_DERIVED)]
 
     def open(self, folder: Path, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int) -> Executor:
-        if (folder / _DERIVED).exists():
-            tensors = {**tensors, **map_tensors(folder / _DERIVED)}
-        return TvmExecutor(executable.load(folder), Plan.read(folder), signature, tensors, threads)
+        return TvmExecutor(_machine(folder, tensors, threads), signature)
+
+    def open_encoder(
+        self, folder: Path, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int
+    ) -> EncoderExecutor:
+        return TvmEncoder(_machine(folder, tensors, threads), signature)
+
+
+def _machine(folder: Path, tensors: Mapping[str, NDArray[Any]], threads: int) -> Machine:
+    if (folder / _DERIVED).exists():
+        tensors = {**tensors, **map_tensors(folder / _DERIVED)}
+    return Machine(executable.load(folder), Plan.read(folder), tensors, threads)

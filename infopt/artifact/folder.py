@@ -74,7 +74,8 @@ class Artifact:
             (self.folder / name).read_bytes().decode() if name in self.manifest.files else None
             for name in (TOKENIZER, CHAT_TEMPLATE)
         )
-        return TextFiles(tokenizer, template, self.manifest.special_tokens, self.manifest.reply_format)
+        manifest = self.manifest
+        return TextFiles(tokenizer, template, manifest.special_tokens, manifest.reply_format, manifest.encoder_text)
 
     def copy_to(self, path: PathLike, force: bool, build: Path, label: str) -> None:
         """Copy the program with the build that is in use, which may lie in the user's cache."""

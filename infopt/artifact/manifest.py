@@ -7,6 +7,7 @@ from typing import Self
 from pydantic import BaseModel, JsonValue, ValidationError
 
 from infopt.artifact.checksums import Checksum
+from infopt.artifact.encoder_text import EncoderText
 from infopt.artifact.reply_format import ReplyFormat
 from infopt.errors import ArtifactError
 from infopt.ir.signature import Signature
@@ -60,6 +61,7 @@ class Manifest(BaseModel, frozen=True):
     special_tokens: dict[str, str]
     reply_format: ReplyFormat | None = None
     """For a model with a chat template. Older artifacts lack it."""
+    encoder_text: EncoderText | None = None
     report: Report
     files: dict[str, Checksum]
 

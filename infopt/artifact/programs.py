@@ -16,7 +16,7 @@ from infopt.artifact.weights import describe_weight, make_weight
 from infopt.errors import InvalidProgramError
 from infopt.ir import Program, WeightName, ops, verify
 from infopt.ir.ops.spec import SPECS
-from infopt.ir.ports import FEATURES, OUTPUTS, all_outputs, new_graph
+from infopt.ir.ports import FEATURES, OUTPUTS, all_outputs, graph_input, new_graph
 from infopt.ir.program import operands
 from infopt.ir.signature import TokenBudget
 
@@ -26,6 +26,8 @@ def write_program(program: Program, folder: Path) -> None:
         "max_context": program.max_context,
         "token_budget": program.token_budget and vars(program.token_budget),
         "rope_switch": program.rope_switch,
+        "task": program.task,
+        "separator": program.separator,
         "graphs": {name: _describe_graph(graph) for name, graph in program.graphs.items()},
         "weights": {name: describe_weight(weight) for name, weight in program.weights.items()},
     }
@@ -58,6 +60,7 @@ def _read(folder: Path) -> Program:
     weights = {name: make_weight(name, weight, arrays) for name, weight in description["weights"].items()}
     program = Program(graphs, weights, description["max_context"], read_draft_tables(folder))
     program.rope_switch = description.get("rope_switch")
+    program.task, program.separator = description.get("task", "generate"), description.get("separator")
     if budget := description.get("token_budget"):
         program.token_budget = TokenBudget(**budget)
     if (folder / PROVENANCE).exists():
@@ -83,7 +86,7 @@ def _make_graph(description: dict[str, Any]) -> fx.Graph:
     made = {node.name: node for node in graph.nodes}
     for node in description["nodes"]:
         given = {key: _make_attribute(x) for key, x in node["attributes"].items()}
-        inputs = tuple(made[name] for name in node["inputs"])
+        inputs = tuple(made.get(name) or graph_input(graph, name) for name in node["inputs"])
         made[node["name"]] = graph.call_function(known[node["op"]], inputs, given, name=node["name"])
     outputs = description["outputs"]
     ports = (*OUTPUTS, FEATURES) if FEATURES in outputs else OUTPUTS

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from infopt.artifact.encoder_text import EncoderText
 from infopt.artifact.reply_format import ReplyFormat
 
 
@@ -13,3 +14,4 @@ class TextFiles:
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)
     reply_format: ReplyFormat | None = None
+    encoder_text: EncoderText | None = None

@@ -9,7 +9,8 @@ from typing import Any
 
 from infopt.artifact.text_files import TextFiles
 from infopt.calibration.context import Context
-from infopt.calibration.samples import Conversation, Sample, as_prompts, as_samples, read_rows
+from infopt.calibration.encoder_texts import groups, paragraphs, random_ids
+from infopt.calibration.samples import MAX_SAMPLES, Conversation, Sample, as_prompts, as_samples, read_rows
 from infopt.calibration.tool_chats import tool_chats
 from infopt.errors import UsageError
 from infopt.ir import Program, QuantizedWeight
@@ -18,6 +19,7 @@ from infopt.ir.outline import Outline
 from infopt.ir.signature import Signature
 from infopt.runtime.decoding.bans import NO_BANS
 from infopt.runtime.decoding.text import Tokenizer
+from infopt.runtime.encoding.inputs import EncoderInputs, Input
 from infopt.runtime.model import Model
 from infopt.support import plugins
 from infopt.support.hashing import content_key
@@ -35,6 +37,7 @@ _PROMPT_TOKENS, _CHARACTERS_PER_TOKEN = 24, 4
 _BATCH = 16
 HELD_OUT_TOKENS, _HELD_OUT_LENGTH = 6144, 256
 _ENOUGH_SPARE, _LEAST_SPARE = 2048, 256
+_HELD_OUT_TEXTS = 100
 _FEW_TOKENS, _FEW_DISTINCT = 2048, 100
 _MOST_CHARACTERS = 2**21
 """Of one sample. The rest is not tokenized."""
@@ -60,6 +63,8 @@ class Calibration:
 
     def sequences(self, text: TextFiles, context: Context, backend: str) -> list[list[int]]:
         """Of the user's data, at most `MAX_TOKENS` in all. Where there is more, the seed chooses."""
+        if context.original.is_encoder:
+            return self._for_encoder(text, context.original, context.seed)
         if not self._rows:
             tokenizer, sizes = Tokenizer(text) if text.tokenizer else None, signature(context.original)
             starts, chats = bundled_starts(tokenizer, sizes, context.seed), _tool_prompts(tokenizer, sizes)
@@ -96,6 +101,21 @@ class Calibration:
                 *(len(tokens), len(set(tokens))),
             )
         return chosen
+
+    def encoder_texts(self) -> tuple[list[Input], list[Input]]:
+        """The user's texts for an encoder's passes, and those that are held out."""
+        self.is_unused, given = False, paragraphs(as_samples(self._rows))
+        kept = min(len(given) // 5, _HELD_OUT_TEXTS) if self.holds_out else 0
+        return given[kept:], given[:kept]
+
+    def _for_encoder(self, text: TextFiles, program: Program, seed: int) -> list[list[int]]:
+        if not (given := self.encoder_texts()[0]):
+            _log.warning("An encoder writes no text, so this learns from a few short ones. --calibration does better.")
+            lines = [line.removeprefix("> ") for line in bundled_lines(__package__, "prompts.txt")]
+            given = [*lines] if text.tokenizer else random_ids(signature(program), seed)
+        chosen = random.Random(seed).sample(given, min(len(given), MAX_SAMPLES))
+        grouped = groups(chosen, EncoderInputs(text, signature(program)), program.task)
+        return _take([each.ids[:SEQUENCE_TOKENS] for group in grouped for each in group], MAX_TOKENS)[0]
 
     def _divided(self, text: TextFiles, program: Program, seed: int) -> tuple[list[list[int]], list[list[int]]]:
         """The user's sequences for the passes, and the rest."""

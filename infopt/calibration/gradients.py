@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from infopt.calibration.divergence import compared
 from infopt.calibration.stream import Sequences, Stream, batched, statistics_device
 from infopt.ir import Program
+from infopt.ir.signature import Task
 
 Observer = Callable[[fx.Node, Tensor, Tensor, Tensor], None]
 """It is given a node, and for one batch the node's result, the gradient there and the tokens' positions."""
@@ -38,9 +40,16 @@ def backpropagate(
         with torch.enable_grad():
             stream = Stream(program, batch, watch)
             (logits,) = stream.logits()
-            drawn = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
-            functional.cross_entropy(logits, drawn, reduction="sum").backward()
+            _surprise(logits, program.task, generator).backward()
         del logits
+
+
+def _surprise(logits: Tensor, task: Task, generator: torch.Generator) -> Tensor:
+    """At a draw from the predictions, which for an encoder are a unit Gaussian at its result."""
+    if task != "generate":
+        return (compared(logits, task) * torch.randn(logits.shape, generator=generator, device=logits.device)).sum()
+    drawn = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
+    return functional.cross_entropy(logits, drawn, reduction="sum")
 
 
 def sensitivities(

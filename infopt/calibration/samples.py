@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +14,11 @@ from infopt.errors import UsageError, first_line
 from infopt.runtime.decoding.replies.tools import checked_tools
 from infopt.support.files import read_text
 
+_log = logging.getLogger("infopt")
+
 MAX_FILE_BYTES = 64 * 2**20
+MAX_TEXTS_BYTES = 2**30
+"""Of a file to embed."""
 MAX_SAMPLES = 4096
 """Later calibration samples are not read. This many hold far more tokens than a pass uses."""
 
@@ -108,6 +113,19 @@ def read_prompts(path: Path, encoding: str | None = None) -> list[Sample]:
     return prompts
 
 
+def read_texts(path: Path, encoding: str | None = None) -> list[str]:
+    """A plain file has one on each line that is not blank. In any other, each row is one, even if it is empty."""
+    found = []
+    for place, row in _file_rows(path, "file of texts", _as_filled_lines, encoding, MAX_TEXTS_BYTES):
+        if isinstance(row, Mapping):
+            fields = {str(name).strip().lower(): value for name, value in row.items()}
+            row = (fields["text"] or "") if "text" in fields else _content(row, place)
+        if not isinstance(row, str):
+            raise UsageError(f"{place} is not a text. Give a string, or an object with one called 'text'.")
+        found.append(row.replace("\r\n", "\n").strip())
+    return found
+
+
 def read_questions(path: Path, encoding: str | None = None) -> list[Question]:
     """From JSON, JSON Lines, CSV or TSV, with a 'question' or a 'prompt', and an 'answer'."""
     found = []
@@ -149,8 +167,10 @@ def _dataset_rows(name: str, config: str | None = None) -> _Rows:
         raise UsageError(f"Cannot read the dataset {name}: {first_line(error)}") from error
 
 
-def _file_rows(path: Path, what: str, plain: Callable[[str, Path], _Rows], encoding: str | None) -> _Rows:
-    text, kind = read_text(path, what, MAX_FILE_BYTES, encoding), path.suffix.lower()
+def _file_rows(
+    path: Path, what: str, plain: Callable[[str, Path], _Rows], encoding: str | None, limit: int | None = None
+) -> _Rows:
+    text, kind = read_text(path, what, limit or MAX_FILE_BYTES, encoding), path.suffix.lower()
     if not text.strip():
         return iter(())
     if kind in (".jsonl", ".ndjson") and not text.lstrip().startswith("["):
@@ -168,6 +188,12 @@ def _as_one_text(text: str, path: Path) -> _Rows:
 
 def _as_lines(text: str, path: Path) -> _Rows:
     return ((f"Line {number} of {path}", line) for number, line in enumerate(text.split("\n"), 1))
+
+
+def _as_filled_lines(text: str, path: Path) -> _Rows:
+    if "" in map(str.strip, text.strip().split("\n")):
+        _log.warning("%s has blank lines, which are skipped. So its texts' numbers are not those of their lines.", path)
+    return ((place, line) for place, line in _as_lines(text, path) if line.strip())
 
 
 def _json_lines(text: str, path: Path) -> _Rows:

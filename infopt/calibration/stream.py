@@ -81,7 +81,11 @@ class Stream:
         return self._values[node]
 
     def logits(self) -> list[Tensor]:
-        return self.values(graph_outputs(self._program.main)["logits"])
+        """For each batch, a row for each token, or of an encoder for each text."""
+        batches = self.values(graph_outputs(self._program.main)["logits"])
+        if self._program.is_encoder:
+            return [rows[positions == 0] for rows, positions in zip(batches, self.positions, strict=True)]
+        return batches
 
     def fork(self) -> Self:
         """A stream that goes on from here by itself."""

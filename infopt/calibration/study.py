@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from infopt.calibration.context import Context, Record
-from infopt.calibration.divergence import Reference, split
+from infopt.calibration.divergence import DIVERGENCES, Reference, split
 from infopt.calibration.stream import Sequences, Stream, statistics_device
 from infopt.ir import Program
 from infopt.ir.analysis import bytes_per_step
@@ -34,7 +34,7 @@ class Study:
     def costs(self, before: Program, after: Program) -> Record:
         """What a removal saved, as a share of the weights that a token reads, and what has been lost so far."""
         saved = 1 - bytes_per_step(after, after.main) / bytes_per_step(before, before.main)
-        return {"bytes_saved": round(saved, 4), "kl": self.divergence(after)}
+        return {"bytes_saved": round(saved, 4), DIVERGENCES[after.task]: self.divergence(after)}
 
     def divergence(self, program: Program) -> float:
         """From the program that the compilation began with, on text that was not learned from."""

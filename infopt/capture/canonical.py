@@ -41,23 +41,30 @@ class Canonical:
 
 
 def canonicalize(exported: ExportedProgram, source: FloatModel) -> Canonical:
+    rewriter = _Rewriter(program := Program({MAIN: new_graph()}, {}, source.max_context, task=source.task))
+    if program.is_encoder:
+        exported.graph.eliminate_dead_code()  # Such as a pooler whose result is not used.
     *body, output = terms(exported, TOKENS, source.encoded)
-    rewriter = _Rewriter(program := Program({MAIN: new_graph()}, {}, source.max_context))
     for term in body:
         if term.op in _MATRIX_OPS and "ids" in term.sources and not _is_scores(term):
             rewriter.view(term)  # Going through these in order keeps the recursion shallow.
-    logits = projection = rewriter.logits(output.first[-1])
-    while projection.target in (ops.scale, ops.activation):
-        projection = operands(projection)[0]
-    if projection.target is not ops.linear:
-        raise _refusal(output.first[-1], "makes the logits, which must come from a linear head")
-    program.main.output((operands(projection)[0], logits))
+    logits = rewriter.node(output.first[-1])
+    hidden = rewriter.node(output.first[-2]) if program.is_encoder else _before_head(logits, output.first[-1])
+    program.main.output((hidden, logits))
     program.prune()
     for mixture in mixtures(program.main):
         mixture.hoist_router()
     if not any(ops.spec_of(node).mixes_tokens for node in calls(program.main)):
         raise UnsupportedModelError("Cannot compile this model: it has no attention layer and no recurrent one.")
     return Canonical(program, rewriter.attention.nodes, rewriter.follows_positions)
+
+
+def _before_head(logits: fx.Node, term: Term) -> fx.Node:
+    while logits.target in (ops.scale, ops.activation):
+        logits = operands(logits)[0]
+    if logits.target is not ops.linear:
+        raise _refusal(term, "makes the logits, which must come from a linear head")
+    return operands(logits)[0]
 
 
 def _refusal(term: Term, fault: str) -> UnsupportedModelError:
@@ -87,7 +94,7 @@ class _Rewriter:
     def follows_positions(self) -> bool:
         return not self.lookups.counts_tokens
 
-    def logits(self, term: Term) -> fx.Node:
+    def node(self, term: Term) -> fx.Node:
         return self.views.gather(split(self.value(term))[0])
 
     def view(self, term: Term) -> Any:
@@ -155,6 +162,12 @@ class _Rewriter:
                 sizes = {"heads": value.shape[2], "key_heads": query.shape[2]}
                 mixed = self.views.emit(ops.linear_attention, self.views.positions, *nodes, **sizes)
                 return join(self.views.columns(mixed), tokens_along(-2))
+            case Term("pool", x, kind, pools_prompt):
+                pooled = [] if pools_prompt else [self.views.input("pooled", 1)]
+                node = self.views.emit(ops.pool, self.node(x), self.views.positions, *pooled, kind=kind)
+                return join(self.views.columns(node), tokens_along(-2))
+            case Term("index", x, indexes) if all(each and "ids" not in each.sources for each in indexes):
+                return self.view(x)[tuple(each.value() for each in indexes)]
             case Term("sum" | "mean" | "var" | "std" | "logsumexp", x, [int(axis)]):
                 return self._reduction(term, axis % len(x.shape) - len(x.shape))
         return self._pointwise(term)
@@ -282,6 +295,8 @@ class _Rewriter:
     def _spelled_out(self, scores: Scores, values: Term) -> View:
         views = self.view(scores.query), self.view(scores.key).mT, self.view(values)
         query, key, value = (view.reshape(-1, *view.shape[-2:]) for view in views)
+        if self.views.program.is_encoder:  # Its bias is read along with its mask.
+            return self.attention.write(query, key, value, scale=scores.scale)
         if scores.seen() is None:
             raise NoCanonicalForm("is attention whose scores have a bias other than ALiBi's")
         slopes = {"slopes": tuple(scores.slopes.tolist())} if scores.slopes.any() else {}

@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from infopt.capture.float_encoder import FloatEncoder
 from infopt.capture.float_model import FloatModel
 from infopt.errors import UnsupportedModelError
 from infopt.ir import Program, head
 from infopt.ir.analysis import windows
 from infopt.ir.program import attributes
 
-_TOKENS = 12
+_TOKENS, _ENCODED_TOKENS = 12, 40
 _TOLERANCE = 2e-3
 """Of the logits' spread. Float32 rounding stays ten times below it on real models."""
 
@@ -40,6 +41,24 @@ def check_against_source(program: Program, source: FloatModel, follows_positions
                 f"{start + tokens - 1} its trace is off by {_error(found, expected):.2g} in logits that spread over "
                 f"{expected.std():.2g}. {cause}."
             )
+
+
+def check_encoder(program: Program, source: FloatEncoder) -> None:
+    """On a text, or a pair of them. A lone score has no spread, so its error is taken beside its size, or 1."""
+    ids = source.any_ids(tokens := min(_ENCODED_TOKENS, program.max_context))[0]
+    if program.separator is not None:
+        ids[tokens // 2] = program.separator
+    positions = torch.arange(tokens)
+    types = program.inputs(ids, positions, positions > 0)["token_types"]
+    hidden, result = source.hidden(ids[None], None, types[None])[0], source.result(ids.tolist(), types.tolist())
+    found_hidden, found = program.run(ids)
+    size = max(result.square().mean().sqrt().item(), program.task == "rerank")
+    if not (_is_close(found_hidden, hidden) and _error(found[0], result) <= _TOLERANCE * size):
+        raise UnsupportedModelError(
+            f"Cannot compile this {source.model.config.model_type} model: its trace is off by "
+            f"{_error(found_hidden, hidden):.2g} in the hidden states, and by {_error(found[0], result):.2g} in the "
+            "result. It does something that the trace does not show, or its checkpoint is not whole."
+        )
 
 
 def _error(found: Tensor, expected: Tensor) -> float:

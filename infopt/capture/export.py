@@ -60,18 +60,18 @@ AttentionMaskInterface.register("infopt", lambda *_, **__: MaskStandIn())
 def export(model: FloatModel) -> ExportedProgram:
     if model.has_attention_registry:
         with suppress(UnsupportedModelError):  # One that works on its mask needs a real one.
-            return _functional(export_with(model, "infopt", TOKENS))
-    return _functional(export_with(model, "eager", TOKENS))
+            return export_with(model, "infopt", TOKENS)
+    return export_with(model, "eager", TOKENS)
 
 
 def export_with(model: FloatModel, attention: str, tokens: int) -> ExportedProgram:
-    example = (torch.zeros(1, tokens, dtype=torch.long), torch.arange(tokens)[None])
     try:
         with model.attending_by(attention), opaque_experts(model), opaque_recurrences(model):
-            return torch.export.export(model, example, strict=False)
+            exported = torch.export.export(model, model.example(tokens), strict=False)
     except Exception as error:  # Tracing runs the model's own code, which may raise anything.
         family = model.model.config.model_type
         raise UnsupportedModelError(f"Cannot trace this {family} model: {first_line(error)}") from error
+    return _functional(exported)
 
 
 def is_spelled_out(exported: ExportedProgram) -> bool:

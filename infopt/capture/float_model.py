@@ -16,6 +16,7 @@ from infopt.capture.indexers import indexer_budget, without_indexers
 from infopt.capture.long_rope import modules_with, short_frequencies
 from infopt.capture.traits import refuse_by_trait
 from infopt.errors import UsageError
+from infopt.ir.signature import Task
 
 _log = logging.getLogger("infopt")
 
@@ -46,6 +47,8 @@ def without_kernel_advice() -> Iterator[None]:
 class FloatModel(nn.Module):
     """Maps `[batch, tokens]` ids and positions to logits, without a cache."""
 
+    task: Task = "generate"
+
     def __init__(self, model: Any, asked_context: int | None, encoded: dict[int, Encoded]) -> None:
         """`encoded` has the matrices that are integers, by the addresses of the parameters that stand for them."""
         super().__init__()
@@ -64,7 +67,11 @@ class FloatModel(nn.Module):
         if modules_with(model, "dynamic"):
             _log.warning("The context is limited to %d tokens: dynamic RoPE changes its frequencies past that.", limit)
 
-    def forward(self, ids: Tensor, positions: Tensor | None) -> Tensor:
+    def example(self, tokens: int) -> tuple[Tensor, ...]:
+        """Arguments to trace with."""
+        return torch.zeros(1, tokens, dtype=torch.long), torch.arange(tokens)[None]
+
+    def forward(self, ids: Tensor, positions: Tensor | None) -> Any:
         """With no `positions`, the model numbers the tokens by itself."""
         with without_kernel_advice():
             return self.model(input_ids=ids, position_ids=positions, use_cache=False).logits
@@ -101,8 +108,13 @@ def source_name(name: str) -> str:
 
 
 def float_model(model: Any, max_context: int | None) -> FloatModel:
-    """Each weight is widened only while an op reads it, so this needs little memory of its own."""
     refuse_by_trait(model.config)
+    clone, encoded = float_clone(model)
+    return FloatModel(clone, max_context, encoded)
+
+
+def float_clone(model: Any) -> tuple[Any, dict[int, Encoded]]:
+    """Each weight is widened only while an op reads it, so this needs little memory of its own."""
     shared = {id(weight): nn.Parameter(_storable(weight), requires_grad=False) for weight in model.parameters()}
     encoded = {weight.data_ptr(): found for weight in model.parameters() if (found := Encoded.of(weight))}
     clone = copy.deepcopy(model, shared).cpu().eval()
@@ -117,7 +129,7 @@ def float_model(model: Any, max_context: int | None) -> FloatModel:
     run_experts_by(clone, "eager")
     for module in experts_modules(clone):  # Or its whole stack would be widened again for each expert.
         module.forward = parametrize.cached()(module.forward)
-    return FloatModel(clone, max_context, encoded)
+    return clone, encoded
 
 
 def _storable(tensor: Tensor) -> Tensor:

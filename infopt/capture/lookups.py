@@ -27,7 +27,10 @@ class Lookups:
             return None
         rows, context = table.shape[0], views.program.max_context
         given: dict[str, Any] = {"offset": 0}
-        if "ids" in index.sources:
+        source = views.ids if "ids" in index.sources else views.positions
+        if "token_types" in index.sources and index.op == "placeholder":
+            source, given["default_row"] = views.input("token_types"), 0
+        elif "ids" in index.sources:
             given |= _past_the_table(index, rows)
         else:
             numbers = index.value().flatten() if index.is_constant else _for_each(index, context).flatten()
@@ -37,7 +40,6 @@ class Lookups:
             self.counts_tokens |= index.sources != {"positions"}
             if rows < context + given["offset"]:
                 raise NoCanonicalForm(f"has fewer than {context} positions")
-        source = views.ids if "ids" in index.sources else views.positions
         stored = views.store_integers(table) or views.store(table.parameter, table.value())
         node = views.emit(ops.embedding, source, table=stored, **given)
         return join(views.columns(node), tokens_along(-2)).reshape(term.shape)

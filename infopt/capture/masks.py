@@ -17,7 +17,7 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from infopt.capture.export import MaskStandIn, export_with
 from infopt.capture.float_model import FloatModel
-from infopt.capture.scores import match_attention, sampled_queries
+from infopt.capture.scores import Scores, match_attention, sampled_queries
 from infopt.capture.terms import terms
 from infopt.errors import UnsupportedModelError, first_line
 from infopt.ir.signature import Window
@@ -70,6 +70,13 @@ def attention_windows(model: FloatModel, is_spelled_out: bool) -> list[Window]:
 
 
 def _registered_windows(model: FloatModel) -> list[Window]:
+    masks = registered_masks(model)
+    windows = {mask: _registered_window(mask, model.max_context) for mask in dict.fromkeys(masks)}
+    return [windows[mask] for mask in masks]
+
+
+def registered_masks(model: FloatModel) -> list[_Mask]:
+    """For each attention, in the order that they run."""
     masks: list[_Mask] = []
     any_id = int(getattr(model.model.config, "pad_token_id", None) == 0)  # Some models warn of padding.
     token = _collected.set(masks)
@@ -78,8 +85,7 @@ def _registered_windows(model: FloatModel) -> list[Window]:
             model(torch.full((1, 2), any_id), torch.arange(2)[None])
     finally:
         _collected.reset(token)
-    windows = {mask: _registered_window(mask, model.max_context) for mask in dict.fromkeys(masks)}
-    return [windows[mask] for mask in masks]
+    return masks
 
 
 def _registered_window(mask: _Mask, context: int) -> Window:
@@ -101,14 +107,19 @@ def _likely_window(sees_first: Tensor, block: Callable[[range, range], Tensor]) 
 
 def _traced_windows(model: FloatModel) -> list[Window]:
     context, found = model.max_context, []
-    for term in terms(export_with(model, "eager", context), context, model.encoded):
-        if attention := match_attention(term):
-            if (seen := attention[0].seen()) is None:
-                raise UnsupportedModelError("far into the context, its scores have a bias other than ALiBi's")
-            size = int(seen[-1].sum())
-            found.append(Window(size % context))
-            _require_window(found[-1], seen, sampled_queries(context), torch.arange(context))
+    for scores in traced_scores(model):
+        if (seen := scores.seen()) is None:
+            raise UnsupportedModelError("far into the context, its scores have a bias other than ALiBi's")
+        size = int(seen[-1].sum())
+        found.append(Window(size % context))
+        _require_window(found[-1], seen, sampled_queries(context), torch.arange(context))
     return found
+
+
+def traced_scores(model: FloatModel) -> Iterator[Scores]:
+    """For each attention that is spelled out, over the whole context."""
+    traced = terms(export_with(model, "eager", model.max_context), model.max_context, model.encoded)
+    return (attention[0] for attention in map(match_attention, traced) if attention)
 
 
 def _require_window(window: Window, seen: Tensor, queries: Tensor, keys: Tensor) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from infopt.capture.terms import Term, scalar
 
 _ROWS = 32
-_HIDDEN = -1e3
+HIDDEN = -1e3
 """A bias this far below that of a token's own key is a mask. ALiBi's is steady, and is told from one by that."""
 
 
@@ -33,7 +33,7 @@ class Scores:
         queries, keys = sampled_queries(self.bias.shape[2]), torch.arange(self.bias.shape[2])
         own = self.bias[:, torch.arange(len(queries)), queries]
         rest = self.bias - own[..., None] - self.slopes[:, None, None] * (keys - queries[:, None])
-        seen = rest > _HIDDEN
+        seen = rest > HIDDEN
         return seen[0] if (seen == seen[0]).all() and rest[seen].abs().max() < 1e-5 * len(keys) else None
 
 
@@ -75,9 +75,9 @@ def _scores(term: Any) -> Scores | None:
         case Term("add", x, y) if _is_unknown(x) != _is_unknown(y):
             x, y = (x, y) if _is_unknown(x) else (y, x)
             return (found := _scores(x)) and replace(found, bias=found.bias + sampled(y))
-        case Term("masked_fill", x, hidden, fill) if not _is_unknown(hidden) and (scalar(fill) or 0) < _HIDDEN:
+        case Term("masked_fill", x, hidden, fill) if not _is_unknown(hidden) and (scalar(fill) or 0) < HIDDEN:
             return (found := _scores(x)) and replace(found, bias=found.bias.masked_fill(sampled(hidden), -torch.inf))
-        case Term("where", seen, x, fill) if not _is_unknown(seen) and (scalar(fill) or 0) < _HIDDEN:
+        case Term("where", seen, x, fill) if not _is_unknown(seen) and (scalar(fill) or 0) < HIDDEN:
             return (found := _scores(x)) and replace(found, bias=found.bias.masked_fill(~sampled(seen), -torch.inf))
         case Term("max" | "maximum" | "clamp" | "clamp_min", x, least, None) if (scalar(least) or 0) < -1e30:
             return _scores(x)

@@ -22,6 +22,8 @@ _IDENTITIES = {"alias", "clone", "contiguous", "detach", "detach_", "dropout", "
 _RESHAPES = {"expand_as", "reshape_as", "view_as", "view", "_unsafe_view"}
 _CASTS = {"to", "type_as", "_to_copy"}
 _FILLS = {"new_empty": 0, "new_zeros": 0, "new_ones": 1, "empty_like": 0, "zeros_like": 0, "ones_like": 1}
+_INPUT_SOURCES = (frozenset(["ids"]), frozenset(["positions"]), frozenset(["ids", "token_types"]))
+"""Token types count as ids, since they too come from the text."""
 
 
 class NoCanonicalForm(Exception):
@@ -112,13 +114,13 @@ def scalar(argument: Any) -> float | None:
 def terms(exported: ExportedProgram, tokens: int, encoded: Mapping[int, Encoded]) -> list[Term]:
     """Every call and input of a trace of so many `tokens`, in order, ending with the output."""
     stored = _stored_tensors(exported)
-    inputs = dict(zip(exported.graph_signature.user_inputs, ("ids", "positions"), strict=True))
+    inputs = dict(zip(exported.graph_signature.user_inputs, _INPUT_SOURCES, strict=False))
     made: dict[fx.Node, Any] = {}
     for node in exported.graph.nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
         term, result = Term(node, tuple(args), dict(kwargs)), node.meta.get("val")
         if node.name in inputs:
-            term.sources, term._value = frozenset([inputs[node.name]]), torch.arange(tokens)[None]
+            term.sources, term._value = inputs[node.name], torch.arange(tokens)[None]
             term._of_input = lambda given: given[None]
         elif node.name in stored:
             term.parameter, tensor = stored[node.name]

@@ -24,14 +24,23 @@ def require_causal_class(name: str, config: Any, trust_remote_code: bool) -> Non
 
 
 def refuse_other_heads(name: str, config: Any) -> None:
-    if (saved_as := _saved_as(config)).endswith(_OTHER_HEADS) and not getattr(config, "tie_word_embeddings", False):
-        raise UnsupportedModelError(f"Cannot compile {name}: it is a {saved_as}, with no head that predicts tokens.")
+    if (kind := saved_as(config)).endswith(_OTHER_HEADS) and not getattr(config, "tie_word_embeddings", False):
+        raise UnsupportedModelError(f"Cannot compile {name}: it is a {kind}, with no head that predicts tokens.")
+
+
+def is_encoder_family(config: Any) -> bool:
+    """transformers has a causal class for BERT and its like, which attends both ways unless the config says not to."""
+    is_decoder = _is_lone_decoder(config) or getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (is_decoder or config.is_encoder_decoder)
+
+
+def _is_lone_decoder(config: Any) -> bool:
+    """The decoder of an encoder-decoder family may be saved alone, with a config that still describes both halves."""
+    return type(config).is_encoder_decoder and saved_as(config).endswith("ForCausalLM")
 
 
 def _trait(config: Any) -> str | None:
-    # The decoder of an encoder-decoder family may be saved alone, with a config that still describes both halves.
-    is_lone_decoder = type(config).is_encoder_decoder and _saved_as(config).endswith("ForCausalLM")
-    if config.is_encoder_decoder and not (is_lone_decoder and config.get_text_config() is config):
+    if config.is_encoder_decoder and not (_is_lone_decoder(config) and config.get_text_config() is config):
         return "an encoder-decoder (is_encoder_decoder)"
     if getattr(config, "quantization_config", None):
         return "already quantized, and only the folder or Hub id of such a model is read (quantization_config)"
@@ -39,12 +48,10 @@ def _trait(config: Any) -> str | None:
         return "bidirectional (use_bidirectional_attention)"
     if getattr(config, "is_causal", None) is False:
         return "bidirectional (is_causal)"
-    # transformers has a causal class for BERT and its like, which attends both ways unless the config says otherwise.
-    is_decoder = is_lone_decoder or getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder:
+    if is_encoder_family(config):
         return "an encoder, not a causal language model"
     return None
 
 
-def _saved_as(config: Any) -> str:
+def saved_as(config: Any) -> str:
     return (config.architectures or [""])[0]

@@ -54,12 +54,16 @@ class Views:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.ids, self.positions = (graph_input(program.main, name) for name in ("ids", "positions"))
-        self._widths = {self.ids: INDEX, self.positions: INDEX}
+        self._widths: dict[fx.Node, int] = {}
+        self.ids, self.positions = self.input("ids"), self.input("positions")
         self._nodes: dict[Any, fx.Node] = {}
         self._columns: dict[Any, Tensor] = {}
         self._owners: list[Any] = []
         self._firsts = [1]  # So that a view's elements can have a sign.
+
+    def input(self, name: str, width: int = INDEX) -> fx.Node:
+        self._widths[node := graph_input(self.program.main, name)] = width
+        return node
 
     def emit(self, op: Op, *inputs: fx.Node, **given: Any) -> fx.Node:
         """A node that is there already is used again."""

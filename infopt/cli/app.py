@@ -14,6 +14,8 @@ _COMMANDS = {
     "compile": "compiling:compile_model",
     "run": "running:run",
     "chat": "chat:chat",
+    "embed": "encoding:embed",
+    "rerank": "encoding:rerank",
     "serve": "serving:serve",
     "batch": "serving:batch",
     "bench": "measuring:bench",

@@ -16,6 +16,7 @@ from infopt.cli.reporting import print_forecasts, print_report
 from infopt.compile.pipeline.auto import Auto
 from infopt.compile.pipeline.base import Stage
 from infopt.compile.pipeline.recipe import DEFAULT_PASSES, Step, installed_passes, resolved_spec, spell
+from infopt.compile.report.card import example_command
 from infopt.compile.report.contents import CompileReport
 from infopt.errors import InfoptError
 from infopt.runtime.backend import choose_backend
@@ -86,10 +87,11 @@ def compile_model(
         print_json(_as_json(artifact) | {"outcome": outcome.model_dump(mode="json")})
     else:
         print_report(outcome)
+        command = example_command(artifact.manifest.signature.task, shlex.quote(str(output)))
         ending = [
             ("Report", f"{output / REPORT_PAGE}, with {REPORT_DATA} and {RECIPE} beside it"),
             ("Took", f"{time.perf_counter() - start:.1f} s"),
-            ("Try", f'infopt run {shlex.quote(str(output))} "Hello"' + f" --device {device}" * (device != "cpu")),
+            ("Try", command + f" --device {device}" * (device != "cpu")),
         ]
         print_fields(_summary(artifact) + ending)
 

@@ -28,13 +28,16 @@ from infopt.cli.display import (
 from infopt.errors import UsageError
 from infopt.measure import speed as benchmark
 from infopt.measure.accuracy import AccuracyReport, Trial, measure_accuracy
+from infopt.measure.agreement import Agreement, encoder_speed
 from infopt.measure.speculation import SpeedUp, compare
+from infopt.runtime.encoding.encoder import Encoder
 from infopt.runtime.loading import load
 from infopt.runtime.model import Model
 from infopt.support.files import read_text, user_path
 
 MAX_TEXT_BYTES = 64 * 2**20
 _ANSWER_TOKENS, _WIDTHS = 320, (4, 8)
+_TEXT_RATES = "{texts_per_second:,.1f} a second, of {text_tokens:,} tokens each, or {tokens_per_second:,.0f} tokens/s"
 
 
 def bench(
@@ -90,7 +93,10 @@ def bench(
         raise UsageError("--strategy, --n, --answer, --seeds and --plot need --questions.")
     asked, new_tokens = read_prompts(prompts, encoding) if prompts else None, 64 if new_tokens is None else new_tokens
     model = opening()
-    if asked:
+    if isinstance(model.runner, Encoder) and not asked:
+        rates = encoder_speed(model.runner, min(prompt_tokens, model.max_context), rounds)
+        print_json(rates) if as_json else print_fields([("Texts", _TEXT_RATES.format(**vars(rates)))])
+    elif asked:
         speed_up = SpeedUp.of(compare(model, asked, new_tokens, temperature or 0, Bars()))
         (print_json if as_json else _print_speed_up)(speed_up)
     else:
@@ -155,7 +161,7 @@ def evaluate(
         Path | None, Option(help="Instead, score the replies in these chats, which may have tools.")
     ] = None,
     reference: Annotated[str | None, Option(help="The model to compare with. [default: the artifact's source]")] = None,
-    windows: Annotated[int, Option(help="The most windows of 512 tokens, or chats, to score.")] = 16,
+    windows: Annotated[int, Option(help="The most windows of 512 tokens, chats or tens of texts to score.")] = 16,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the reference's own code.")] = False,
     encoding: Encoding = None,
     threads: Threads = None,
@@ -177,6 +183,11 @@ def evaluate(
     )
     if as_json:
         print_json(quality)
+        return
+    if isinstance(quality, Agreement):
+        figures = f"{quality.mean:.5f} on average, and {quality.least:.5f} at least"
+        scored = f"{quality.texts:,} texts, on {model.backend}"
+        print_fields([("Reference", quality.reference), ("Scored", scored), (quality.measure.capitalize(), figures)])
         return
     error = "" if quality.kl_standard_error is None else f" (standard error {quality.kl_standard_error:.4f})"
     print_fields(

@@ -12,10 +12,20 @@ if TYPE_CHECKING:
 
 
 def print_report(report: CompileReport) -> None:
+    if report.measure:
+        for title, listed in (("Tried", report.tried), ("After", report.rows)):
+            if listed:
+                print_table((title, "Weights", report.measure.capitalize(), "Texts/s"), [*map(_encoder_row, listed)])
+        return
     if report.search and report.measured:
         _print_search(report.search, report.measured.start_tokens_per_second)
     rows = [(row.passes, mebibytes(row.size), _kl(row), _speed(row)) for row in report.rows]
     print_table(("After", "Weights", "KL", "Tokens/s"), rows)
+
+
+def _encoder_row(row: ReportRow) -> tuple[str, ...]:
+    agreement = "" if row.agreement is None else f"{row.agreement:.4f}"
+    return row.passes, mebibytes(row.size), agreement, f"{row.texts_per_second:,.0f}" if row.texts_per_second else ""
 
 
 def _kl(row: ReportRow) -> str:

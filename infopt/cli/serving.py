@@ -11,13 +11,12 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
-from infopt.artifact.folder import TOKENIZER
 from infopt.artifact.manifest import Manifest
-from infopt.cli import options
+from infopt.cli import jobs, options
 from infopt.cli.display import (
     Backend,
     Bars,
@@ -31,20 +30,22 @@ from infopt.cli.display import (
     print_json,
 )
 from infopt.errors import UsageError
-from infopt.runtime.loading import load, parse_memory
+from infopt.runtime.encoding.encoder import Encoder, wrong_task
+from infopt.runtime.loading import load
+from infopt.runtime.model import Model
 from infopt.support.files import user_path
 from infopt.support.hashing import content_key
 
 if TYPE_CHECKING:
-    from infopt.serve.ray import Allocation
-
-Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster. 'local' starts one here.")]
-Replicas = Annotated[int | None, Option(min=1, help="With --ray, copies of the model. [default: one for each node]")]
+    from infopt.serve.api.catalog import Client
 
 
 def serve(
     context: Context,
     model: options.ModelName,
+    others: Annotated[
+        list[str] | None, Argument(metavar="[MODEL]...", help="More models, which a request chooses by name.")
+    ] = None,
     host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="INFOPT_API_KEY", show_envvar=True, help="Require this key.")] = None,
@@ -58,8 +59,8 @@ def serve(
         list[str] | None, Option(metavar="ORIGIN", help="Let pages from here call the server. May be repeated.")
     ] = None,
     cache_memory: CacheMemory = None,
-    ray: Ray = None,
-    replicas: Replicas = None,
+    ray: jobs.Ray = None,
+    replicas: jobs.Replicas = None,
     passes: options.Passes = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -69,37 +70,45 @@ def serve(
     device: Device = "cpu",
     rebuild: Rebuild = False,
 ) -> None:
-    """Serve a model over OpenAI's and Anthropic's APIs. SIGTERM or Ctrl-C lets running requests finish."""
+    """Serve models over OpenAI's and Anthropic's APIs. SIGTERM or Ctrl-C lets running requests finish."""
     if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise UsageError("Serving needs more packages. Run `pip install '.[serve]'` in infopt's folder.")
     from infopt.serve.api import app, server
-    from infopt.serve.api.engine_client import EngineClient, LocalClient
 
     if api_key is not None and not api_key.strip():
         raise UsageError("The API key is empty. Give one, or leave --api-key out.")
-    _check_flags(context)
+    jobs.check_flags(context)
     name, origins = name or options.model_spec(context).name, list(map(_origin, cors_origin or ()))
     adapters = _adapters(adapter or [], name)
+    specs = [replace(options.model_spec(context), model=other, revision=None) for other in others or ()]
+    names = [name, *adapters, *(spec.name for spec in specs)]
+    if taken := [each for each in names if names.count(each) > 1]:
+        raise UsageError(f"Two models would have the name {taken[0]!r}. Rename a folder, or give the first a --name.")
+    if specs and ray:
+        raise UsageError("--ray serves one model. Start a server for each.")
     if adapters and ray:
         raise UsageError("--adapter does not work with --ray. Merge one with `infopt compile MODEL --adapter`.")
     settings = app.ServerSettings(name, api_key and api_key.strip(), max_requests, origins, list(adapters))
     with ExitStack() as stack:
         listener = stack.enter_context(server.bind(host, port))
-        folder = _artifact(context)
-        engine: EngineClient
+        folder = jobs.artifact(context)
         if ray:
-            remote, allocation = _send_to_cluster(folder, context, stack)
+            if Manifest.read(folder).signature.is_encoder:
+                raise UsageError("--ray serves only models that generate. Leave it out, or use `infopt embed --ray`.")
+            remote, allocation = jobs.send_to_cluster(folder, context, stack)
             from infopt.serve.ray.serving import deploy
 
-            engine = stack.enter_context(deploy(remote, allocation, max_requests))
+            first: Client = stack.enter_context(deploy(remote, allocation, max_requests))
         else:
             with Bars().working("Adding the adapters") if adapters else nullcontext():
                 loaded = load(folder, adapters=adapters, **options.load_options(context))
-            engine = stack.enter_context(closing(LocalClient(loaded.engine)))
+            first = _client(loaded, stack)
+        shared = options.load_options(context) | {"draft": None}
+        more = {spec.name: _client(load(jobs.with_tokenizer(spec), **shared), stack) for spec in specs}
         if not api_key and not server.is_loopback(listener):
             print("note: Anyone who can reach this port can use the model. Consider --api-key.", file=sys.stderr)
         _log_requests()
-        server.Server(engine, settings).run([listener])
+        server.Server(first, settings, more).run([listener])
 
 
 def batch(
@@ -142,8 +151,8 @@ def batch(
     reasoning_budget: options.ReasoningBudget = None,
     chat_template_kwargs: options.TemplateKwargs = None,
     cache_memory: CacheMemory = None,
-    ray: Ray = None,
-    replicas: Replicas = None,
+    ray: jobs.Ray = None,
+    replicas: jobs.Replicas = None,
     passes: options.Passes = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -160,11 +169,13 @@ def batch(
     from infopt.serve.bulk.rows import JobSettings, Row, read_lines
 
     flags = options.generation_options(context)
-    _check_flags(context)
+    jobs.check_flags(context)
     lines = read_lines(source, encoding)
     if user_path(output).exists() and user_path(output).samefile(user_path(source)):
         raise UsageError("The output cannot be the input file.")
-    manifest = Manifest.read(folder := _artifact(context))
+    manifest = Manifest.read(folder := jobs.artifact(context))
+    if manifest.signature.is_encoder:
+        raise wrong_task(manifest.signature.task, "generate")
     digest = content_key([manifest.model_dump_json(include={"files", "generation", "special_tokens"})])
     settings = JobSettings(options.model_spec(context).name, digest, flags, chat)
 
@@ -173,7 +184,7 @@ def batch(
         def answers(rows: list[Row]) -> Iterator[str]:
             if not ray:
                 return answering.answer(load(folder, **options.load_options(context)).engine, rows, settings)
-            remote, allocation = _send_to_cluster(folder, context, stack)
+            remote, allocation = jobs.send_to_cluster(folder, context, stack)
             from infopt.serve.ray.batching import answer_on_ray
 
             return stack.enter_context(closing(answer_on_ray(remote, allocation, rows, settings)))
@@ -183,17 +194,6 @@ def batch(
         print_json(summary)
     else:
         print(f"{summary.rows:,} rows are in {output}, {summary.failed:,} of them errors.")
-
-
-def _check_flags(context: Context) -> None:
-    """Makes the checks that need no model."""
-    given = context.params
-    if given["replicas"] and not given["ray"]:
-        raise UsageError("--replicas needs --ray. `--ray local` starts a cluster on this machine.")
-    if given["threads"] is not None and given["threads"] < 1:
-        raise UsageError(f"--threads must be 1 or more, not {given['threads']}.")
-    if given["cache_memory"] is not None:
-        parse_memory(given["cache_memory"])
 
 
 def _adapters(given: list[str], base: str) -> dict[str, str]:
@@ -217,14 +217,13 @@ def _origin(given: str) -> str:
     return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
-def _artifact(context: Context) -> Path:
-    spec = options.model_spec(context)
-    if context.params["ray"]:  # These two flags are then about the workers, each of which makes its own build.
-        spec = replace(spec, device="cpu", threads=None)
-    folder = spec.artifact(Bars())
-    if TOKENIZER not in Manifest.read(folder).files:
-        raise UsageError(f"{spec.model} has no tokenizer, so it cannot answer in text.")
-    return folder
+def _client(model: Model, stack: ExitStack) -> "Client":
+    from infopt.serve.api.encoder_client import EncoderClient
+    from infopt.serve.api.engine_client import LocalClient
+
+    if isinstance(model.runner, Encoder):
+        return stack.enter_context(closing(EncoderClient(model.runner)))
+    return stack.enter_context(closing(LocalClient(model.engine)))
 
 
 def _log_requests() -> None:
@@ -233,16 +232,3 @@ def _log_requests() -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
-
-
-def _send_to_cluster(folder: Path, context: Context, stack: ExitStack) -> tuple[Any, "Allocation"]:
-    from infopt.serve import ray as cluster
-
-    given = context.params
-    allocation = stack.enter_context(
-        cluster.connect(given["ray"], given["replicas"], given["threads"], given["device"])
-    )
-    from infopt.serve.ray.remote_model import RemoteModel
-
-    settings: dict[str, Any] = options.load_options(context) | {"threads": allocation.threads}
-    return RemoteModel(folder, **settings), allocation

@@ -19,6 +19,7 @@ from infopt.artifact.staging import staged
 from infopt.calibration.context import Context
 from infopt.calibration.data import Calibration
 from infopt.compile.auto.deadline import Deadline
+from infopt.compile.auto.encoders import EncoderSearch
 from infopt.compile.auto.search import Search
 from infopt.compile.forecast import Forecast, auto_range, forecast
 from infopt.compile.needs import ExtraSteps, needs
@@ -28,6 +29,7 @@ from infopt.compile.pipeline.recipe import DEFAULT_PASSES, Passes, read_recipe, 
 from infopt.compile.pipeline.run import Dump, Run, check_passes, run_passes
 from infopt.compile.report.card import card_text
 from infopt.compile.report.contents import CompileReport
+from infopt.compile.report.encoders import Judge, warn_if_low
 from infopt.compile.report.gathering import measured_report, plain_report
 from infopt.compile.report.page import write_report
 from infopt.compile.report.quality import COMPILED_KL, compiled_kl, graph_kl, is_lossy, warn_if_large
@@ -51,6 +53,8 @@ if TYPE_CHECKING:
     from infopt.capture.sources.checkpoint import Checkpoint
 
 _log = logging.getLogger("infopt")
+
+_NO_DRY_RUN = "A dry run predicts the speed of decoding, and this model is an encoder. Use --report instead."
 
 
 def optimize(
@@ -172,10 +176,14 @@ class Compilation:
                 start = _reopen(Artifact.open(self.source), self._passes, self.max_context)
             else:
                 config = (found := self._find_source()).config
+                if getattr(found, "encoder", None):
+                    raise UsageError(_NO_DRY_RUN)
                 if getattr(found, "is_quantized", False) and not self._needs_floats:
                     raise UsageError("A dry run of a quantized source needs --passes that quantize it again.")
                 program = weightless_program(config, self.max_context, self.trust_remote_code)
                 start = Contents(program, Source(name=str(self.source), model_type=config.model_type))
+        if start.program.is_encoder:
+            raise UsageError(_NO_DRY_RUN)
         self._backend.require_kernels(start.program)
         compile_program = None if self.arch else self._context(start).compile
         with self.progress.working("Fitting the cost model"):
@@ -195,7 +203,8 @@ class Compilation:
             contents = replace(start, program=run.program, passes=run.reports, seed=self.seed)
             artifact = write_artifact(contents, self._backend, folder, self._sample(start), self.progress, dump)
             if is_lossy(run.reports[len(start.passes) :]):
-                artifact, report = self._with_quality(artifact, start, run, report)
+                measure = self._with_agreement if run.program.is_encoder else self._with_quality
+                artifact, report = measure(artifact, start, run, report)
         write_report(report, folder)
         write_card(card_text(artifact.manifest, report), folder)
         settings = f"--seed {self.seed} --max-context {run.program.max_context} --threads {self._threads}"
@@ -213,6 +222,10 @@ class Compilation:
             each.check_source(start.source)
         for caveat in filter(None, (each.caveat(start.program) for each in self._passes)):
             _log.warning(caveat)
+        if start.program.is_encoder:
+            return self._rewrite_encoder(start, name, before, context, deadline, dump)
+        if self._auto and self._auto.min_agreement:
+            raise UsageError("min_agreement is a budget for encoders. For a model that generates, give max_kl.")
         if self._auto and deadline:
             evaluator = self._evaluator(start, context)
             found = Search(self._auto, self._passes, before, context, evaluator, deadline).run()
@@ -222,6 +235,33 @@ class Compilation:
         if self.report:
             return run, measured_report(name, before, run, self._evaluator(start, context), {}, None)
         return run, plain_report(name, before, run)
+
+    def _rewrite_encoder(
+        self, start: Contents, name: str, before: Run, context: Context, deadline: Deadline | None, dump: Dump
+    ) -> tuple[Run, CompileReport]:
+        if not (self._auto or self.report):
+            return (run := run_passes(self._passes, context, dump, before)), plain_report(name, before, run)
+        judge = Judge(start.program, start.text, self._calibration.encoder_texts()[1] if self._auto else ())
+        if self._auto and deadline:
+            run = (search := EncoderSearch(self._auto, before, context, judge, deadline)).run(self._passes)
+            dump(Auto.name, run.program)
+            report = plain_report(name, before, run).model_copy(update={"tried": search.tried})
+        else:
+            report = plain_report(name, before, run := run_passes(self._passes, context, dump, before))
+        with self.progress.working("Measuring speed and quality"):
+            return run, judge.with_rows(report, before, run, context.compile)
+
+    def _with_agreement(
+        self, artifact: Artifact, start: Contents, run: Run, report: CompileReport
+    ) -> tuple[Artifact, CompileReport]:
+        """As `_with_quality`, for an encoder."""
+        if (mean := report.rows[-1].agreement) is None:
+            with self.progress.working(f"Measuring the {report.measure}"):
+                mean = Judge(start.program, start.text).agreement(self._open(artifact)).mean
+        if not self._auto:
+            warn_if_low(str(report.measure), mean)
+        (manifest := artifact.manifest.with_record(agreement=round(mean, 5))).write(artifact.folder)
+        return replace(artifact, manifest=manifest), report.with_last_row(agreement=mean)
 
     def _with_quality(
         self, artifact: Artifact, start: Contents, run: Run, report: CompileReport
@@ -295,6 +335,7 @@ class Compilation:
     def _starting_point(self, folder: Path) -> Contents:
         with self.progress.working("Loading the model"):
             from infopt.capture import capture
+            from infopt.capture.encoder import capture_encoder
             from infopt.capture.sources.checkpoint import Checkpoint
             from infopt.capture.sources.loading import Adapted, load_source, share_digest
             from infopt.capture.sources.tokenizer import text_files
@@ -306,9 +347,12 @@ class Compilation:
                 text = text_files(self.tokenizer, self.trust_remote_code) if self.tokenizer else start.text
                 return replace(start, text=text)
             base = found.base if isinstance(found := self._find_source(), Adapted) else found
-            is_previewed = isinstance(base, Checkpoint) and self._preview(base, folder)
+            is_previewed = isinstance(base, Checkpoint) and not base.encoder and self._preview(base, folder)
             loaded = load_source(found, self.tokenizer, self.trust_remote_code)
-        program = capture(loaded.model, self.max_context, self.progress)
+        if loaded.encoder:
+            program = capture_encoder(loaded.model, loaded.encoder, self.max_context, self.progress)
+        else:
+            program = capture(loaded.model, self.max_context, self.progress)
         share_digest(program, loaded)
         self._settle_integers(start := Contents(program, loaded.source, loaded.text, loaded.generation))
         if not is_previewed:

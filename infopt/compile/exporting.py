@@ -42,6 +42,10 @@ class Format(ABC):
         `settings` are the generation defaults and the special tokens' ids, by their names in transformers.
         """
 
+    def write_encoder(self, program: Program, folder: Path) -> list[str]:
+        """The same for an encoder."""
+        raise UsageError("This format is only for models that generate. For an encoder, use 'genai' or 'standard'.")
+
 
 class ExportManifest(BaseModel):
     infopt: str = VERSION
@@ -67,13 +71,16 @@ def export(path: PathLike, output: PathLike, *, format: str = "genai", force: bo
     manifest, text = artifact.manifest, artifact.text_files
     program, notes = with_plain_encodings(fuse(stored := read_program(artifact.folder), native_ops=chosen.native_ops))
     with staged(destination) as folder:
-        settings = _settings(manifest, text)
-        notes += [*chosen.write(program, settings, folder), *_left_out(program, text)]
+        if program.is_encoder:
+            notes += chosen.write_encoder(program, folder)
+        else:
+            notes += chosen.write(program, settings := _settings(manifest, text), folder)
+            write_json(folder / "generation_config.json", settings)
+        notes += _left_out(program, text)
         if any(stored.nodes(ops.two_stage_linear)) and not any(program.nodes(ops.two_stage_linear)):
             notes.append("The two-stage head is left out of this format, so every token is scored with the full table.")
-        write_json(folder / "generation_config.json", settings)
         if text.tokenizer:
-            _write_tokenizer(text, program.max_context, folder)
+            _write_tokenizer(text, program, folder)
         files = {name: Checksum.of(folder / name) for name in _files(folder)}
         record = ExportManifest(
             format=format, source=manifest.source.name, recipe=manifest.recipe, notes=notes, files=files
@@ -99,9 +106,12 @@ def _settings(manifest: Manifest, text: TextFiles) -> dict[str, Any]:
     return {"top_k": 0} | settings if settings["do_sample"] else settings  # Others take a missing top_k for 50.
 
 
-def _write_tokenizer(text: TextFiles, max_context: int, folder: Path) -> None:
+def _write_tokenizer(text: TextFiles, program: Program, folder: Path) -> None:
     write_text_files(text, folder)
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    max_context, has_types = program.max_context, program.separator is not None
+    config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    config |= {"truncation_side": "left"} if text.encoder_text and text.encoder_text.cuts_start else {}
+    config |= {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]} if has_types else {}
     template = {"chat_template": text.chat_template} if text.chat_template else {}
     write_json(
         folder / "tokenizer_config.json", {**config, "model_max_length": max_context, **text.special_tokens, **template}
@@ -115,6 +125,8 @@ def _left_out(program: Program, text: TextFiles) -> Iterator[str]:
         yield f"The draft graph '{name}' is left out, since it needs infopt's runtime. The output is the same."
     if program.token_budget:
         yield "The cache's token budget is left out, since it needs infopt's runtime. The export keeps every token."
+    if text.encoder_text and any((prompts := text.encoder_text.prompts).values()):
+        yield f"The export does not put a prompt before a text. The model's own are {prompts}."
     if not text.tokenizer:
         yield "The artifact has no tokenizer, so the export takes token ids only."
 

@@ -47,5 +47,5 @@ def temporary_model(
     except BaseException:
         shutil.rmtree(home, ignore_errors=True)
         raise
-    weakref.finalize(model.engine, shutil.rmtree, home, ignore_errors=True)
+    weakref.finalize(model.runner, shutil.rmtree, home, ignore_errors=True)
     return model

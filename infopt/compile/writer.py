@@ -15,8 +15,8 @@ from infopt.artifact.staging import require_space
 from infopt.artifact.text_files import TextFiles
 from infopt.compile.building import write_build
 from infopt.compile.pipeline.run import Dump, fuse
-from infopt.ir import Program, head
-from infopt.ir.analysis import bytes_per_step, signature
+from infopt.ir import Program
+from infopt.ir.analysis import bytes_per_step, heads, signature
 from infopt.runtime.backend import Backend, Sample
 from infopt.support.progress import Progress
 from infopt.support.version import VERSION
@@ -51,6 +51,7 @@ def write_artifact(
             generation=contents.generation,
             special_tokens=contents.text.special_tokens,
             reply_format=contents.text.reply_format,
+            encoder_text=contents.text.encoder_text,
             report=_report(program, contents.passes),
             files={path.name: Checksum.of(path) for path in sorted(folder.iterdir())},
         )
@@ -67,10 +68,10 @@ def _report(program: Program, passes: list[PassReport]) -> Report:
     by_format: Counter[str] = Counter()
     for weight in program.weights.values():
         by_format[weight.format] += weight.nbytes
-    screen = head(program.main).kwargs.get("screen")  # A second copy of the head.
+    screens = [node.kwargs.get("screen") for node in heads(program)]  # A second copy of the head.
     return Report(
         passes=passes,
-        parameters=sum(prod(weight.shape) for name, weight in program.weights.items() if name != screen),
+        parameters=sum(prod(weight.shape) for name, weight in program.weights.items() if name not in screens),
         bytes_by_format=dict(by_format.most_common()),
         bytes_per_step=bytes_per_step(program, program.main),
     )

@@ -37,6 +37,11 @@ def head(graph: fx.Graph) -> fx.Node:
     return node
 
 
+def heads(program: Program) -> list[fx.Node]:
+    """The main graph's head, or nothing for an encoder."""
+    return [] if program.is_encoder else [head(program.main)]
+
+
 def signature(program: Program) -> Signature:
     """What a runtime needs to know about `program` to step it."""
     graphs = {}
@@ -49,7 +54,7 @@ def signature(program: Program) -> Signature:
     vocabulary = min(given["table"].shape[0] for given in lookups if given.get("default_row") is None)
     limits = (program.max_context, program.token_budget, program.rope_switch)
     recurrent = sum(recurrent_states(program).values(), NO_STATE)
-    return Signature(graphs, vocabulary, *limits, recurrent, routing(program), sparse_after(program))
+    return Signature(graphs, vocabulary, *limits, recurrent, routing(program), sparse_after(program), program.task)
 
 
 def sparse_after(program: Program) -> int | None:

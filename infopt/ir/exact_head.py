@@ -9,7 +9,7 @@ from infopt.ir.signature import EXACT_HEAD
 
 def with_exact_head(program: Program) -> Program:
     """The program itself, unless it has a two-stage head."""
-    if head(program.main).target is not ops.two_stage_linear:
+    if program.is_encoder or head(program.main).target is not ops.two_stage_linear:
         return program
     program, graph = program.copy(), new_graph()
     hidden, logits = graph_outputs(program.main).values()

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Literal, Self, get_args
 
 from infopt.ir import ops
-from infopt.ir.analysis import head, shares_read
+from infopt.ir.analysis import heads, shares_read
 from infopt.ir.ports import graph_input
 from infopt.ir.program import Program, attributes
 from infopt.ir.residual import Kind, sublayers
@@ -134,7 +134,7 @@ def roles(program: Program) -> dict[str, Role]:
     for each in sublayers(graph):
         found |= {attributes(x)["weight"]: "mlp" if each.kind == "experts" else each.kind for x in each.matrices}
     found |= {attributes(node)["weight"]: "experts" for node in graph.nodes if node.target is ops.expert_linear}
-    given = attributes(head(graph))
-    found[given["weight"]] = "lookup"
-    found[given.get("screen", given["weight"])] = "head"
+    for given in map(attributes, heads(program)):
+        found[given["weight"]] = "lookup"
+        found[given.get("screen", given["weight"])] = "head"
     return found

@@ -17,10 +17,16 @@ INPUTS = {
     "is_long": "float32",
     # A column: the number of each token's adapter, or 0. Only a graph that has been given adapters has this input.
     "adapter": "float32",
+    # For a cross-encoder: which text of its pair each token belongs to.
+    "token_types": "int64",
+    # For an encoder, a column: 0 for the tokens of a prompt that is left out of the pooling, and otherwise 1.
+    "pooled": "float32",
 }
 """Each one's type."""
+_ADDED_ON_USE = ("adapter", "token_types", "pooled")
 
 OUTPUTS = ("hidden", "logits")
+"""An encoder's logits are a text's embedding or its scores, in the row of the text's first token."""
 FEATURES = "features"
 """A third output that the main graph may have, for a draft head to attend to. It is as wide as the hidden states,
 and has a row for every token."""
@@ -29,7 +35,7 @@ and has a row for every token."""
 def new_graph() -> fx.Graph:
     graph = fx.Graph()
     for name in INPUTS:
-        if name != "adapter":
+        if name not in _ADDED_ON_USE:
             graph.placeholder(name)
     return graph
 

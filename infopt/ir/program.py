@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from infopt.ir.draft_tables import DraftTables
 from infopt.ir.ports import graph_outputs
 from infopt.ir.provenance import Provenance
-from infopt.ir.signature import MAIN, TokenBudget
+from infopt.ir.signature import MAIN, Task, TokenBudget
 from infopt.ir.weights import Weight, WeightName
 from infopt.support.hashing import content_key
 
@@ -48,6 +48,13 @@ class Program:
     """With LongRoPE, the length past which a whole sequence is computed otherwise."""
     provenance: dict[str, Provenance] = field(default_factory=dict)
     """By the name of a linear's weight. A pass that rescales or reorders one must update its entry, or drop it."""
+    task: Task = "generate"
+    separator: int | None = None
+    """For a cross-encoder, the token that ends a pair's first text. `run` tells the token types by it."""
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.task != "generate"
 
     @property
     def main(self) -> fx.Graph:
@@ -143,7 +150,13 @@ class Program:
         ends = torch.cat([positions.diff() != 1, positions.new_ones(1, dtype=torch.bool)])
         last_positions = positions[ends][ends.cumsum(0) - ends.long()]
         is_long = (last_positions >= (self.rope_switch or torch.inf)).float()[:, None]
-        return {"ids": ids, "positions": positions, "generated": generated, "is_long": is_long}
+        found = {"ids": ids, "positions": positions, "generated": generated, "is_long": is_long}
+        if not self.is_encoder:
+            return found
+        is_separator = (ids == (-1 if self.separator is None else self.separator)).long()
+        earlier = is_separator.cumsum(0) - is_separator
+        in_own_text = earlier - earlier[torch.arange(len(ids), device=ids.device) - positions]
+        return found | {"token_types": in_own_text.clamp(max=1), "pooled": torch.ones_like(is_long)}
 
 
 def _are_equal(first: Weight, second: Weight) -> bool:

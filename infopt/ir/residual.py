@@ -113,7 +113,7 @@ def _follows_experts(last: fx.Node, end: fx.Node, total: fx.Node) -> bool:
 
 def _kind(branch: list[fx.Node]) -> Kind:
     used = {node.target for node in branch}
-    if ops.attention in used:
+    if used.intersection(ops.ATTENTIONS):
         return "attn"
     if any(callable(node.target) and ops.spec_of(node).mixes_tokens for node in branch):
         return "recurrent"

@@ -1,7 +1,7 @@
 """The sizes of a program's inputs and outputs, which is all that the runtime knows of it."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from infopt.ir.state import NO_STATE, RecurrentState
 
@@ -9,6 +9,9 @@ MAIN = "main"
 """The name of the graph that computes the model's own output."""
 EXACT_HEAD = "exact_head"
 """That of one which a backend adds beside a two-stage head. It is not stored."""
+
+Task = Literal["generate", "embed", "rerank"]
+"""What a program is for, by the name of the method that runs it. An encoder is a program that does not generate."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,11 @@ class Signature:
     routing: Routing | None = None
     sparse_after: int | None = None
     """With sparse attention, the length past which a token reads only a part of its sequence."""
+    task: Task = "generate"
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.task != "generate"
 
     def is_long(self, length: int) -> bool:
         return self.rope_switch is not None and length > self.rope_switch

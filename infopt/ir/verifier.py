@@ -23,6 +23,9 @@ def verify(program: Program) -> None:
         is_whole = last.op == "output" and len(OUTPUTS) <= len(operands(last)) <= len(OUTPUTS) + (name == MAIN)
         require(is_whole, f"graph '{name}' must end by returning hidden states and logits")
     kv_caches(program)
+    for node in program.nodes(*SPECS):
+        is_foreign = spec_of(node).state if program.is_encoder else spec_of(node).reads_whole_texts
+        require(not is_foreign, f"a program that is to {program.task} cannot have the op of node '{node.name}'")
     if features := graph_features(program.main):
         width, hidden = widths(program, program.main), graph_outputs(program.main)["hidden"]
         require(width[features] == width[hidden], "the features must be as wide as the hidden states")

@@ -4,17 +4,23 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from infopt.artifact.manifest import Source
+from infopt.calibration.encoder_texts import RANKED_TOGETHER, groups, paragraphs
 from infopt.calibration.samples import as_chats
+from infopt.capture.encoder import float_encoder
 from infopt.capture.float_model import float_model
 from infopt.capture.sources.adapters import Adapter
-from infopt.capture.sources.loading import find_source, load_model
+from infopt.capture.sources.loading import Loaded, find_source, load_reference
 from infopt.errors import UsageError
+from infopt.measure.agreement import Agreement, agreement
+from infopt.runtime.encoding.encoder import Encoder
+from infopt.runtime.encoding.inputs import listed
 from infopt.runtime.executor import shared_length
 from infopt.runtime.model import Model
 from infopt.support.progress import Progress
@@ -56,8 +62,11 @@ def evaluate(
     windows: int = 16,
     trust_remote_code: bool = False,
     progress: Progress | None = None,
-) -> Quality:
+) -> Any:
     """Compare `model`, as its backend runs it, with `reference` in float32 on the start of `text`.
+
+    The result is a `Quality`. For an encoder it is an `Agreement`, on the lines of `text` or on a list of texts, ten
+    of which count as a window.
 
     Args:
         text: Or chats, each a list of messages, or a dict of `messages` and `tools`. The assistant's last message
@@ -70,10 +79,13 @@ def evaluate(
     if windows < 1:
         raise UsageError(f"windows must be 1 or more, not {windows}.")
     progress = progress or Progress()
+    if isinstance(model.runner, Encoder):
+        with torch_threads(model.threads):
+            return _agreement(model.runner, text, reference, windows, trust_remote_code, progress)
     scored = _windows(model, text, windows) if isinstance(text, str) else _replies(model, text, windows, progress)
     with progress.working("Loading the reference"):
         loaded, description = _load_reference(model.engine.artifact.manifest.source, reference, trust_remote_code)
-        source = float_model(loaded, max(len(ids) - 1 for ids, _ in scored))
+        source = float_model(loaded.model, max(len(ids) - 1 for ids, _ in scored))
     with torch_threads(model.threads):
         scores = [_score(model, source, *each).double() for each in progress.track(scored, "Scoring")]
     divergence, agreement, surprise, reference_surprise = torch.cat(scores, 1)
@@ -89,6 +101,28 @@ def evaluate(
         reference_perplexity=reference_surprise.mean().exp().item(),
         reference=description,
     )
+
+
+@torch.no_grad()
+def _agreement(
+    encoder: Encoder, text: Any, reference: Any, windows: int, trust_remote_code: bool, progress: Progress
+) -> Agreement:
+    given = paragraphs([text]) if isinstance(text, str) else listed(text, "The texts")
+    if len(given) < 2:
+        raise UsageError("An encoder is measured on two or more texts, one to a line. A hundred give a steady figure.")
+    grouped = groups(given[: windows * RANKED_TOGETHER], encoder.inputs, encoder.task)
+    with progress.working("Loading the reference"):
+        loaded, description = _load_reference(encoder.artifact.manifest.source, reference, trust_remote_code)
+        if loaded.encoder is None or (loaded.encoder.ending is None) != (encoder.task == "rerank"):
+            raise UsageError(f"The reference, {description}, does not {encoder.task}.")
+        source = float_encoder(loaded.model, loaded.encoder, encoder.inputs.max_context)
+    found, expected = [], []
+    for group in progress.track(grouped, "Scoring"):
+        found.append(encoder.run(group))
+        expected.append(np.stack([source.result(each.ids, each.token_types, each.unpooled) for each in group]))
+        if found[-1].shape != expected[-1].shape:
+            raise UsageError(f"The reference's results are not {encoder.width} wide, as the compiled model's are.")
+    return replace(agreement(encoder.task, found, expected), reference=description)
 
 
 def _windows(model: Model, text: str, windows: int) -> list[_Scored]:
@@ -126,14 +160,15 @@ def _replies(model: Model, rows: Iterable[Any], count: int, progress: Progress) 
     return scored
 
 
-def _load_reference(source: Source, given: Any, trust_remote_code: bool) -> tuple[Any, str]:
+def _load_reference(source: Source, given: Any, trust_remote_code: bool) -> tuple[Loaded, str]:
     """The model, and what to call it."""
     if given is None and not source.name:
         raise UsageError("This model was compiled from one in memory, so name the reference to compare it with.")
     wanted, revision = (source.name, source.revision) if given is None else (given, None)
     adapter = Adapter.find(source.adapter, source.adapter_revision) if given is None and source.adapter else None
-    model, loaded = load_model(found := find_source(wanted, revision, trust_remote_code, adapter))
-    name = "a model in memory" if model is found else "@".join(filter(None, (loaded.name, loaded.revision)))
+    found = find_source(wanted, revision, trust_remote_code, adapter)
+    loaded = (model := load_reference(found, trust_remote_code)).source
+    name = "a model in memory" if model.model is found else "@".join(filter(None, (loaded.name, loaded.revision)))
     name += f" with the adapter {loaded.adapter}" if loaded.adapter else ""
     if source.weights_digest is None:
         return model, f"{name} (the artifact is too old to say whether these weights were compiled)"

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from infopt.errors import UnsupportedModelError, UsageError, unknown
 from infopt.ir.signature import Signature
+from infopt.runtime.encoding.executor import EncoderExecutor
 from infopt.runtime.executor import Executor
 from infopt.support import cuda, plugins
 from infopt.support.cpus import host_architecture
@@ -34,6 +35,8 @@ class Backend(ABC):
     """The primitives that it has no kernels for, by name, each with the kind of layer that needs it."""
     reads_every_encoding: ClassVar[bool] = False
     """Otherwise it is given only the plain integer encodings."""
+    runs_encoders: ClassVar[bool] = False
+    """If so, it implements `open_encoder`."""
     others: Sequence["Backend"] = ()
     """Its counterparts for other CPUs, whose builds a compilation also writes."""
 
@@ -84,6 +87,11 @@ class Backend(ABC):
         return [weights, *folder.iterdir()]
 
     def require_kernels(self, program: "Program") -> None:
+        if program.is_encoder and not self.runs_encoders:
+            raise UnsupportedModelError(
+                f"The backend '{self.name}' runs no encoders on {self.device.upper()}. Use the backend "
+                f"'{DEFAULT_BACKEND}' on the device 'cpu'."
+            )
         used = (getattr(node.target, "__name__", "") for graph in program.graphs.values() for node in graph.nodes)
         if layers := sorted({self.missing_ops[name] for name in used if name in self.missing_ops}):
             raise UnsupportedModelError(
@@ -108,6 +116,12 @@ class Backend(ABC):
     @abstractmethod
     def open(self, folder: Path, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int) -> Executor:
         """Load what `build` wrote. `tensors` are the artifact's weights, mapped from disk."""
+
+    def open_encoder(
+        self, folder: Path, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int
+    ) -> EncoderExecutor:
+        """The same for an encoder."""
+        raise NotImplementedError
 
 
 def choose_backend(name: str, device: str, arch: str | None = None, cpus: Sequence[str] = ()) -> Backend:

@@ -1,9 +1,9 @@
 """Loads an artifact as a model: finds its build, opens an executor and creates the drafters."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
@@ -14,6 +14,8 @@ from infopt.errors import UsageError
 from infopt.runtime.backend import Backend, choose_backend
 from infopt.runtime.builds import Build, current_build
 from infopt.runtime.decoding.text import Tokenizer
+from infopt.runtime.encoding.encoder import Encoder, wrong_task
+from infopt.runtime.encoding.executor import EncoderExecutor
 from infopt.runtime.engine import Engine
 from infopt.runtime.executor import Executor
 from infopt.runtime.mapped_file import MappedFile
@@ -25,6 +27,8 @@ from infopt.support.files import PathLike
 
 MAX_ADAPTERS = 128
 _FEWEST_ENTRIES = 32
+
+_AnyExecutor = TypeVar("_AnyExecutor", Executor, EncoderExecutor)
 
 
 def load(
@@ -72,6 +76,11 @@ def open_model(
     cache_memory: int | None = None,
     adapters: Mapping[str, PathLike] | None = None,
 ) -> Model:
+    if artifact.manifest.signature.is_encoder:
+        if draft or adapters:
+            raise UsageError(f"Drafts and adapters are for models that generate, and {artifact.folder} is an encoder.")
+        build = current_build(artifact, backend, rebuild)
+        return Model(Encoder(artifact, build, _opened(build.backend.open_encoder, artifact, build, threads)), threads)
     build = (
         _adapted_build(artifact, backend, adapters, rebuild) if adapters else current_build(artifact, backend, rebuild)
     )
@@ -123,9 +132,15 @@ def _adapted_build(artifact: Artifact, backend: Backend, adapters: Mapping[str, 
 
 
 def _open_executor(artifact: Artifact, build: Build, threads: int) -> Executor:
+    if artifact.manifest.signature.is_encoder:
+        raise wrong_task(artifact.manifest.signature.task, "generate")
+    return _opened(build.backend.open, artifact, build, threads)
+
+
+def _opened(open_build: Callable[..., _AnyExecutor], artifact: Artifact, build: Build, threads: int) -> _AnyExecutor:
     weights = artifact.folder / WEIGHTS
     mapped_files = [MappedFile(path) for path in build.backend.mapped_files(build.folder, weights)]
-    executor = build.backend.open(build.folder, artifact.manifest.signature, map_tensors(weights), threads)
+    executor = open_build(build.folder, artifact.manifest.signature, map_tensors(weights), threads)
     executor.mapped_files = mapped_files
     return executor
 

@@ -4,7 +4,10 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, overload
 
 from infopt.errors import UsageError
+from infopt.ir.signature import Task
 from infopt.runtime.decoding.replies.pieces import Piece
+from infopt.runtime.encoding.encoder import Encoder, wrong_task
+from infopt.runtime.encoding.inputs import Input
 from infopt.runtime.engine import Engine, texts
 from infopt.runtime.executor import Floats
 from infopt.runtime.generation import Generation
@@ -19,15 +22,29 @@ class Model:
     The keyword arguments of the generating methods are the fields of `GenerationOptions`.
     """
 
-    def __init__(self, engine: Engine, threads: int) -> None:
-        self.engine, self.threads = engine, threads
+    def __init__(self, engine: Engine | Encoder, threads: int) -> None:
+        self.runner, self.threads = engine, threads
+        """Its `engine`, or an encoder's counterpart of that."""
         self.backend, self.device = engine.build.backend.name, engine.build.backend.device
-        self._artifact, self._executor, self._spare_slot = engine.artifact, engine.executor, engine.spare_slot
+        self._artifact = engine.artifact
+        if isinstance(engine, Engine):
+            self._executor, self._spare_slot = engine.executor, engine.spare_slot
+
+    @property
+    def task(self) -> Task:
+        """The name of the method that this model is for."""
+        return self.runner.task if isinstance(self.runner, Encoder) else "generate"
+
+    @property
+    def engine(self) -> Engine:
+        if isinstance(self.runner, Encoder):
+            raise wrong_task(self.task, "generate")
+        return self.runner
 
     @property
     def max_context(self) -> int:
-        """The most tokens in a prompt and its output together."""
-        return self.engine.inputs.max_context
+        """The most tokens in a prompt and its output together, or in a text for an encoder."""
+        return self.runner.inputs.max_context
 
     @overload
     def generate(
@@ -94,13 +111,38 @@ class Model:
         """
         return self.engine.logits(token_ids, last, adapter)
 
+    def embed(
+        self, texts: str | Iterable[Input], *, prompt_name: str | None = None, prompt: str | None = None
+    ) -> Floats:
+        """`[texts, width]`, pooled and normalized as the model's own files say. A lone string gives a lone vector.
+
+        Args:
+            prompt_name: One of the model's own prompts, such as "query", to put before each text instead of its
+                default one.
+            prompt: Any other text to put there.
+        """
+        encoder = self.encoder("embed")
+        chosen = encoder.inputs.prompt(prompt_name, prompt)
+        return encoder.embed([texts], chosen)[0] if isinstance(texts, str) else encoder.embed(texts, chosen)
+
+    def rerank(self, query: str, documents: Iterable[str]) -> Floats:
+        """A cross-encoder's logit for each document, or a row of them if it has several labels. Higher fits better."""
+        return self.encoder("rerank").rerank(query, documents)
+
+    def encoder(self, task: Task) -> Encoder:
+        """Its `runner`, if that is an encoder for this `task`."""
+        if not isinstance(self.runner, Encoder) or self.task != task:
+            raise wrong_task(self.task, task)
+        return self.runner
+
     def reset(self) -> None:
         """Forget the cached prefixes and whatever the drafters have learned, and free their memory."""
-        self.engine.reset()
+        if isinstance(self.runner, Engine):
+            self.runner.reset()
 
     def save(self, path: PathLike, force: bool = False) -> None:
         """Write the artifact to a folder. `force` replaces an artifact that is there, but never anything else."""
-        if self.engine.inputs.adapters:
+        if isinstance(self.runner, Engine) and self.runner.inputs.adapters:
             raise UsageError(f"A model with adapters cannot be saved. Its artifact is {self.engine.artifact.folder}.")
-        build = self.engine.build
-        self.engine.artifact.copy_to(path, force, build.folder, build.backend.label)
+        build = self.runner.build
+        self.runner.artifact.copy_to(path, force, build.folder, build.backend.label)

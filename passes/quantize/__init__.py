@@ -20,7 +20,7 @@ from infopt.calibration.usage import expert_importances
 from infopt.compile.pipeline.base import Choice, Limits, Pass, Stage
 from infopt.errors import NumericalError, UsageError, unknown
 from infopt.ir import FloatWeight, Program, QuantizedWeight, head, linear_groups, ops
-from infopt.ir.analysis import routers
+from infopt.ir.analysis import heads, routers
 from infopt.ir.mixtures import Mixture, mixtures
 from infopt.ir.ops.experts import fills_tiles
 from infopt.ir.outline import Change, Effort, roles
@@ -51,7 +51,7 @@ class Quantize(Pass):
     """Store the linears, the embedding and the output head as integers, and the cache as float16."""
 
     name = "quantize"
-    stage = Stage.QUANTIZE
+    stage, takes_encoders = Stage.QUANTIZE, True
 
     bits: int | float = Field(default=8, ge=min(PLANES), le=max(PLANES))
     """Bits for each weight of the linears: 3, 4, 5, 6 or 8, or any mean between, which is spent by sensitivity."""
@@ -138,13 +138,13 @@ class Quantize(Pass):
         if not limits.kl:
             return []
         chosen, shares = cls()._chosen(program)[0], Shares(program, roles(program))
-        tables = [name for name in chosen if name in (*_embeddings(program), _head(program))]
+        tables = [name for name in chosen if name in (*_embeddings(program), *_heads(program))]
         sensitivities, offered = measure_sensitivities(program, chosen, context), []
         for given, kl, widths in options(program, sensitivities, tables):
             offered.append((cls(**given, screen_bits=0), kl, widths))
             for step in (cls(**given, screen_bits=bits) for bits in (3, 4) if given["table_bits"] >= _SCREENED_BITS):
                 if screen := step._screen(program, chosen):
-                    offered.append((step, kl + screen_kl(sensitivities.get((_head(program),), 0), screen), widths))
+                    offered.append((step, kl + screen_kl(sensitivities.get((*_heads(program),), 0), screen), widths))
         most = max(limits.kl, min(kl for _, kl, _ in offered))
         return [
             Choice(step, kl, step._with_screen(program, chosen, shares.change(widths, step.group_size, True)))
@@ -180,7 +180,7 @@ class Quantize(Pass):
         return {
             "quantized": len(chosen),
             "by_width": {str(width): n for width, n in sorted(Counter(bits.values()).items())},
-            "two_stage_head": head(program.main).target is ops.two_stage_linear,
+            "two_stage_head": any(node.target is ops.two_stage_linear for node in heads(program)),
             "excluded": list(excluded),
             "bytes_before": before,
             "bytes_after": program.size,
@@ -188,6 +188,8 @@ class Quantize(Pass):
 
     def _screen(self, program: Program, chosen: list[str]) -> IntegerEncoding | None:
         """None unless the head can be two-stage."""
+        if program.is_encoder:
+            return None
         given = attributes(head(program.main))
         is_large = program.weights[given["weight"]].shape[0] >= _LEAST_SCREENED
         suits = is_large and not given.get("bias") and given["weight"] in chosen
@@ -196,7 +198,9 @@ class Quantize(Pass):
     def _with_screen(self, program: Program, chosen: list[str], change: Change) -> Change:
         if (screen := self._screen(program, chosen)) is None:
             return change
-        table = count(program, _head(program)) * IntegerEncoding(int(self.table_bits), self.group_size).bytes_per_weight
+        table = (
+            count(program, *_heads(program)) * IntegerEncoding(int(self.table_bits), self.group_size).bytes_per_weight
+        )
         return replace(change, formats={**change.formats, "head": {screen: 1}}, added_bytes=round(table))
 
     def _split_experts(self, program: Program, chosen: list[str], context: Context) -> list[str]:
@@ -212,7 +216,7 @@ class Quantize(Pass):
     def _widths(
         self, program: Program, chosen: list[str], sensitivities: Callable[[list[str]], Sensitivities]
     ) -> dict[str, int]:
-        tables = {*_embeddings(program), _head(program)}
+        tables = {*_embeddings(program), *_heads(program)}
         allowed = self.widths or (*PLANES,)
         linears = {name: max(x for x in allowed if x <= self.bits) for name in chosen if name not in tables}
         if self.bits not in PLANES:
@@ -227,7 +231,7 @@ class Quantize(Pass):
         groups = [*([table] for table in tables), *linears]
         used = dict.fromkeys(name for group in groups for name in group)
         names = [name for name in used if isinstance(program.weights[name], FloatWeight)]
-        output = [_head(program)]
+        output = _heads(program)
         roles = {"embedding": tables, "head": output, "lm_head": output}
         named = set()
         for pattern in self.exclude:
@@ -258,5 +262,5 @@ def _embeddings(program: Program) -> list[str]:
     return [attributes(lookup)["table"] for lookup in graph_input(program.main, "ids").users]
 
 
-def _head(program: Program) -> str:
-    return attributes(head(program.main))["weight"]
+def _heads(program: Program) -> list[str]:
+    return weights_of(heads(program))

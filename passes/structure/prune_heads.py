@@ -57,12 +57,12 @@ class PruneHeads(Narrowing):
         node.kwargs = {**node.kwargs, "heads": len(kept), "kv_heads": len(kept_groups)}
         if slopes := attributes(node).get("slopes"):
             node.update_kwarg("slopes", tuple(slopes[head] for head in kept))
-        if attributes(node).get("sinks"):
-            store(program, node, "sinks", stored(program, node, "sinks")[kept])
+        for slot in filter(attributes(node).get, ("sinks", "bias")):
+            store(program, node, slot, stored(program, node, slot)[kept])
 
     def shapes(self, program: Program, targets: list[Sublayer]) -> Record:
         return {name: [attributes(_attention(each))[name] for each in targets] for name in ("heads", "kv_heads")}
 
 
 def _attention(sublayer: Sublayer) -> fx.Node:
-    return next(node for node in sublayer.nodes if node.target is ops.attention)
+    return next(node for node in sublayer.nodes if node.target in ops.ATTENTIONS)

@@ -38,6 +38,7 @@ class SkipLayers(Pass):
     name = "skip-layers"
     stage = Stage.STRUCTURE
     rank = -3  # First of all, so that layers have the numbers that the source gives them.
+    takes_encoders = True
 
     ratio: float | None = Field(default=None, gt=0, lt=1)
     """The share of the sublayers to remove. It is 0.1 unless layers are named."""

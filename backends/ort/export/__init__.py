@@ -12,6 +12,7 @@ from infopt.ir.verifier import recurrent_states
 from infopt.runtime.speculation.head import HEAD
 
 from .. import formats
+from ..encoder_graph import EncoderGraph
 from ..fused_ops import FusedOps
 from ..plan import Layer
 from ..standard_ops import StandardOps
@@ -53,6 +54,12 @@ class Standard(Format):
                 "reads the sequence again. When one grows past that, start it again with an empty cache."
             )
         return notes
+
+    def write_encoder(self, program: Program, folder: Path) -> list[str]:
+        path, data_name = Standard.paths(self, program)
+        writer = Writer(DataFile(folder / data_name))
+        EncoderGraph(program, writer, self.dialect(program, writer, 2)).save(path.name)
+        return [*formats.shortcomings(program)]
 
     def paths(self, program: Program) -> tuple[Path, str]:
         """The model's, and the name of its data."""
@@ -114,6 +121,9 @@ class Web(Standard):
                 "has code for. Use the format 'standard' or 'genai'."
             )
         return super().write(program, settings, folder)
+
+    def write_encoder(self, program: Program, folder: Path) -> list[str]:
+        return Format.write_encoder(self, program, folder)
 
     def paths(self, program: Program) -> tuple[Path, str]:
         name = f"model{self._SUFFIXES[_web_type(program)]}.onnx"

@@ -1,47 +1,29 @@
 """Runs a TVM build: writes a step into the plan's input tensors, calls the VM once, and copies the results out."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from infopt.ir.signature import EXACT_HEAD, MAIN, Signature
 from infopt.runtime.executor import Floats, Placement, Result
-from infopt.runtime.memory import lazy_zeros
 from infopt.runtime.state.recurrent import Recurrence
 
 from .. import ffi
 from ..cache import PagedExecutor
 from ..updates import updates
 from .cache import HostCache
-from .plan import MAX_THREADS, Place, Plan, Stored
-from .thread_pool import ThreadPool
+from .machine import Machine, for_vm
+from .plan import Place
 
 _MOST_ROOM = 8 * 2**30
-
-
-def _for_vm(arrays: list[NDArray[Any]]) -> ffi.Object:
-    return ffi.array(map(ffi.Tensor.over, arrays))
 
 
 class TvmExecutor(PagedExecutor):
     _cache: HostCache
 
-    def __init__(
-        self, module: ffi.Object, plan: Plan, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int
-    ) -> None:
-        super().__init__(signature, HostCache(plan.pools))
-        self._plan, self._threads = plan, min(threads, MAX_THREADS)
-        self._machine, self._thread_pool = ffi.virtual_machine(module), ThreadPool(module, self._threads)
-        self._functions = {name: ffi.module_function(self._machine, name) for name in plan.outputs}
-        self.has_two_stage_head = EXACT_HEAD in plan.outputs
-        self._arrays = [
-            tensors[slot.name] if isinstance(slot, Stored) else lazy_zeros(slot.shape, slot.dtype)
-            for slot in plan.tensors
-        ]
-        self._tensors = _for_vm(self._arrays)
-        self._bound_cache = (self._cache.arrays, _for_vm(self._cache.arrays))
+    def __init__(self, machine: Machine, signature: Signature) -> None:
+        super().__init__(signature, HostCache(machine.plan.pools))
+        self._machine, self._plan, self._arrays = machine, machine.plan, machine.arrays
+        self.has_two_stage_head = EXACT_HEAD in self._plan.outputs
+        self._bound_cache = (self._cache.arrays, for_vm(self._cache.arrays))
 
     def expect_cache(self, size: int) -> None:
         self._cache.room = min(2 * size, _MOST_ROOM)  # The last doubling may pass the size.
@@ -68,10 +50,7 @@ class TvmExecutor(PagedExecutor):
                 pages += self._describe_cache(placement, span, pages)
             tokens, rows = span.stop, rows + len(placement.wanted)
 
-        self._thread_pool.prepare()
-        self._functions[graph](
-            self._tensors, self._cache_tensors(), self._threads, tokens, rows, len(placements), top_k
-        )
+        self._machine.run(graph, self._cache_tensors(), tokens, rows, len(placements), top_k)
 
         outputs = self._plan.outputs[graph]
         hidden = arrays[outputs.hidden][:rows, : sizes.hidden].copy()
@@ -85,8 +64,7 @@ class TvmExecutor(PagedExecutor):
 
     def _exact_logits(self, hidden: Floats) -> Floats:
         self._arrays[self._plan.io.states][0, : len(hidden)] = hidden
-        self._thread_pool.prepare()
-        self._functions[EXACT_HEAD](self._tensors, self._cache_tensors(), self._threads, 1, 1, 1, 0)
+        self._machine.run(EXACT_HEAD, self._cache_tensors(), 1, 1, 1, 0)
         return self._arrays[self._plan.outputs[EXACT_HEAD].logits][0, : self.signature.graphs[MAIN].logits].copy()
 
     def _describe_recurrence(self, recurrence: Recurrence, span: int, first_token: int, first: int) -> int:
@@ -117,7 +95,7 @@ class TvmExecutor(PagedExecutor):
 
     def _cache_tensors(self) -> ffi.Object:
         if self._bound_cache[0] is not self._cache.arrays:
-            self._bound_cache = (self._cache.arrays, _for_vm(self._cache.arrays))
+            self._bound_cache = (self._cache.arrays, for_vm(self._cache.arrays))
         return self._bound_cache[1]
 
     def _truncate(self, slot: int, length: int) -> None:

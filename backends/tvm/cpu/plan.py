@@ -54,6 +54,8 @@ class Io:
     generated: int
     is_long: int
     adapter: int
+    token_types: int
+    pooled: int
     pages: int
     """The page numbers of the step's slots, one list after another."""
     places: int

@@ -18,11 +18,12 @@ from infopt.ir.state import NO_STATE, RecurrentState
 from infopt.ir.verifier import kv_caches, recurrent_states
 from infopt.ir.weights import InputMajor
 from infopt.ir.weights.packing import BLOCK, STRIP, round_up
+from infopt.runtime.encoding.executor import STEP_TOKENS
 from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
 
 from ..pages import Pool, most_pages
 from ..updates import MAX_UPDATES, Spans, Updates
-from .kernels import recurrent, routing, rowwise
+from .kernels import recurrent, routing, rowwise, whole_texts
 from .kernels.attention import Attention
 from .kernels.dsl import Array, Columns
 from .kernels.experts import ExpertMatmul
@@ -30,7 +31,7 @@ from .kernels.formats import Floats, FloatSheet, Packed, PackedSheet, Rounded
 from .kernels.functions import POINTWISE
 from .kernels.isa import Isa
 from .kernels.low_rank import LowRank
-from .kernels.matmul import FloatMatmul, PackedMatmul, output_starts
+from .kernels.matmul import CHUNK_TOKENS, FloatMatmul, PackedMatmul, output_starts
 from .kernels.page_choice import ChoosePages, table_length
 from .kernels.rescore import Rescore
 from .kernels.sparse import PARTIAL_ROWS, SparseMatmul
@@ -107,6 +108,10 @@ class Selection:
         return [self.hidden, self.logits, *filter(None, [self.features])]
 
 
+def _step_tokens(program: Program) -> int:
+    return round_up(max(STEP_TOKENS, program.max_context), CHUNK_TOKENS) if program.is_encoder else MAX_STEP_TOKENS
+
+
 def _per_token(*inner: int, dtype: str = "int32") -> Tensor:
     return Tensor((MAX_STEP_TOKENS, *inner), dtype, pinned=True)
 
@@ -134,9 +139,10 @@ class Interface:
     @classmethod
     def of(cls, program: Program) -> "Interface":
         hidden = widths(program, program.main)[graph_outputs(program.main)["hidden"]]
-        inputs = {name: _per_token(1) for name in INPUTS}
+        rows = _step_tokens(program) + program.is_encoder  # After an encoder's wanted rows comes the number of tokens.
+        floats = ("generated", "is_long", "adapter", "pooled")
+        inputs = {name: Tensor((rows, 1), "float32" if name in floats else "int32", pinned=True) for name in INPUTS}
         inputs["states"] = _per_token(round_up(hidden, BLOCK), dtype="float32")
-        inputs |= {name: _per_token(1, dtype="float32") for name in ("generated", "is_long", "adapter")}
         interface = cls(inputs, Tensor((MAX_STEP_TOKENS * most_pages(program.max_context),), "int32", pinned=True))
         heads: dict[tuple[int, str], int] = {}
         for layer, cache in kv_caches(program).items():
@@ -157,7 +163,7 @@ def select(program: Program, interface: Interface, isa: Isa, graph: str = MAIN) 
 class _Selector:
     def __init__(self, program: Program, interface: Interface, isa: Isa, graph: fx.Graph) -> None:
         self.program, self.interface, self.isa, self.graph = program, interface, isa, graph
-        self.widths = widths(program, graph)
+        self.widths, self.tokens = widths(program, graph), _step_tokens(program)
         self.calls: list[Call | RowCall] = []
         self.waves: dict[tuple[str, float], Value] = {}
 
@@ -173,9 +179,10 @@ class _Selector:
         hidden, logits, *features = (
             self.from_start(values[node], self.widths[node]).tensor for node in results.values()
         )
-        top = (self.interface.top_logits, self.interface.top_ids)
-        kernel = TopK(self.widths[results["logits"]], logits.shape[1])
-        self.calls.append(Call(kernel, ("threads", "rows", "k", logits, *top)))
+        if not self.program.is_encoder:
+            top = (self.interface.top_logits, self.interface.top_ids)
+            kernel = TopK(self.widths[results["logits"]], logits.shape[1])
+            self.calls.append(Call(kernel, ("threads", "rows", "k", logits, *top)))
         return Selection(self.calls, hidden, logits, *features)
 
     def node(self, node: fx.Node, *inputs: Any) -> Value | tuple[Value, ...]:
@@ -199,6 +206,12 @@ class _Selector:
                 return self.rotary(x, inputs[1], width, **given)
             case ops.attention:
                 return self.attention(inputs[:3], width, given)
+            case ops.encoder_attention:
+                return self.encoder_attention(inputs[:3], width, **given)
+            case ops.pool:
+                result = self.scratch(width)
+                kernel = whole_texts.Pooling(given["kind"], width, x.columns, result.columns)
+                return self.over_texts(kernel, result, self.interface.inputs["pooled"], x.tensor, result.tensor)
             case ops.causal_conv:
                 return self.recurrent(node, recurrent.Convolution(self.format(given["weight"])), inputs[1:])
             case ops.linear_attention:
@@ -229,8 +242,8 @@ class _Selector:
             case ops.sum_runs:
                 return self.row(rowwise.SumRuns(width, given["size"]), width, x)
             case ops.block_linear:
-                kernel = rowwise.BlockLinear(self.format(given["weight"]))
-                return self.row(kernel, width, x, *self.stored(given["weight"]))
+                blocks = rowwise.BlockLinear(self.format(given["weight"]))
+                return self.row(blocks, width, x, *self.stored(given["weight"]))
             case ops.low_rank:
                 update = LowRank(self.format(given["down"]), self.format(given["up"]), given["ranks"])
                 return self.row(update, width, *inputs, *self.stored(given["down"]), *self.stored(given["up"]))
@@ -246,8 +259,11 @@ class _Selector:
                 return x[inputs[1]]
         raise AssertionError(f"the verifier let {node.target} through")
 
+    def scratch(self, width: int, count: Count = "tokens") -> Value:
+        return Value(Tensor((self.tokens, round_up(width, BLOCK))), count)
+
     def row(self, op: rowwise.RowOp, width: int, first: Value, *rest: Value | Tensor) -> Value:
-        result = Value(Tensor((MAX_STEP_TOKENS, round_up(width, BLOCK))), first.count)
+        result = self.scratch(width, first.count)
         self.calls.append(RowCall(op, first.count, (result, first, *rest)))
         return result
 
@@ -272,7 +288,7 @@ class _Selector:
     def two_stage_linear(self, x: Value, weight: str, screen: str) -> Value:
         form = self.format(weight)
         rounded, (y,) = self.matmul_input(x, form.shape[1], form), self.linears(x, [screen], [None])
-        greatest, chosen = (Tensor((MAX_STEP_TOKENS, MAX_TOP_K), dtype) for dtype in ("float32", "int32"))
+        greatest, chosen = (Tensor((self.tokens, MAX_TOP_K), dtype) for dtype in ("float32", "int32"))
         choosing = TopK(form.shape[0], y.columns.stride)
         self.calls.append(Call(choosing, ("threads", x.count, RESCORED, y.tensor, greatest, chosen)))
         tensors = (rounded.tensor, chosen, y.tensor, *self.stored(weight))
@@ -292,7 +308,7 @@ class _Selector:
         own_columns = Rounded.of(form.encoding, self.isa).words(inputs) if isinstance(form, Packed) else inputs
         run = 0 if width == inputs else own_columns
         tensors = [self.matmul_input(x, width, form).tensor, self.from_start(choices, k).tensor]
-        tensors.append(Tensor((MAX_STEP_TOKENS, round_up(self.widths[node], BLOCK))))
+        tensors.append(Tensor((self.tokens, round_up(self.widths[node], BLOCK))))
         strides: Any = tuple(tensor.shape[1] for tensor in tensors)
         kernel = ExpertMatmul(form, experts, self.program.weights[name].nbytes // experts, k, run, strides)
         self.calls.append(Call(kernel, ("threads", x.count, *tensors, self.interface.expert_bytes, *self.stored(name))))
@@ -300,7 +316,7 @@ class _Selector:
 
     def recurrent(self, node: fx.Node, cell: recurrent.Cell, inputs: tuple[Value, ...]) -> Value:
         shared, width = self.interface, self.widths[node]
-        result, offsets = Tensor((MAX_STEP_TOKENS, round_up(width, BLOCK))), shared.offsets[node]
+        result, offsets = Tensor((self.tokens, round_up(width, BLOCK))), shared.offsets[node]
         own = tuple((x.columns, self.widths[each]) for x, each in zip(inputs, operands(node)[1:], strict=True))
         weights = [part for name in weight_names(node) for part in self.stored(name)]
         tensors = (shared.spans, shared.updates, result, *(x.tensor for x in inputs), *weights)
@@ -312,7 +328,7 @@ class _Selector:
         forms = tuple(self.format(name) for name in names)
         kernel = (PackedMatmul if isinstance(forms[0], Packed) else FloatMatmul)(forms, x.columns.stride)
         *starts, width = output_starts(forms)
-        y, stored = Tensor((MAX_STEP_TOKENS, width)), [part for name in names for part in self.stored(name)]
+        y, stored = Tensor((self.tokens, width)), [part for name in names for part in self.stored(name)]
         self.calls.append(Call(kernel, ("threads", x.count, x.tensor, y, *stored)))
         return [Value(y, x.count, start) for start in starts]
 
@@ -322,7 +338,7 @@ class _Selector:
         first = min(starts)
         stop = round_up(max(start + weight.shape[0] for start, weight in zip(starts, weights, strict=True)), STRIP)
         kernel = SparseMatmul(self.format(names[0]), range(first // STRIP, stop // STRIP), x.columns.stride)
-        y, partials = (Tensor((rows, stop - first)) for rows in (MAX_STEP_TOKENS, PARTIAL_ROWS))
+        y, partials = (Tensor((rows, stop - first)) for rows in (self.tokens, PARTIAL_ROWS))
         self.calls.append(Call(kernel, ("threads", x.count, x.tensor, y, partials, *self.stored(names[0]))))
         return [Value(y, x.count, start - first) for start in starts]
 
@@ -348,7 +364,7 @@ class _Selector:
 
     def attention(self, inputs: tuple[Value, ...], width: int, given: dict[str, Any]) -> Value:
         """A layer that shares an earlier one's cache writes the same entries again, which costs next to nothing."""
-        shared, result = self.interface, Value(Tensor((MAX_STEP_TOKENS, round_up(width, BLOCK))), "tokens")
+        shared, result = self.interface, self.scratch(width)
         (query, key, value), (pool, first_head), sinks = inputs, shared.layers[given["layer"]], given.get("sinks")
         kernel = Attention(
             **{name: given[name] for name in ("heads", "kv_heads", "scale", "softcap", "cache")},
@@ -367,6 +383,20 @@ class _Selector:
         tables = (pages, shared.places, shared.paths, shared.too_old[Window.of(**given)])
         rows, weights = [each.tensor for each in (*inputs, result)], self.stored(sinks) if sinks else []
         self.calls.append(Call(kernel, ("threads", "tokens", first_head, *rows, *tables, *caches, *weights)))
+        return result
+
+    def encoder_attention(self, inputs: tuple[Value, ...], width: int, bias: str | None, **given: Any) -> Value:
+        rows = dict(zip(("query", "key", "value", "result"), (*inputs, self.scratch(width)), strict=True))
+        given |= {name: value.columns for name, value in rows.items()}
+        kernel = whole_texts.EncoderAttention(
+            **given, head_size=width // given["heads"], bias=bias and self.format(bias)
+        )
+        tensors = [value.tensor for value in rows.values()] + (self.stored(bias) if bias else [])
+        return self.over_texts(kernel, rows["result"], *tensors)
+
+    def over_texts(self, kernel: Kernel, result: Value, *tensors: Tensor) -> Value:
+        """An encoder wants each text's first row, so those say where the texts start."""
+        self.calls.append(Call(kernel, ("threads", "rows", self.interface.inputs["wanted"], *tensors)))
         return result
 
     def choose_pages(self, query: Value, caches: list[Cache], given: dict[str, Any]) -> Tensor:

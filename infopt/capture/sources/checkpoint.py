@@ -29,6 +29,8 @@ class Checkpoint:
     trust_remote_code: bool
     wrapper: Any = None
     """The config of a multimodal wrapper, if `config` is that of the text model inside it."""
+    encoder: Any = None
+    """Its `EncoderSetup`, if it is an encoder."""
 
     @classmethod
     def find(cls, source: str | PurePath, revision: str | None = None, trust_remote_code: bool = False) -> Self:

@@ -17,13 +17,14 @@ from infopt.capture.encoded import Encoded
 from infopt.capture.sources.adapters import Adapter, is_adapter, is_peft_model, merged
 from infopt.capture.sources.causal import weightless_model
 from infopt.capture.sources.checkpoint import Checkpoint, folder_or_hub_id, require_whole
+from infopt.capture.sources.encoders import EncoderSetup, encoder_setup, with_tokenizer
 from infopt.capture.sources.generation import generation_defaults
 from infopt.capture.sources.gguf import GgufCheckpoint
 from infopt.capture.sources.quantized import QuantizedCheckpoint
-from infopt.capture.sources.tokenizer import own_tokenizer, text_files
+from infopt.capture.sources.tokenizer import load_tokenizer, own_tokenizer, text_files
 from infopt.capture.sources.towers import copy_without_towers, without_towers
 from infopt.capture.sources.wrappers import text_config, text_model, text_weights, wrapper_class
-from infopt.capture.traits import refuse_by_trait, refuse_other_heads, require_causal_class
+from infopt.capture.traits import is_encoder_family, refuse_by_trait, refuse_other_heads, require_causal_class, saved_as
 from infopt.errors import UnsupportedModelError, UsageError, first_line
 from infopt.ir import FloatWeight, Program
 from infopt.ir.weights import raw_bytes
@@ -42,6 +43,7 @@ class Loaded:
     source: Source
     text: TextFiles
     generation: dict[str, Any]
+    encoder: EncoderSetup | None = None
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,10 @@ def find_source(
     found = _find_model(source, revision, trust_remote_code)
     if adapter is None:
         return found
-    if isinstance(found, Checkpoint) and found.wrapper is not None:
+    if isinstance(found, Checkpoint) and (found.wrapper is not None or found.encoder):
+        kind = "an encoder" if found.encoder else "a multimodal model"
         raise UnsupportedModelError(
-            "An adapter for a multimodal model is merged only in Python. Pass its PeftModel to infopt.optimize."
+            f"An adapter for {kind} is merged only in Python. Pass its PeftModel to infopt.optimize."
         )
     if isinstance(found, Checkpoint) and not hasattr(found.config, "auto_map"):
         adapter.attach(weightless_model(found.config, False))  # Refuses a misfit before any weights are fetched.
@@ -90,7 +93,10 @@ def _find_model(source: Any, revision: str | None, trust_remote_code: bool) -> A
     if isinstance(source, str | Path):
         checkpoint = Checkpoint.find(source, revision, trust_remote_code)
         is_quantized = getattr(checkpoint.config, "quantization_config", None)
-        return _text_checkpoint(QuantizedCheckpoint.of(checkpoint) if is_quantized else checkpoint)
+        if is_quantized:
+            return _text_checkpoint(QuantizedCheckpoint.of(checkpoint))
+        encoder = encoder_setup(checkpoint.name, checkpoint.commit, checkpoint.config, saved_as(checkpoint.config))
+        return replace(checkpoint, encoder=encoder) if encoder else _text_checkpoint(checkpoint)
     if not isinstance(source, transformers.PreTrainedModel):
         raise UsageError(f"The source must be a Hub id, a folder or a transformers model, not {type(source).__name__}.")
     if wrapper_class(source.config) is None:
@@ -104,9 +110,34 @@ def _find_model(source: Any, revision: str | None, trust_remote_code: bool) -> A
 def load_source(found: Any, tokenizer: Any = None, trust_remote_code: bool = False) -> Loaded:
     """`found` is from `find_source`."""
     with _quiet():
-        text = _text(found, tokenizer, trust_remote_code)
+        text, encoder = _text(found, tokenizer, trust_remote_code), _encoder(found)
+        if encoder and text.tokenizer:
+            encoder, text = with_tokenizer(encoder, text, _tokenizer(found, tokenizer, trust_remote_code))
     model, origin = load_model(found)
-    return Loaded(model, origin, text, generation_defaults(model))
+    return Loaded(model, origin, text, {} if encoder else generation_defaults(model), encoder)
+
+
+def load_reference(found: Any, trust_remote_code: bool) -> Loaded:
+    """As `load_source`, without the tokenizer unless it says what an encoder is given."""
+    if _encoder(found):
+        return load_source(found, None, trust_remote_code)
+    return Loaded(*load_model(found), TextFiles(), {})
+
+
+def _encoder(found: Any) -> EncoderSetup | None:
+    if isinstance(found, Checkpoint | Adapted):
+        return getattr(found, "encoder", None)
+    if found.can_generate() and not is_encoder_family(found.config):
+        return None
+    return encoder_setup(*_origin(found), found.config, type(found).__name__)
+
+
+def _tokenizer(found: Any, given: Any, trust_remote_code: bool) -> Any:
+    """transformers' own object."""
+    name, commit = _origin(found)
+    if given is None or given == name:
+        return load_tokenizer(name, trust_remote_code, commit)
+    return load_tokenizer(folder_or_hub_id(given), trust_remote_code, None) if isinstance(given, str | Path) else given
 
 
 def _text(found: Any, tokenizer: Any, trust_remote_code: bool) -> TextFiles:
@@ -166,6 +197,13 @@ def _text_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
 def _load_weights(checkpoint: Checkpoint) -> Any:
     if isinstance(checkpoint, GgufCheckpoint | QuantizedCheckpoint):
         return checkpoint.load()
+    if checkpoint.encoder:
+        model, missing = _from_pretrained(checkpoint.encoder.model_class(checkpoint.config), checkpoint)
+        unused = {name for name in missing if name.startswith("pooler.")}  # A classifier's has the body's prefix.
+        require_whole(checkpoint.name, missing - unused)
+        for name in unused:
+            model.get_parameter(name).data.zero_()  # Or the weights' digest would be random.
+        return model
     if checkpoint.wrapper is None:
         model, missing = _from_pretrained(AutoModelForCausalLM, checkpoint)
         require_whole(checkpoint.name, missing)

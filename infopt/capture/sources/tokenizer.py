@@ -27,11 +27,8 @@ def text_files(tokenizer: Any, trust_remote_code: bool, revision: str | None = N
     template = None
     if isinstance(tokenizer, str | Path):
         name = folder_or_hub_id(tokenizer)
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
-        except Exception as error:  # Tokenizer files fail to parse in many ways.
-            raise UsageError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from error
-        if not tokenizer.chat_template or any(_file(name, file, revision) for file in _PROCESSOR_FILES):
+        tokenizer = load_tokenizer(name, trust_remote_code, revision)
+        if not tokenizer.chat_template or any(optional_file(name, file, revision) for file in _PROCESSOR_FILES):
             template = _processor_template(name, revision)
     elif isinstance(tokenizer, ProcessorMixin):
         tokenizer, template = getattr(tokenizer, "tokenizer", tokenizer), tokenizer.chat_template
@@ -45,6 +42,13 @@ def text_files(tokenizer: Any, trust_remote_code: bool, revision: str | None = N
             declared = getattr(tokenizer, "response_template", None)
             files = replace(files, reply_format=Tokenizer(files).derive_format(declared))
     return files
+
+
+def load_tokenizer(name: str, trust_remote_code: bool, revision: str | None) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    except Exception as error:  # Tokenizer files fail to parse in many ways.
+        raise UsageError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from error
 
 
 def _one_template(template: Any) -> str | None:
@@ -65,7 +69,7 @@ def own_tokenizer(name: str) -> str | None:
 
 def _processor_template(name: str, revision: str | None) -> Any:
     for file in _PROCESSOR_TEMPLATE_FILES:
-        if path := _file(name, file, revision):
+        if path := optional_file(name, file, revision):
             try:
                 template = json.loads(Path(path).read_bytes()).get("chat_template")
             except (OSError, ValueError, AttributeError) as error:
@@ -75,7 +79,7 @@ def _processor_template(name: str, revision: str | None) -> Any:
     return None
 
 
-def _file(name: str, file: str, revision: str | None) -> str | None:
+def optional_file(name: str, file: str, revision: str | None) -> str | None:
     try:
         return cached_file(name, file, revision=revision)
     except OSError:  # It has no such file.

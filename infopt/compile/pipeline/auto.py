@@ -26,6 +26,8 @@ class Auto(Options):
     """The most KL divergence from the source, in nats. It is 0.05 unless max_size is given."""
     max_size: ByteSize | None = None
     """The most that the weights may take, such as 200MB or 1.5GiB. Alone, it asks for the closest model that fits."""
+    min_agreement: float | None = Field(default=None, gt=0, le=1)
+    """For an encoder, in place of max_kl: the least mean cosine or rank correlation. The presets ask 1, 0.99, 0.95."""
     minutes: float = Field(default=30, gt=0, le=7 * 24 * 60)
     """The time to allow. What the search leaves of it may go to training a drafter."""
     exclude: Many[str] = ()
@@ -52,6 +54,6 @@ class Auto(Options):
 
     @model_validator(mode="after")
     def _has_a_budget(self) -> Self:
-        if self.max_kl is None and self.max_size is None:
+        if self.max_kl is None and self.max_size is None and self.min_agreement is None:
             object.__setattr__(self, "max_kl", PRESETS["balanced"])
         return self

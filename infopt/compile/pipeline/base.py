@@ -55,6 +55,7 @@ class Pass(Options, ABC):
     stage: ClassVar[Stage]
     rank: ClassVar[int] = 0
     """Within a stage, lower ranks run first, and equal ones in the order given."""
+    takes_encoders: ClassVar[bool] = False
 
     @classmethod
     def subject(cls) -> str:
@@ -90,7 +91,7 @@ class Pass(Options, ABC):
 class Fusion(Pass):
     """A lossless rewrite that every build applies. Naming one in a recipe is allowed and changes nothing."""
 
-    stage = Stage.FUSION
+    stage, takes_encoders = Stage.FUSION, True
 
     def run(self, program: "Program", context: Context) -> Record:
         return {"applied": "when the backend is built"}

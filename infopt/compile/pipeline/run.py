@@ -49,6 +49,11 @@ class Run:
 def check_passes(passes: Sequence[Pass], program: Program) -> None:
     expected = program.copy()
     for each in passes:
+        if program.is_encoder and not each.takes_encoders:
+            raise UsageError(
+                f"The pass '{each.name}' is for models that generate. An encoder takes quantize, skip-layers, "
+                "prune-heads and prune-mlp."
+            )
         each.check(expected)
         each.preview(expected)
 

@@ -7,12 +7,24 @@ import yaml
 from infopt.artifact.manifest import Manifest
 from infopt.compile.pipeline.recipe import resolved_spec
 from infopt.compile.report.contents import CompileReport
+from infopt.ir.signature import Task
 from infopt.support.units import mebibytes, nats
+
+_USES = {
+    "generate": ("text-generation", 'infopt run {} "Hello"'),
+    "embed": ("sentence-similarity", "infopt embed {} texts.txt -o embeddings.npy"),
+    "rerank": ("text-ranking", 'infopt rerank {} "A query" documents.txt'),
+}
+"""For each task, the Hub's name for it, and a command."""
+
+
+def example_command(task: Task, model: str) -> str:
+    return _USES[task][1].format(model)
 
 
 def card_text(manifest: Manifest, report: CompileReport) -> str:
-    source = manifest.source
-    front: dict[str, object] = {"library_name": "infopt", "pipeline_tag": "text-generation", "tags": ["infopt"]}
+    source, tag = manifest.source, _USES[manifest.signature.task][0]
+    front: dict[str, object] = {"library_name": "infopt", "pipeline_tag": tag, "tags": ["infopt"]}
     if source.revision:
         front |= {"base_model": source.name, "base_model_relation": "finetune" if source.adapter else "quantized"}
     facts = {
@@ -26,7 +38,8 @@ def card_text(manifest: Manifest, report: CompileReport) -> str:
     return (
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n\n# An infopt artifact\n\n{listing}\n"
         f"## Quality\n\n{_quality(report)}\n\n"
-        '## Use\n\n    infopt run FOLDER_OR_HUB_ID "Hello"\n\nThe license of the source model applies.\n'
+        f"## Use\n\n    {example_command(manifest.signature.task, 'FOLDER_OR_HUB_ID')}\n\n"
+        "The license of the source model applies.\n"
     )
 
 
@@ -36,6 +49,8 @@ def _origin(name: str, revision: str | None) -> str:
 
 def _quality(report: CompileReport) -> str:
     last = report.rows[-1]
+    if last.agreement is not None:
+        return f"Mean {report.measure} with the model that this compile started with: {last.agreement:.4f}."
     if last.kl is None:
         return "Not measured by this compile. `infopt eval` measures it on your own text."
     text = "held-out text" if report.measured else "four short, model-written passages"

@@ -22,6 +22,9 @@ class ReportRow(BaseModel, frozen=True):
     tokens_per_second: float | None = None
     is_slower: bool = False
     """Slower than the previous row that was timed."""
+    agreement: float | None = None
+    """In place of `kl`, for an encoder: the mean of the report's `measure`."""
+    texts_per_second: float | None = None
 
 
 class Finalist(BaseModel, frozen=True):
@@ -114,6 +117,10 @@ class CompileReport(BaseModel, frozen=True):
     layers: list[SublayerState]
     measured: Timing | None = None
     search: Findings | None = None
+    measure: str | None = None
+    """For an encoder: cosine or rank correlation."""
+    tried: list[ReportRow] = []
+    """By a search for an encoder, in order."""
 
     def with_last_row(self, **figures: float) -> Self:
         return self.model_copy(update={"rows": [*self.rows[:-1], self.rows[-1].model_copy(update=figures)]})

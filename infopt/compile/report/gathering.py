@@ -23,6 +23,7 @@ from infopt.ir.analysis import routing
 from infopt.ir.outline import Outline, Role
 from infopt.ir.program import attributes
 from infopt.ir.weights import InputMajor
+from infopt.measure.agreement import MEASURES
 from infopt.measure.evaluator import Evaluator, Measurement
 from infopt.measure.speed import BandwidthProbe, bytes_read
 from infopt.runtime.executor import MAX_STEP_TOKENS
@@ -41,7 +42,8 @@ def plain_report(name: str, start: Run, run: Run) -> CompileReport:
     rows = [ReportRow(passes=_label(start), size=start.program.size)]
     rows += [_row(each) for each in run.reports[len(start.reports) :]]
     layers = list(_layers(start.program, run.program))
-    return CompileReport(model=name, passes=resolved_spec(run.reports), rows=rows, layers=layers)
+    measure = MEASURES.get(run.program.task)
+    return CompileReport(model=name, passes=resolved_spec(run.reports), rows=rows, layers=layers, measure=measure)
 
 
 def measured_report(

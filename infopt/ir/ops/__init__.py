@@ -33,6 +33,7 @@ from infopt.ir.ops.recurrent import causal_conv, linear_attention
 from infopt.ir.ops.self_attention import attention, rotary
 from infopt.ir.ops.spec import SPECS, spec_of
 from infopt.ir.ops.two_stage import two_stage_linear
+from infopt.ir.ops.whole_texts import encoder_attention, pool
 
 CANONICAL = tuple(op for op, each in SPECS.items() if not each.is_fused)
 """What capture produces, passes rewrite and artifacts store."""
@@ -40,8 +41,11 @@ CANONICAL = tuple(op for op, each in SPECS.items() if not each.is_fused)
 FUSED = tuple(op for op, each in SPECS.items() if each.is_fused)
 """What the fusions add on the way to a backend."""
 
+ATTENTIONS = (attention, encoder_attention)
+
 __all__ = [
     "ACTIVATIONS",
+    "ATTENTIONS",
     "CANONICAL",
     "FUSED",
     "Piece",
@@ -56,6 +60,7 @@ __all__ = [
     "composites",
     "div",
     "embedding",
+    "encoder_attention",
     "exp",
     "expert_linear",
     "expert_rows",
@@ -70,6 +75,7 @@ __all__ = [
     "mul",
     "norm",
     "pick",
+    "pool",
     "rearrange",
     "rotary",
     "rows",

@@ -33,11 +33,15 @@ def rotary(x: Tensor, positions: Tensor, *, head_size: int, frequencies: Weight,
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).flatten(1)
 
 
-def _attention_width(query: int, key: int, value: int, positions: int, heads: int, kv_heads: int, **given: Any) -> int:
-    require_index(positions)
+def require_heads(query: int, key: int, value: int, heads: int, kv_heads: int) -> None:
     require(kv_heads > 0 and heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} key-value heads equally")
     fits = heads > 0 and query % heads == 0 and key == value == query // heads * kv_heads
     require(fits, f"widths {query}, {key} and {value} do not give {heads} and {kv_heads} heads of one size")
+
+
+def _attention_width(query: int, key: int, value: int, positions: int, heads: int, kv_heads: int, **given: Any) -> int:
+    require_index(positions)
+    require_heads(query, key, value, heads, kv_heads)
     require(not (given["window"] and given.get("chunk")), "it has both a window and chunks")
     require(len(given.get("slopes") or range(heads)) == heads, f"it needs a slope for each of {heads} heads")
     require(not (given.get("slopes") and given["softcap"]), "it has both slopes and a soft cap")

@@ -35,11 +35,13 @@ class OpSpec:
     """The op in simpler ones, called with a `Symbol` for each value. It may decline by returning None."""
     aten: str | None = None
     """The PyTorch op that capture turns into this one. Its scalar arguments become the attributes, in order."""
+    reads_whole_texts: bool = False
+    """Whether it needs all of a sequence in one step, which only an encoder has."""
 
     @property
     def mixes_tokens(self) -> bool:
-        """Tokens meet only through state, or decoding step by step would give another result."""
-        return self.state is not None
+        """In a decoder tokens meet only through state, or decoding step by step would give another result."""
+        return self.state is not None or self.reads_whole_texts
 
 
 SPECS: dict[Op, OpSpec] = {}

@@ -4,7 +4,7 @@ import codecs
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tokenizers
 
@@ -36,12 +36,19 @@ _SHORT_CHARACTERS_PER_TOKEN = 6
 """A text that would fit the context at this rate is not counted first."""
 
 
+class FramePlace(NamedTuple):
+    text: int | None
+    """Which text goes here, or None for the special `token`."""
+    token: int
+    token_type: int
+
+
 class Tokenizer:
     """Threads may share one."""
 
     def __init__(self, files: TextFiles) -> None:
         assert files.tokenizer is not None
-        self._files = files
+        self._files, self._frames = files, dict[int, list[FramePlace]]()
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(files.tokenizer)
         except Exception as error:  # The library raises nothing narrower.
@@ -95,6 +102,23 @@ class Tokenizer:
             return self._tokenizer.encode(text, add_special_tokens=special_tokens).ids
         except TypeError:
             raise UsageError(_NOT_UNICODE) from None
+
+    def encode_bare(self, texts: list[str]) -> list[list[int]]:
+        """Each without special tokens around it."""
+        try:
+            return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        except TypeError:
+            raise UsageError(_NOT_UNICODE) from None
+
+    def frame(self, texts: int) -> list[FramePlace]:
+        """Where one text, or each of a pair, goes among the special tokens."""
+        if texts not in self._frames:
+            sample, places = self._tokenizer.encode(*["a"] * texts), list[FramePlace]()
+            for place in map(FramePlace, sample.sequence_ids, sample.ids, sample.type_ids):
+                if place.text is None or not places or places[-1].text != place.text:
+                    places.append(place)
+            self._frames[texts] = places
+        return self._frames[texts]
 
     def encode_chat(
         self,

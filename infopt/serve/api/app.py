@@ -19,7 +19,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from infopt.errors import InfoptError
+from infopt.serve.api.catalog import Catalog
 from infopt.serve.api.completions import tokenize_body
+from infopt.serve.api.encodings import ENCODER_ROUTES
 from infopt.serve.api.engine_client import EngineClient, Tokenized
 from infopt.serve.api.messages import CountedBody
 from infopt.serve.api.metrics import Metrics
@@ -49,26 +51,27 @@ class ServerSettings:
     cors_origins: Sequence[str] = ()
     """The web pages that may read its replies."""
     adapters: Sequence[str] = ()
-    """A request whose `model` is one of these names gets that adapter. Any other gets the base."""
+    """A request whose `model` is one of these names gets that adapter."""
 
 
-def create_app(engine: EngineClient, settings: ServerSettings) -> ASGIApp:
+def create_app(catalog: Catalog, settings: ServerSettings) -> ASGIApp:
     app, metrics = FastAPI(openapi_url=None), Metrics()
-    completions = _Completions(engine, settings, metrics)
-    card = {"id": settings.model_name, "object": "model", "created": int(time.time()), "owned_by": "infopt"}
-    cards = {card["id"]: card} | {name: card | {"id": name, "parent": card["id"]} for name in settings.adapters}
+    completions = _Completions(catalog, settings, metrics)
+    card = {"object": "model", "created": int(time.time()), "owned_by": "infopt"}
+    cards = {name: {"id": name, **card} for name in catalog.clients}
+    cards |= {name: {"id": name, **card, "parent": settings.model_name} for name in settings.adapters}
 
     async def authorize(request: Request) -> None:
         _authorize(request, settings.api_key)
 
     @app.get("/health")
     async def health() -> Json:
-        await engine.statistics()
+        await catalog.statistics()
         return {"status": "ok"}
 
     @app.get("/metrics", dependencies=[Depends(authorize)])
     async def render_metrics() -> Response:
-        return Response(metrics.render(await engine.statistics()), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.render(await catalog.statistics()), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models", dependencies=[Depends(authorize)])
     async def models() -> Json:
@@ -77,17 +80,23 @@ def create_app(engine: EngineClient, settings: ServerSettings) -> ASGIApp:
     @app.get("/v1/models/{name:path}", dependencies=[Depends(authorize)])
     async def model(name: str) -> Json:
         if name not in cards:
-            found = f"{'models here are' if settings.adapters else 'only model here is'} {', '.join(map(repr, cards))}"
-            raise ApiError(404, f"The {found}.", "model_not_found", "model")
+            raise catalog.not_found()
         return cards[name]
 
     async def tokenized(request: Request, parse: Callable[[Any], Body]) -> Tokenized:
+        with _as_api_errors():
+            body = parse(parse_json(await _read_body(request)))
+            return await catalog.choose(body.model, "generate")[1].tokenize(body.params({}))
+
+    async def encode(request: Request) -> Response:
         try:
-            return await engine.tokenize(parse(parse_json(await _read_body(request))).params({}))
-        except ClientDisconnect:
-            raise ApiError(DISCONNECTED, "The body did not arrive.") from None
-        except Exception as error:
-            raise _logged(error) from None
+            with _as_api_errors():
+                response = await _encode(request, catalog, settings.max_requests)
+        except ApiError as error:
+            response = _refusal(request, error)
+        metrics.count(Usage(), request.scope.get(USAGE, Usage()))
+        metrics.requests.labels(response.status_code).inc()
+        return response
 
     @app.post("/tokenize", dependencies=[Depends(authorize)])
     async def tokenize(request: Request) -> Response:
@@ -108,6 +117,8 @@ def create_app(engine: EngineClient, settings: ServerSettings) -> ASGIApp:
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         return _refusal(request, ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}."))
 
+    for path in ENCODER_ROUTES:
+        app.post(path, dependencies=[Depends(authorize)])(encode)
     for path in ROUTES:
         app.router.add_route(path, completions, ["POST"])  # type: ignore[arg-type]
     if settings.cors_origins:
@@ -116,11 +127,34 @@ def create_app(engine: EngineClient, settings: ServerSettings) -> ASGIApp:
     return RequestLog(app)
 
 
+@contextmanager
+def _as_api_errors() -> Iterator[None]:
+    try:
+        yield
+    except ClientDisconnect:
+        raise ApiError(DISCONNECTED, "The body did not arrive.") from None
+    except Exception as error:
+        raise _logged(error) from None
+
+
+async def _encode(request: Request, catalog: Catalog, max_requests: int) -> Response:
+    body = ENCODER_ROUTES[request.url.path].parse(parse_json(await _read_body(request)))
+    name, client = catalog.choose(body.model, body.task)
+    with client.admitted(max_requests):
+        texts = await asyncio.to_thread(body.texts, client.encoder)
+        results = await client.run(texts, request.is_disconnected)
+        request.scope[USAGE] = Usage(prompt_tokens=(tokens := sum(len(text.ids) for text in texts)))
+        rest: Json = {"model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+        if cut := sum(text.was_cut for text in texts):
+            rest["warning"] = client.encoder.inputs.cut_notice(cut, len(texts))
+        return await asyncio.to_thread(lambda: _json(200, body.reply(results) | rest))
+
+
 class _Completions:
     """Plain ASGI, so that a disconnect cancels a request at any stage, streamed or not."""
 
-    def __init__(self, engine: EngineClient, settings: ServerSettings, metrics: Metrics) -> None:
-        self._engine, self._settings, self._metrics = engine, settings, metrics
+    def __init__(self, catalog: Catalog, settings: ServerSettings, metrics: Metrics) -> None:
+        self._catalog, self._settings, self._metrics = catalog, settings, metrics
         self._choices = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -128,11 +162,11 @@ class _Completions:
         try:
             _authorize(request, self._settings.api_key)
             body = ROUTES[request.url.path].body.parse(parse_json(await _read_body(request)))
-            params, name = body.params({}), self._settings.model_name
-            if body.model and body.model in self._settings.adapters:
-                params, name = replace(params, options=params.options | {"adapter": body.model}), body.model
+            params, (name, engine) = body.params({}), self._catalog.choose(body.model, "generate")
+            if name in self._settings.adapters:
+                params = replace(params, options=params.options | {"adapter": name})
             with self._admitted(params):
-                updates = self._updates(params, scope, arrived)
+                updates = self._updates(engine, params, scope, arrived)
                 answer = asyncio.create_task(self._answer(request, send, body, name, updates))
                 watch = asyncio.create_task(receive())  # type: ignore[arg-type, var-annotated]
                 try:  # After the body, the only message that can come is a disconnect.
@@ -160,9 +194,11 @@ class _Completions:
         finally:
             self._choices -= params.choices
 
-    async def _updates(self, params: CompletionParams, scope: Scope, arrived: float) -> AsyncGenerator[Update, None]:
+    async def _updates(
+        self, engine: EngineClient, params: CompletionParams, scope: Scope, arrived: float
+    ) -> AsyncGenerator[Update, None]:
         counted = Usage()
-        async with aclosing(self._engine.run(params)) as updates:
+        async with aclosing(engine.run(params)) as updates:
             async for update in updates:
                 if not counted.prompt_tokens:
                     self._metrics.first_token.observe(time.monotonic() - arrived)

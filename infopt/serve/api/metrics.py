@@ -24,7 +24,7 @@ class Metrics:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter(
-            "infopt_requests", "Completion requests by status. 499 is a disconnect.", ["status"], registry=registry
+            "infopt_requests", "Requests to a model, by status. 499 is a disconnect.", ["status"], registry=registry
         )
         self.first_token = Histogram(
             "infopt_time_to_first_token_seconds", "From a request's arrival.", buckets=_SECONDS, registry=registry

@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import signal
 import socket
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from types import FrameType
@@ -13,8 +14,8 @@ import uvicorn
 
 from infopt.errors import UsageError
 from infopt.serve.api.app import ServerSettings, create_app
+from infopt.serve.api.catalog import Catalog, Client
 from infopt.serve.api.connections import IDLE_SECONDS, MAX_HEADER_BYTES, Connection, WaitingConnections
-from infopt.serve.api.engine_client import EngineClient
 from infopt.serve.api.protocol import ApiError
 
 _DRAIN_SECONDS = 10
@@ -41,10 +42,11 @@ def _url(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, engine: EngineClient, settings: ServerSettings) -> None:
+    def __init__(self, first: Client, settings: ServerSettings, others: Mapping[str, Client] | None = None) -> None:
+        self._catalog = Catalog({settings.model_name: first, **(others or {})}, settings.adapters)
         connection: Any = partial(Connection, WaitingConnections())
         config = uvicorn.Config(
-            create_app(engine, settings),
+            create_app(self._catalog, settings),
             http=connection,
             h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             timeout_keep_alive=IDLE_SECONDS,
@@ -53,12 +55,11 @@ class Server(uvicorn.Server):
             log_level="warning",
         )
         super().__init__(config)
-        self._engine, self._name = engine, settings.model_name
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
-            print(f"Serving {self._name} at {_url(listener)}/v1", flush=True)
+            print(f"Serving {', '.join(self._catalog.clients)} at {_url(listener)}/v1", flush=True)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Waits while requests are running, but not for a client that has stopped sending or reading."""
@@ -67,7 +68,7 @@ class Server(uvicorn.Server):
         while idle_seconds < _DRAIN_SECONDS and not (await asyncio.wait([draining], timeout=1))[0]:
             with suppress(ApiError):
                 idle_seconds += 1
-                if any(load.running or load.waiting for load in await self._engine.statistics()):
+                if any(load.running or load.waiting for load in await self._catalog.statistics()):
                     idle_seconds = 0
         for connection in list(self.server_state.connections):
             connection.transport.abort()

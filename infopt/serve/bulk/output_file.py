@@ -90,12 +90,18 @@ class OutputFile:
 
 @contextmanager
 def open_output(path: Path, rows: list[Row]) -> Iterator[OutputFile]:
+    with sole_writer(path, "infopt batch"):
+        yield OutputFile(path, rows)
+
+
+@contextmanager
+def sole_writer(path: Path, command: str) -> Iterator[None]:
     if path.exists() and not path.is_file():
         raise UsageError(f"The output must be a plain file, and {path} is not.")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         held = lock_for(path).acquire(timeout=0)
     except Timeout:
-        raise UsageError(f"Another `infopt batch` is writing {path}.") from None
+        raise UsageError(f"Another `{command}` is writing {path}.") from None
     with held:
-        yield OutputFile(path, rows)
+        yield

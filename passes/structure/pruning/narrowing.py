@@ -26,7 +26,7 @@ from .surgery import inner_value, keep_inputs, require_cuttable, sources, stored
 class Narrowing(Pass):
     """A part is a head or a neuron: a run of the columns that a sublayer's last linear reads."""
 
-    stage = Stage.STRUCTURE
+    stage, takes_encoders = Stage.STRUCTURE, True
     kind: ClassVar[Role]
     parts: ClassVar[str]
 

@@ -1,0 +1,1 @@
+"""Runs encoders: embedders and cross-encoders."""
