@@ -40,9 +40,6 @@ def test_an_encoder_decoder_is_refused_from_its_config_alone(tmp_path):
 @pytest.mark.parametrize(
     ("family", "settings", "cause"),
     [
-        ("bert", {}, "an encoder"),
-        ("xlm-roberta", {}, "an encoder"),
-        ("distilbert", {}, "an encoder"),
         ("vit", {}, "not a causal language model"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "no head that predicts tokens"),
         ("rwkv", {}, r"op aten\.\w+.* in rwkv\.blocks\.0\.attention"),

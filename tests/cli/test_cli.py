@@ -1,4 +1,3 @@
-import io
 import json
 import re
 import shutil
@@ -9,7 +8,6 @@ import sys
 import pytest
 
 import infopt
-from infopt.cli.app import make_app
 from infopt.errors import UsageError
 from infopt.measure import speed as bench
 from infopt.support.cache import ResultCache
@@ -18,19 +16,6 @@ from tests.scripted import WEATHER, hermes_call
 from tests.tiny import source_greedy
 
 CHAT = [{"role": "user", "content": "Hello"}]
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch):
-    """Runs a command in this process, and returns what it printed."""
-
-    def run(*words, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
-        capsys.readouterr()
-        make_app()([str(word) for word in words], standalone_mode=False)
-        return capsys.readouterr()
-
-    return run
 
 
 def python_without(modules, code):

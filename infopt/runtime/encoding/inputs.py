@@ -55,8 +55,8 @@ class EncoderInputs:
         return self.rules.prompts.get(name or self.rules.default_prompt or "", "")
 
     def cut_notice(self, count: int, total: int) -> str:
-        were = "was" if count == 1 else "were"
-        return f"{count:,} of {total:,} texts {were} past the model's limit of {self.max_context:,} tokens, and cut."
+        which = "The text was" if total == 1 else f"{count:,} of {total:,} texts {'was' if count == 1 else 'were'}"
+        return f"{which} past the model's limit of {self.max_context:,} tokens, and cut."
 
     def warn_of_cuts(self, count: int, total: int) -> None:
         if count:

@@ -4,14 +4,17 @@ import ipaddress
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import psutil
 import pytest
 
+import infopt
 from infopt.errors import UsageError
 from infopt.serve.ray import Allocation, _allocate
 from infopt.support.cpus import usable_cpus
 from tests.serve.api.servers import command, served_by_command, wait_until
+from tests.tiny_encoders import texts_of
 
 REPLICAS = min(usable_cpus(), 2)
 FLAGS = ("--ray", "local", "--replicas", REPLICAS, "--threads", 1)
@@ -57,6 +60,13 @@ def test_a_job_on_ray_data_gives_what_generate_gives(artifact, model, tmp_path):
     *found, last = map(json.loads, (tmp_path / "out.jsonl").read_text("utf-8").splitlines())
     assert [row["text"] for row in found] == [out.text for out in model.generate_batch(prompts, 6)]
     assert last["error"]["code"] == "invalid_json"
+
+
+def test_embeddings_made_on_ray_keep_their_order(embedder, tmp_path):
+    (tmp_path / "in.txt").write_text("\n".join(texts := texts_of(*[3] * 1300)))
+    process = command("embed", embedder, tmp_path / "in.txt", "-o", tmp_path / "out.npy", *FLAGS)
+    assert "1,300 embeddings" in process.communicate(timeout=600)[0]
+    assert np.array_equal(np.load(tmp_path / "out.npy"), infopt.load(embedder).embed(texts))
 
 
 def test_replicas_share_out_the_nodes():
