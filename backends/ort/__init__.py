@@ -77,11 +77,12 @@ class OrtBackend(Backend):
         from .cache import HostCache
         from .executor import OrtExecutor
         from .session import HostSession
+        from .static import DenseStatic
 
         plan = Plan.model_validate_json((folder / PLAN).read_bytes())
         cache = HostCache(plan.layers)
         sessions = {name: HostSession(folder, graph, cache, threads) for name, graph in plan.graphs.items()}
-        return OrtExecutor(signature, plan.windows, cache, sessions)
+        return OrtExecutor(signature, plan.windows, cache, sessions, plan.static and DenseStatic(plan.static))
 
     def open_encoder(
         self, folder: Path, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int

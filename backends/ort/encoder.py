@@ -30,4 +30,7 @@ class OrtEncoder(EncoderExecutor):
             ENCODER_INPUTS["token_types"]: [text.token_types for text in texts],
             ENCODER_INPUTS["pooled"]: [np.arange(len(text.ids)) >= text.unpooled for text in texts],
         }
-        return session.run(None, {x.name: np.asarray(given[x.name], np.int64) for x in session.get_inputs()})[0]
+        inputs = {name: np.asarray(value, np.int64) for name, value in given.items()}
+        inputs[ENCODER_INPUTS["frames"]] = np.array([text.frames for text in texts])
+        (result,) = session.run(None, {x.name: inputs[x.name] for x in session.get_inputs()})
+        return result.reshape(-1, result.shape[-1])

@@ -22,19 +22,27 @@ class EncoderGraph(Lowering):
     def __init__(self, program: Program, writer: Writer, dialect: StandardOps) -> None:
         super().__init__(program, program.main, writer, dialect)
         self._op, self._constant = writer.op, writer.constant
-        self._ids, self._mask = (
-            writer.input(name, INT64, *_TOKENS) for name in (ENCODER_INPUTS["ids"], "attention_mask")
-        )
+        if not program.frame_width:
+            writer.input(ENCODER_INPUTS["ids"], INT64, *_TOKENS)  # So that it comes first.
+        self._mask = self.mask()
         self._biases: dict[tuple[object, ...], Value] = {}
 
     def save(self, name: str) -> None:
-        result = self._op("Squeeze", self.results()[1], self._constant([1]))
-        self.writer.output(ENCODER_OUTPUTS[self.program.task], result, FLOAT, _TOKENS[0], self.logits_size)
+        task, result = self.program.task, self.results()[1]
+        result, rows = (
+            (result, _TOKENS) if task == "encode" else (self._op("Squeeze", result, self._constant([1])), _TOKENS[:1])
+        )
+        self.writer.output(ENCODER_OUTPUTS[task], result, FLOAT, *rows, self.logits_size)
         self.writer.save(name)
+
+    def mask(self) -> Value:
+        return self.writer.input("attention_mask", INT64, *_TOKENS)
 
     def input(self, node: fx.Node) -> Value:
         if node.target in ("positions", "wanted"):
-            return self._op("Expand", self._counting, self._op("Shape", self._ids))
+            return self._op("Expand", self._counting, self._op("Shape", self._mask))
+        if node.target == "frames":
+            return self.writer.input(ENCODER_INPUTS["frames"], FLOAT, *_TOKENS, self.program.frame_width)
         given = self.writer.input(ENCODER_INPUTS[str(node.target)], INT64, *_TOKENS)
         return self._column(given) if node.target == "pooled" else given
 
@@ -67,7 +75,7 @@ class EncoderGraph(Lowering):
 
     @cached_property
     def _counting(self) -> Value:
-        length = self._op("Gather", self._op("Shape", self._ids), self._constant(1))
+        length = self._op("Gather", self._op("Shape", self._mask), self._constant(1))
         return self._op("Range", self._constant(0), length, self._constant(1))
 
     def _column(self, flags: Value) -> Value:
@@ -84,9 +92,8 @@ class EncoderGraph(Lowering):
             if ahead is not None:
                 is_seen = op("And", is_seen, op("GreaterOrEqual", distances, constant(-ahead)))
             if table:
-                reach = self.program.weights[table].shape[1] // 2
-                columns = op("Clip", op("Add", distances, constant(reach)), constant(0), constant(2 * reach))
-                added = op("Gather", self.dialect.floats(table), columns, axis=1)
+                middle = constant(self.program.weights[table].shape[1] // 2)
+                added = self.by_distance(table, op("Add", distances, middle))
             self._biases[key] = op("Where", is_seen, added, scalar(_HIDDEN))
         return self._biases[key]
 

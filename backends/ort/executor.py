@@ -1,5 +1,6 @@
 """Runs an ONNX Runtime build: describes a step in the graph's inputs."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +9,13 @@ from numpy.typing import NDArray
 
 from infopt.ir.signature import EXACT_HEAD, MAIN, GraphSignature, Signature, Window
 from infopt.runtime.executor import Executor, Floats, Integers, Placement, Result
+from infopt.runtime.state.static import StaticStates
 
 from .cache import DenseCache
 from .plan import bias_name
 from .runs import Runs
 from .session import Session
+from .static import DenseStatic
 
 _TOTAL_STEP = 32
 """Divides every capacity of the cache."""
@@ -24,11 +27,17 @@ class OrtExecutor(Executor):
     _bias_type: type = np.float32
 
     def __init__(
-        self, signature: Signature, windows: list[Window], cache: DenseCache, sessions: Mapping[str, Session]
+        self,
+        signature: Signature,
+        windows: list[Window],
+        cache: DenseCache,
+        sessions: Mapping[str, Session],
+        static: DenseStatic | None = None,
     ) -> None:
         super().__init__(signature, cache.entry_bytes)
         self._windows, self._cache, self._sessions = windows, cache, sessions
         self.has_two_stage_head = EXACT_HEAD in sessions
+        self._static, self.static = static, static and signature.encoder and StaticStates(signature.encoder, static)
 
     def _session(self, graph: str, placements: list[Placement]) -> Session:
         return self._sessions[graph]
@@ -38,6 +47,14 @@ class OrtExecutor(Executor):
         return -(-longest // _TOTAL_STEP) * _TOTAL_STEP
 
     def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:
+        groups = itertools.groupby(placements, lambda placement: placement.static)
+        first, *rest = results = [self._of_one_source(graph, [*each], top_k) for _, each in groups]
+        if not rest:
+            return first
+        hidden, logits = np.concatenate([x.hidden for x in results]), np.concatenate([x.logits for x in results])
+        return Result(hidden, logits, np.concatenate([x.token_ids for x in results]) if top_k else None)
+
+    def _of_one_source(self, graph: str, placements: list[Placement], top_k: int) -> Result:
         session, sizes = self._session(graph, placements), self.signature.graphs[graph]
         tokens, rows = sum(len(each.tokens) for each in placements), sum(len(each.wanted) for each in placements)
         some_rows, k = max(rows, 1), max(top_k, 1)  # Not every op takes an empty tensor.
@@ -63,6 +80,8 @@ class OrtExecutor(Executor):
         batch = self._describe_batch(session, placements, spans) if sizes.uses_cache else range(0)
         recurrences = [placement.recurrence for placement in placements if placement.recurrence]
         runs = Runs(session, recurrences, tokens) if recurrences else None
+        if self._static and (place := placements[0].static):
+            session.bind_static(self._static.parts[place.number])
 
         outputs = _outputs(sizes, some_rows, k)
         names = ["hidden", "top_logits", "top_ids"] if top_k else ["hidden", "logits"]
@@ -100,6 +119,7 @@ class OrtExecutor(Executor):
         collect = session.array("collect", (spans[-1].stop, 2))
         windows = [window for window in self._windows if bias_name(window) in session.inputs]
         biases = {each: session.array(bias_name(each), (batch, 1, step, total), self._bias_type) for each in windows}
+        distances = session.array("distances", (batch, step, total)) if "distances" in session.inputs else None
         for stale in (*biases.values(), *((spread, positions) if batch > 1 else ())):
             stale.fill(0)
         for placement, cache_row, span in zip(placements, own, spans, strict=True):
@@ -108,6 +128,10 @@ class OrtExecutor(Executor):
             collect[span, 0], collect[span, 1] = row, range(count)
             for window, bias in biases.items():
                 _mask(bias[row, 0, :count, : lengths[row]], placement, window)
+            if distances is not None:
+                distances[row, :count, : lengths[row]] = np.subtract.outer(
+                    placement.positions, placement.entry_positions
+                )
         return rows
 
     def _move(self, slot: int, sources: Integers, targets: Integers) -> None:

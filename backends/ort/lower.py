@@ -20,12 +20,13 @@ from infopt.ir.exact_head import with_exact_head
 from infopt.ir.ports import FEATURES, graph_features
 from infopt.ir.program import attributes, operands
 from infopt.ir.signature import Window
+from infopt.ir.verifier import static_state
 
 from .attention import GroupedAttention
 from .encoder_graph import EncoderGraph
 from .fused_ops import CudaOps, FusedOps
 from .lowering import FLOAT_INPUTS, Lowering
-from .plan import DATA, ENCODER, MOVER, PARTS, Graph, Layer, Plan, Stored, bias_name, cache_name
+from .plan import DATA, ENCODER, MOVER, PARTS, Graph, Layer, Plan, Stored, bias_name, cache_name, static_name
 from .recurrent import RecurrentLayers
 from .standard_ops import StandardOps
 from .writer import FLOAT, FLOAT16, INT32, INT64, DataFile, Writer
@@ -39,7 +40,8 @@ def lower_for_cpu(program: Program, folder: Path) -> Plan:
     for number, (name, graph) in enumerate(program.graphs.items()):
         writer = Writer(data)
         graphs[name] = _Step(program, graph, writer, FusedOps(program, writer, 1)).save(f"{number}.onnx")
-    return Plan(graphs=graphs, windows=windows(program))
+    static = static_state(program)
+    return Plan(graphs=graphs, windows=windows(program), static=static and Layer(static.heads, static.head_size))
 
 
 def lower_for_cuda(program: Program, folder: Path, sample: Sequences) -> Plan:
@@ -69,6 +71,8 @@ class _Step(Lowering):
     def save(self, file: str) -> Graph:
         self._layers: dict[int, Layer] = {}
         self._writes: list[int] = []
+        self._static_heads: list[tuple[int, int]] = []
+        self._biases: dict[tuple[Window, str], Value] = {}
         self._recurrent = RecurrentLayers(self)
         writer, (hidden, logits) = self.writer, self.results()
         self._recurrent.finish()
@@ -83,7 +87,7 @@ class _Step(Lowering):
             copy = writer.op("Identity", self.read(features, FLOAT))
             writer.output(FEATURES, copy, FLOAT, "tokens", self.hidden_size)
         writer.save(file)
-        return Graph(file, self._layers, self._writes, tuple(self._recurrent.sizes))
+        return Graph(file, self._layers, self._writes, tuple(self._recurrent.sizes), tuple(self._static_heads))
 
     def recurrent(self, node: fx.Node) -> Value:
         return self._recurrent.write(node)
@@ -103,13 +107,32 @@ class _Step(Lowering):
             [writer.op("Gather", x, writer.input("spread", INT64, "batch", "step")) for x in op.inputs()],
             [writer.input(cache_name("past", number, part), dtype, *shape) for part in PARTS],
             [writer.input("seqlens_k", INT32, "batch"), writer.input("total_sequence_length", INT32, 1)],
-            writer.input(bias_name(window), dtype, "batch", 1, "step", "total") if self.takes_trees else None,
+            self._bias(window, given.get("bias")) if self.takes_trees else None,
             writer.input("query_seqlens", INT32, "batch"),
         )
         for part, cache in zip(PARTS, present, strict=True):
             writer.output(cache_name("present", len(self._writes), part), cache, dtype, *shape)
         self._writes.append(number)
         return op.unpadded(writer.op("GatherND", result, writer.input("collect", INT64, "tokens", 2)))
+
+    def cross_attention(self, node: fx.Node) -> Value:
+        """All of a run's tokens have one source."""
+        writer, op, given = self.writer, self.writer.op, attributes(node)
+        first, heads, size = given["first_head"], given["heads"], self.widths[node] // given["heads"]
+        self._static_heads.append((first, first + heads))
+        keys = writer.input(static_name(first, "key"), FLOAT, heads, size, "source")
+        values = writer.input(static_name(first, "value"), FLOAT, heads, "source", size)
+        query = op("Mul", self.read(operands(node)[0], FLOAT), self.dialect.scalar(given["scale"]))
+        shares = op("Softmax", op("MatMul", op("Transpose", self.dialect.runs(query, size), perm=[1, 0, 2]), keys))
+        return self.dialect.flat(op("Transpose", op("MatMul", shares, values), perm=[1, 0, 2]))
+
+    def _bias(self, window: Window, table: str | None) -> Value:
+        writer = self.writer
+        mask = writer.input(bias_name(window), self.dialect.dtype, "batch", 1, "step", "total")
+        if table and (window, table) not in self._biases:
+            by_head = self.by_distance(table, writer.input("distances", INT64, "batch", "step", "total"))
+            self._biases[window, table] = writer.op("Add", mask, writer.op("Transpose", by_head, perm=[1, 0, 2, 3]))
+        return self._biases[window, table] if table else mask
 
 
 class _CudaStep(_Step):

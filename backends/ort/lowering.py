@@ -17,7 +17,7 @@ from .plan import NATIVE_OPS
 from .standard_ops import StandardOps
 from .writer import FLOAT, INT64, Writer
 
-FLOAT_INPUTS = ("states", "generated", "is_long", "adapter", "pooled")
+FLOAT_INPUTS = ("states", "generated", "is_long", "adapter", "pooled", "frames")
 _ONNX_OPS = NATIVE_OPS | {name: name.title() for name in ("add", "div", "exp", "log", "mul", "sigmoid", "sqrt", "sub")}
 
 
@@ -49,6 +49,9 @@ class Lowering(ABC):
     def recurrent(self, node: fx.Node) -> Value:
         raise AssertionError("only the main graph has recurrent layers")
 
+    def cross_attention(self, node: fx.Node) -> Value:
+        raise AssertionError("only the decoder of an encoder-decoder has a source")
+
     def whole_texts(self, node: fx.Node) -> Value:
         raise AssertionError("only an encoder reads whole texts")
 
@@ -63,7 +66,7 @@ class Lowering(ABC):
         """Write every node, and return the last hidden states and the logits in float32."""
         inner = {node for each in self._fused.values() for node in each.inner}
         for node in (node for node in self.graph.nodes if node not in inner):
-            if node.op == "placeholder" and node.users:
+            if node.op == "placeholder" and node.users and node.target != "static":
                 self._values[node] = self.input(node)
                 self._types |= {node: FLOAT} if node.target in FLOAT_INPUTS else {}
             elif node.target is ops.pick:
@@ -81,10 +84,17 @@ class Lowering(ABC):
             self._casts[node] = self.writer.op("Cast", self._values[node], to=dtype)
         return self._casts[node]
 
+    def by_distance(self, table: str, distances: Value) -> Value:
+        """An attention's bias for each of the `distances`, with a new first axis for the heads."""
+        bounds = map(self.writer.constant, (0, self.program.weights[table].shape[1] - 1))
+        return self.writer.op("Gather", self.dialect.floats(table), self.writer.op("Clip", distances, *bounds), axis=1)
+
     def _call(self, node: fx.Node) -> Value | Sequence[Value]:
         if fused := self._fused.get(node):
             x, choices, shares = (self.read(each, FLOAT) for each in (*operands(fused.first), operands(node)[1]))
             return fused.write(self.dialect, x, choices, shares, self.widths[operands(fused.first)[1]])
+        if node.target is ops.cross_attention:
+            return self.cross_attention(node)
         if ops.spec_of(node).state:
             return self.attention(node) if node.target is ops.attention else self.recurrent(node)
         return self.whole_texts(node) if ops.spec_of(node).reads_whole_texts else self._node(node)

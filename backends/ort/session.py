@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from infopt.errors import ArtifactError
 
 from .cache import DenseCache, host_binding
-from .plan import PARTS, Graph, cache_name, state_name
+from .plan import PARTS, Graph, cache_name, state_name, static_name
 
 Outputs = Mapping[str, tuple[tuple[int, ...], type]]
 """The shape and type of each."""
@@ -51,6 +51,10 @@ class Session(ABC):
 
     def bind_states(self, states: Sequence[NDArray[Any]]) -> None:
         """Each recurrent layer's, as both an input and an output. They must outlive the run."""
+        raise NotImplementedError
+
+    def bind_static(self, parts: Sequence[NDArray[Any]]) -> None:
+        """The keys and the values of one source, by head. They too must outlive the run."""
         raise NotImplementedError
 
     def _bind_cache(self, binding: Any, rows: range) -> None:
@@ -117,6 +121,11 @@ class HostSession(Session):
         for number, state in enumerate(states):
             self._binding.bind_input(state_name("past", number), *host_binding(state))
             self._binding.bind_output(state_name("present", number), *host_binding(state))
+
+    def bind_static(self, parts: Sequence[NDArray[Any]]) -> None:
+        for first, stop in self._graph.static_heads:
+            for part, array in zip(PARTS, parts, strict=True):
+                self._binding.bind_input(static_name(first, part), *host_binding(array[first:stop]))
 
     def run(self, rows: range, outputs: Outputs, wanted: Sequence[str]) -> list[NDArray[Any]]:
         if not (self._bound and self._bound[0] is self._cache.arrays and self._bound[1] == rows):

@@ -18,6 +18,9 @@ GRAPHS = "graphs.json"
 WEIGHTS = "weights.safetensors"
 DRAFT_TABLES = "drafting.safetensors"
 PROVENANCE = "provenance.safetensors"
+ENCODER = "encoder"
+"""The first half of an encoder-decoder has files of its own, which start with this, and such a folder in a build."""
+ENCODER_GRAPHS, ENCODER_WEIGHTS = f"{ENCODER}.{GRAPHS}", f"{ENCODER}.{WEIGHTS}"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 BUILDS = "build"
@@ -31,6 +34,8 @@ _OWN_NAMES = {
     WEIGHTS,
     DRAFT_TABLES,
     PROVENANCE,
+    ENCODER_GRAPHS,
+    ENCODER_WEIGHTS,
     TOKENIZER,
     CHAT_TEMPLATE,
     BUILDS,
@@ -51,7 +56,7 @@ class Artifact:
         """Read the manifest and check every file against it."""
         folder = user_path(path)
         manifest = Manifest.read(folder)
-        if unlisted := {GRAPHS, WEIGHTS} - manifest.files.keys():
+        if unlisted := {*_program_files(manifest)} - manifest.files.keys():
             raise damaged(folder, f"{MANIFEST} does not list {min(unlisted)}")
         for name, checksum in manifest.files.items():
             if fault := checksum.fault(folder / name):
@@ -61,7 +66,7 @@ class Artifact:
     @property
     def digest(self) -> str:
         """Stands for the program: its graphs, its weights and the sizes that steps are checked against."""
-        files = [self.manifest.files[name].sha256 for name in (GRAPHS, WEIGHTS)]
+        files = [self.manifest.files[name].sha256 for name in _program_files(self.manifest)]
         return content_key([*files, repr(self.manifest.signature)])
 
     @property
@@ -75,7 +80,8 @@ class Artifact:
             for name in (TOKENIZER, CHAT_TEMPLATE)
         )
         manifest = self.manifest
-        return TextFiles(tokenizer, template, manifest.special_tokens, manifest.reply_format, manifest.encoder_text)
+        described = manifest.special_tokens, manifest.reply_format, manifest.encoder_text, manifest.speech
+        return TextFiles(tokenizer, template, *described)
 
     def copy_to(self, path: PathLike, force: bool, build: Path, label: str) -> None:
         """Copy the program with the build that is in use, which may lie in the user's cache."""
@@ -94,6 +100,10 @@ class Artifact:
         require_space(folder, sum(checksum.size for checksum in self.manifest.files.values()))
         for name in (*self.manifest.files, MANIFEST, *(x for x in (*_FOR_PEOPLE, CARD) if (self.folder / x).is_file())):
             shutil.copyfile(self.folder / name, folder / name)
+
+
+def _program_files(manifest: Manifest) -> tuple[str, ...]:
+    return (GRAPHS, WEIGHTS, ENCODER_GRAPHS, ENCODER_WEIGHTS) if manifest.signature.encoder else (GRAPHS, WEIGHTS)
 
 
 def read_draft_tables(folder: Path) -> DraftTables | None:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, JsonValue, ValidationError
 from infopt.artifact.checksums import Checksum
 from infopt.artifact.encoder_text import EncoderText
 from infopt.artifact.reply_format import ReplyFormat
+from infopt.artifact.speech_tokens import SpeechTokens
 from infopt.errors import ArtifactError
 from infopt.ir.signature import Signature
 from infopt.support.version import VERSION
@@ -62,6 +63,7 @@ class Manifest(BaseModel, frozen=True):
     reply_format: ReplyFormat | None = None
     """For a model with a chat template. Older artifacts lack it."""
     encoder_text: EncoderText | None = None
+    speech: SpeechTokens | None = None
     report: Report
     files: dict[str, Checksum]
 

@@ -8,7 +8,15 @@ import safetensors.numpy
 from safetensors import SafetensorError
 from torch import fx
 
-from infopt.artifact.folder import DRAFT_TABLES, GRAPHS, PROVENANCE, WEIGHTS, read_draft_tables
+from infopt.artifact.folder import (
+    DRAFT_TABLES,
+    ENCODER_GRAPHS,
+    ENCODER_WEIGHTS,
+    GRAPHS,
+    PROVENANCE,
+    WEIGHTS,
+    read_draft_tables,
+)
 from infopt.artifact.manifest import damaged
 from infopt.artifact.provenance import read_provenance, write_provenance
 from infopt.artifact.tensors import map_tensors, write_tensors
@@ -20,23 +28,29 @@ from infopt.ir.ports import FEATURES, OUTPUTS, all_outputs, graph_input, new_gra
 from infopt.ir.program import operands
 from infopt.ir.signature import TokenBudget
 
+_OPTIONAL_FIELDS = ("rope_switch", "task", "separator", "start_token", "frame_width")
+
 
 def write_program(program: Program, folder: Path) -> None:
-    description = {
-        "max_context": program.max_context,
-        "token_budget": program.token_budget and vars(program.token_budget),
-        "rope_switch": program.rope_switch,
-        "task": program.task,
-        "separator": program.separator,
-        "graphs": {name: _describe_graph(graph) for name, graph in program.graphs.items()},
-        "weights": {name: describe_weight(weight) for name, weight in program.weights.items()},
-    }
-    (folder / GRAPHS).write_text(json.dumps(description), encoding="utf-8")
-    write_tensors(folder / WEIGHTS, program.tensors())
+    _write_half(program, folder / GRAPHS, folder / WEIGHTS)
+    if program.encoder:
+        _write_half(program.encoder, folder / ENCODER_GRAPHS, folder / ENCODER_WEIGHTS)
     if program.provenance:
         write_provenance(program.provenance, folder / PROVENANCE)
     if program.draft_tables:
         (folder / DRAFT_TABLES).write_bytes(safetensors.numpy.save(vars(program.draft_tables)))
+
+
+def _write_half(program: Program, graphs: Path, weights: Path) -> None:
+    description = {
+        "max_context": program.max_context,
+        "token_budget": program.token_budget and vars(program.token_budget),
+        **{name: getattr(program, name) for name in _OPTIONAL_FIELDS},
+        "graphs": {name: _describe_graph(graph) for name, graph in program.graphs.items()},
+        "weights": {name: describe_weight(weight) for name, weight in program.weights.items()},
+    }
+    graphs.write_text(json.dumps(description), encoding="utf-8")
+    write_tensors(weights, program.tensors())
 
 
 def read_program(folder: Path) -> Program:
@@ -55,17 +69,24 @@ def read_program(folder: Path) -> Program:
 
 
 def _read(folder: Path) -> Program:
-    description, arrays = json.loads((folder / GRAPHS).read_bytes()), map_tensors(folder / WEIGHTS)
-    graphs = {name: _make_graph(graph) for name, graph in description["graphs"].items()}
-    weights = {name: make_weight(name, weight, arrays) for name, weight in description["weights"].items()}
-    program = Program(graphs, weights, description["max_context"], read_draft_tables(folder))
-    program.rope_switch = description.get("rope_switch")
-    program.task, program.separator = description.get("task", "generate"), description.get("separator")
-    if budget := description.get("token_budget"):
-        program.token_budget = TokenBudget(**budget)
+    program = _read_half(folder / GRAPHS, folder / WEIGHTS)
+    program.draft_tables = read_draft_tables(folder)
+    if program.start_token is not None:
+        program.encoder = _read_half(folder / ENCODER_GRAPHS, folder / ENCODER_WEIGHTS)
     if (folder / PROVENANCE).exists():
         program.provenance = read_provenance(folder / PROVENANCE)
     verify(program)
+    return program
+
+
+def _read_half(graphs_file: Path, weights_file: Path) -> Program:
+    description, arrays = json.loads(graphs_file.read_bytes()), map_tensors(weights_file)
+    graphs = {name: _make_graph(graph) for name, graph in description["graphs"].items()}
+    weights = {name: make_weight(name, weight, arrays) for name, weight in description["weights"].items()}
+    added = {name: description[name] for name in _OPTIONAL_FIELDS if name in description}
+    program = Program(graphs, weights, description["max_context"], **added)
+    if budget := description.get("token_budget"):
+        program.token_budget = TokenBudget(**budget)
     return program
 
 

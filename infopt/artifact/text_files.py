@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from infopt.artifact.encoder_text import EncoderText
 from infopt.artifact.reply_format import ReplyFormat
+from infopt.artifact.speech_tokens import SpeechTokens
 
 
 @dataclass(frozen=True)
@@ -15,3 +16,4 @@ class TextFiles:
     special_tokens: dict[str, str] = field(default_factory=dict)
     reply_format: ReplyFormat | None = None
     encoder_text: EncoderText | None = None
+    speech: SpeechTokens | None = None

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from infopt.capture.arithmetic import Arithmetic, Operand
 from infopt.capture.attention import AttentionWriter
+from infopt.capture.cross_attention import CrossAttentionWriter
 from infopt.capture.export import TOKENS
 from infopt.capture.float_model import FloatModel
 from infopt.capture.lookups import Lookups
@@ -28,7 +29,7 @@ from infopt.ir.ports import new_graph
 from infopt.ir.program import operands
 from infopt.ir.provenance import Provenance
 
-_MATRIX_OPS = {"linear", "addmm", "matmul", "bmm", "attention", "expert_linear"}
+_MATRIX_OPS = {"linear", "addmm", "matmul", "bmm", "attention", "cross_attention", "expert_linear"}
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,13 @@ class Canonical:
     """One for each of the model's calls, in order."""
     follows_positions: bool
     """False if the model numbers its tokens by itself, so that it cannot be run on late positions alone."""
+    static_weight: torch.Tensor | None
+    """With cross-attention, the matrix with which the encoder must end."""
 
 
 def canonicalize(exported: ExportedProgram, source: FloatModel) -> Canonical:
-    rewriter = _Rewriter(program := Program({MAIN: new_graph()}, {}, source.max_context, task=source.task))
+    program = Program({MAIN: new_graph()}, {}, source.max_context, task=source.task, frame_width=source.frame_width)
+    rewriter = _Rewriter(program)
     if program.is_encoder:
         exported.graph.eliminate_dead_code()  # Such as a pooler whose result is not used.
     *body, output = terms(exported, TOKENS, source.encoded)
@@ -56,7 +60,7 @@ def canonicalize(exported: ExportedProgram, source: FloatModel) -> Canonical:
         mixture.hoist_router()
     if not any(ops.spec_of(node).mixes_tokens for node in calls(program.main)):
         raise UnsupportedModelError("Cannot compile this model: it has no attention layer and no recurrent one.")
-    return Canonical(program, rewriter.attention.nodes, rewriter.follows_positions)
+    return Canonical(program, rewriter.attention.nodes, rewriter.follows_positions, rewriter.cross_attention.finish())
 
 
 def _before_head(logits: fx.Node, term: Term) -> fx.Node:
@@ -87,6 +91,7 @@ class _Rewriter:
             Lookups(self.views),
         )
         self.routing = RoutingWriter(self.views, self.math)
+        self.cross_attention = CrossAttentionWriter(self.views, self.math)
         self._found: dict[Term, Any] = {}
         self._aten = {spec.aten: op for op, spec in SPECS.items() if spec.aten}
 
@@ -157,6 +162,10 @@ class _Rewriter:
                 given = {"scale": scale, "softcap": softcap or None} | ({"sinks": self._weight(sinks)} if sinks else {})
                 query, key, value = (self.view(x)[0] for x in inputs)
                 return self.attention.write(query, key, value, **given).transpose(0, 1)[None]
+            case Term("cross_attention", query, key, value):
+                return self.cross_attention.write(self.value(query)[0], key, value, term.args[3])
+            case Term("placeholder") if "frames" in term.sources:
+                return join(self.views.columns(self.views.input("frames", term.shape[-1])), tokens_along(-2))
             case Term("linear_attention", query, _, value):
                 nodes = (self.views.gather(split(self.value(x))[0]) for x in term.args if x is not None)
                 sizes = {"heads": value.shape[2], "key_heads": query.shape[2]}

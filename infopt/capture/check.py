@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from infopt.capture.float_encoder import FloatEncoder
+from infopt.capture.float_halves import FloatDecoder, FloatTextEncoder
 from infopt.capture.float_model import FloatModel
 from infopt.errors import UnsupportedModelError
 from infopt.ir import Program, head
-from infopt.ir.analysis import windows
+from infopt.ir.analysis import signature, windows
 from infopt.ir.program import attributes
+from infopt.runtime.speech.features import COLUMNS_PER_FRAME, STRIDE, framed
 
 _TOKENS, _ENCODED_TOKENS = 12, 40
 _TOLERANCE = 2e-3
@@ -58,6 +60,24 @@ def check_encoder(program: Program, source: FloatEncoder) -> None:
             f"Cannot compile this {source.model.config.model_type} model: its trace is off by "
             f"{_error(found_hidden, hidden):.2g} in the hidden states, and by {_error(found[0], result):.2g} in the "
             "result. It does something that the trace does not show, or its checkpoint is not whole."
+        )
+
+
+def check_halves(program: Program, encoder: FloatTextEncoder, decoder: FloatDecoder) -> None:
+    random, sizes = torch.Generator().manual_seed(0), signature(program)
+    assert sizes.encoder
+    ids = torch.randint(sizes.vocabulary, (min(_ENCODED_TOKENS, sizes.max_context),), generator=random)
+    if width := sizes.encoder.frame_width:
+        given = torch.rand(width // COLUMNS_PER_FRAME, STRIDE * sizes.encoder.max_context, generator=random)
+        source = torch.from_numpy(framed(given.numpy()))
+    else:
+        given = source = torch.randint(sizes.encoder.vocabulary, (max(len(ids) - 3, 1),), generator=random)
+    expected, found = decoder(ids[None], None, encoder.hidden(given[None]))[0], program.run(ids, source=source)[1]
+    if not _is_close(found, expected):
+        raise UnsupportedModelError(
+            f"Cannot compile this {decoder.model.config.model_type} model: its trace is off by "
+            f"{_error(found, expected):.2g} in logits that spread over {expected.std():.2g}. It does something that "
+            "the trace does not show, or its checkpoint is not whole."
         )
 
 

@@ -11,6 +11,7 @@ from infopt.capture.canonical import canonicalize
 from infopt.capture.check import check_encoder
 from infopt.capture.export import export, is_spelled_out
 from infopt.capture.float_encoder import FloatEncoder
+from infopt.capture.float_model import FloatModel
 from infopt.capture.long_rope import modules_with
 from infopt.capture.masks import registered_masks, traced_scores
 from infopt.capture.scores import HIDDEN, sampled_queries
@@ -31,25 +32,28 @@ def float_encoder(model: Any, setup: EncoderSetup, max_context: int | None = Non
 @torch.no_grad()
 def capture_encoder(model: Any, setup: EncoderSetup, max_context: int | None, progress: Progress) -> Program:
     """Trace `model`, which is left unchanged, or raise `UnsupportedModelError` with the op or trait at fault."""
-    refusal = f"Cannot compile this {model.config.model_type} model as an encoder"
     with progress.working("Tracing the model"):
-        source = float_encoder(model, setup, max_context)
-        found = canonicalize(exported := export(source), source)
-        program, biases = found.program, _biases(source, is_spelled_out(exported))
+        program = trace_encoder(source := float_encoder(model, setup, max_context))
         program.separator = setup.separator
-        if any(program.nodes(ops.causal_conv, ops.linear_attention)) or modules_with(source.model, "longrope"):
-            raise UnsupportedModelError(f"{refusal}: it has recurrent layers or LongRoPE.")
-        for node, bias in zip(found.attentions, biases, strict=True):
-            if (table := _by_distance(bias)) is None:
-                raise UnsupportedModelError(f"{refusal}: its attention's mask or bias is not one of distance alone.")
-            _make_stateless(program, node, table)
         verify(program)
     with progress.working("Checking the trace against the model"):
         check_encoder(program, source)
     return program
 
 
-def _biases(source: FloatEncoder, is_spelled_out: bool) -> Iterator[Tensor]:
+def trace_encoder(source: FloatModel) -> Program:
+    refusal = f"Cannot compile this {source.model.config.model_type} model as an encoder"
+    found = canonicalize(exported := export(source), source)
+    if any(found.program.nodes(ops.causal_conv, ops.linear_attention)) or modules_with(source.model, "longrope"):
+        raise UnsupportedModelError(f"{refusal}: it has recurrent layers or LongRoPE.")
+    for node, bias in zip(found.attentions, _biases(source, is_spelled_out(exported)), strict=True):
+        if (table := _by_distance(bias)) is None:
+            raise UnsupportedModelError(f"{refusal}: its attention's mask or bias is not one of distance alone.")
+        _make_stateless(found.program, node, table)
+    return found.program
+
+
+def _biases(source: FloatModel, is_spelled_out: bool) -> Iterator[Tensor]:
     """What each attention adds to the scores of the `sampled_queries`, mask included: `[heads or 1, queries, keys]`."""
 
     @cache

@@ -42,6 +42,16 @@ class MaskStandIn:
         return self
 
 
+@torch.library.custom_op("infopt::cross_attention", mutates_args=())
+def _cross_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    raise RuntimeError("infopt::cross_attention marks a place in a trace; infopt.ir.ops.cross_attention computes it")
+
+
+@_cross_attention.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    return torch.empty_like(query.transpose(1, 2), memory_format=torch.contiguous_format)
+
+
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
@@ -53,8 +63,18 @@ def _attend(
     return _attention(query, key, value, scale, options.get("softcap") or 0.0, options.get("s_aux")), None
 
 
-AttentionInterface.register("infopt", _attend)
-AttentionMaskInterface.register("infopt", lambda *_, **__: MaskStandIn())
+def _attend_with_source(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """For the decoder of an encoder-decoder. Any bias is read along with the masks."""
+    if key.shape[2] == query.shape[2]:
+        return _attend(module, query, key, value, attention_mask, **options | {"position_bias": None})
+    return _cross_attention(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5), None
+
+
+for _name, _function in (("infopt", _attend), ("infopt_with_source", _attend_with_source)):
+    AttentionInterface.register(_name, _function)
+    AttentionMaskInterface.register(_name, lambda *_, **__: MaskStandIn())
 
 
 def export(model: FloatModel) -> ExportedProgram:

@@ -48,6 +48,8 @@ class FloatModel(nn.Module):
     """Maps `[batch, tokens]` ids and positions to logits, without a cache."""
 
     task: Task = "generate"
+    frame_width = 0
+    """As in a `Program`."""
 
     def __init__(self, model: Any, asked_context: int | None, encoded: dict[int, Encoded]) -> None:
         """`encoded` has the matrices that are integers, by the addresses of the parameters that stand for them."""

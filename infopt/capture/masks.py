@@ -39,7 +39,7 @@ class _Mask(MaskStandIn):
         ]
 
 
-_collected: ContextVar[list[_Mask]] = ContextVar("masks")
+_collected: ContextVar[list[tuple[_Mask, Tensor | None]]] = ContextVar("masks")
 
 
 def _make_mask(*, mask_function: Callable[..., Tensor], use_vmap: bool = False, **_: Any) -> _Mask:
@@ -47,9 +47,10 @@ def _make_mask(*, mask_function: Callable[..., Tensor], use_vmap: bool = False, 
 
 
 def _collect(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Mask, **_: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Mask, **options: Any
 ) -> tuple[Tensor, None]:
-    _collected.get().append(attention_mask)
+    if key.shape[2] == query.shape[2]:  # Otherwise it is cross-attention.
+        _collected.get().append((attention_mask, options.get("position_bias")))
     return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
 
 
@@ -77,15 +78,20 @@ def _registered_windows(model: FloatModel) -> list[Window]:
 
 def registered_masks(model: FloatModel) -> list[_Mask]:
     """For each attention, in the order that they run."""
-    masks: list[_Mask] = []
+    return [mask for mask, _ in registered_calls(model, 2)]
+
+
+def registered_calls(model: FloatModel, tokens: int) -> list[tuple[_Mask, Tensor | None]]:
+    """Each self-attention's mask, with any bias that it gives so many tokens."""
+    calls: list[tuple[_Mask, Tensor | None]] = []
     any_id = int(getattr(model.model.config, "pad_token_id", None) == 0)  # Some models warn of padding.
-    token = _collected.set(masks)
+    token = _collected.set(calls)
     try:
         with model.attending_by("infopt_masks"):
-            model(torch.full((1, 2), any_id), torch.arange(2)[None])
+            model(torch.full((1, tokens), any_id), torch.arange(tokens)[None])
     finally:
         _collected.reset(token)
-    return masks
+    return calls
 
 
 def _registered_window(mask: _Mask, context: int) -> Window:

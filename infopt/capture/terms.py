@@ -22,8 +22,8 @@ _IDENTITIES = {"alias", "clone", "contiguous", "detach", "detach_", "dropout", "
 _RESHAPES = {"expand_as", "reshape_as", "view_as", "view", "_unsafe_view"}
 _CASTS = {"to", "type_as", "_to_copy"}
 _FILLS = {"new_empty": 0, "new_zeros": 0, "new_ones": 1, "empty_like": 0, "zeros_like": 0, "ones_like": 1}
-_INPUT_SOURCES = (frozenset(["ids"]), frozenset(["positions"]), frozenset(["ids", "token_types"]))
-"""Token types count as ids, since they too come from the text."""
+_AS_IDS = ("token_types", "frames")
+"""These inputs count as ids too, since they also come from the text or the speech."""
 
 
 class NoCanonicalForm(Exception):
@@ -41,7 +41,7 @@ class Term:
         padded: list[Any] = [*args, None, None, None]
         self.first, self.second, self.third = padded[:3]
         self.sources: frozenset[str] = frozenset()
-        """What it depends on: "ids", "positions", and "count" where the model numbers the tokens by itself."""
+        """What it depends on: inputs such as "ids", and "count" where the model numbers the tokens by itself."""
         self.parameter: str | None = None
         """The name of the first parameter or buffer that a constant is made from."""
         self.encoded: Encoded | None = None
@@ -114,7 +114,8 @@ def scalar(argument: Any) -> float | None:
 def terms(exported: ExportedProgram, tokens: int, encoded: Mapping[int, Encoded]) -> list[Term]:
     """Every call and input of a trace of so many `tokens`, in order, ending with the output."""
     stored = _stored_tensors(exported)
-    inputs = dict(zip(exported.graph_signature.user_inputs, _INPUT_SOURCES, strict=False))
+    names = map(str, exported.graph_signature.user_inputs)
+    inputs = {name: frozenset([name, "ids"] if name in _AS_IDS else [name]) for name in names}
     made: dict[fx.Node, Any] = {}
     for node in exported.graph.nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)

@@ -34,6 +34,21 @@ def is_encoder_family(config: Any) -> bool:
     return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (is_decoder or config.is_encoder_decoder)
 
 
+def encoder_decoder_class(config: Any) -> Any:
+    """The class that loads both halves of an encoder-decoder from text or from Whisper's features, if it is one."""
+    if not config.is_encoder_decoder or _is_lone_decoder(config) or getattr(config, "quantization_config", None):
+        return None
+    if hears_speech(config):
+        return transformers.AutoModelForSpeechSeq2Seq
+    is_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and not config.sub_configs
+    return transformers.AutoModelForSeq2SeqLM if is_text else None
+
+
+def hears_speech(config: Any) -> bool:
+    """Its features and its special tokens are a family's own, and only Whisper's are known."""
+    return isinstance(config, transformers.WhisperConfig)
+
+
 def _is_lone_decoder(config: Any) -> bool:
     """The decoder of an encoder-decoder family may be saved alone, with a config that still describes both halves."""
     return type(config).is_encoder_decoder and saved_as(config).endswith("ForCausalLM")
@@ -41,7 +56,7 @@ def _is_lone_decoder(config: Any) -> bool:
 
 def _trait(config: Any) -> str | None:
     if config.is_encoder_decoder and not (_is_lone_decoder(config) and config.get_text_config() is config):
-        return "an encoder-decoder (is_encoder_decoder)"
+        return "an encoder-decoder other than a float one like T5, BART or Whisper (is_encoder_decoder)"
     if getattr(config, "quantization_config", None):
         return "already quantized, and only the folder or Hub id of such a model is read (quantization_config)"
     if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):  # That leaves text causal.

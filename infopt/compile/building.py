@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from infopt.artifact.checksums import Checksum
-from infopt.artifact.folder import STAMP, Artifact
+from infopt.artifact.folder import ENCODER, STAMP, Artifact
 from infopt.artifact.manifest import damaged
 from infopt.artifact.programs import read_program
 from infopt.artifact.staging import staged
@@ -30,7 +30,11 @@ def write_build(
     for notice in notices:
         _log.warning(notice)
     backend.build(fused, folder, sample, progress)
-    files = {path.name: Checksum.of(path) for path in sorted(folder.iterdir())}
+    if fused.encoder:
+        (folder / ENCODER).mkdir()
+        backend.build(fused.encoder, folder / ENCODER, list, progress)
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    files = {path.relative_to(folder).as_posix(): Checksum.of(path) for path in paths}
     stamp = Stamp(fingerprint=fingerprint(artifact, backend), files=files)
     (folder / STAMP).write_text(stamp.model_dump_json(indent=1), encoding="utf-8")
 

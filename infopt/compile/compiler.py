@@ -54,7 +54,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("infopt")
 
-_NO_DRY_RUN = "A dry run predicts the speed of decoding, and this model is an encoder. Use --report instead."
+_NO_DRY_RUN = "A dry run predicts the speed of a decoder alone, and this model has an encoder. Use --report instead."
 
 
 def optimize(
@@ -176,13 +176,13 @@ class Compilation:
                 start = _reopen(Artifact.open(self.source), self._passes, self.max_context)
             else:
                 config = (found := self._find_source()).config
-                if getattr(found, "encoder", None):
+                if getattr(found, "has_encoder", False):
                     raise UsageError(_NO_DRY_RUN)
                 if getattr(found, "is_quantized", False) and not self._needs_floats:
                     raise UsageError("A dry run of a quantized source needs --passes that quantize it again.")
                 program = weightless_program(config, self.max_context, self.trust_remote_code)
                 start = Contents(program, Source(name=str(self.source), model_type=config.model_type))
-        if start.program.is_encoder:
+        if start.program.is_encoder or start.program.encoder:
             raise UsageError(_NO_DRY_RUN)
         self._backend.require_kernels(start.program)
         compile_program = None if self.arch else self._context(start).compile
@@ -336,6 +336,7 @@ class Compilation:
         with self.progress.working("Loading the model"):
             from infopt.capture import capture
             from infopt.capture.encoder import capture_encoder
+            from infopt.capture.encoder_decoder import capture_encoder_decoder
             from infopt.capture.sources.checkpoint import Checkpoint
             from infopt.capture.sources.loading import Adapted, load_source, share_digest
             from infopt.capture.sources.tokenizer import text_files
@@ -347,10 +348,12 @@ class Compilation:
                 text = text_files(self.tokenizer, self.trust_remote_code) if self.tokenizer else start.text
                 return replace(start, text=text)
             base = found.base if isinstance(found := self._find_source(), Adapted) else found
-            is_previewed = isinstance(base, Checkpoint) and not base.encoder and self._preview(base, folder)
+            is_previewed = isinstance(base, Checkpoint) and not base.has_encoder and self._preview(base, folder)
             loaded = load_source(found, self.tokenizer, self.trust_remote_code)
         if loaded.encoder:
             program = capture_encoder(loaded.model, loaded.encoder, self.max_context, self.progress)
+        elif loaded.has_two_halves:
+            program = capture_encoder_decoder(loaded.model, self.max_context, loaded.text_limit, self.progress)
         else:
             program = capture(loaded.model, self.max_context, self.progress)
         share_digest(program, loaded)

@@ -46,6 +46,9 @@ class Format(ABC):
         """The same for an encoder."""
         raise UsageError("This format is only for models that generate. For an encoder, use 'genai' or 'standard'.")
 
+    def write_encoder_decoder(self, program: Program, settings: dict[str, Any], folder: Path) -> list[str]:
+        raise UsageError("This format is only for a decoder alone. For an encoder-decoder, use 'standard'.")
+
 
 class ExportManifest(BaseModel):
     infopt: str = VERSION
@@ -74,7 +77,8 @@ def export(path: PathLike, output: PathLike, *, format: str = "genai", force: bo
         if program.is_encoder:
             notes += chosen.write_encoder(program, folder)
         else:
-            notes += chosen.write(program, settings := _settings(manifest, text), folder)
+            write = chosen.write_encoder_decoder if program.encoder else chosen.write
+            notes += write(program, settings := _settings(manifest, text), folder)
             write_json(folder / "generation_config.json", settings)
         notes += _left_out(program, text)
         if any(stored.nodes(ops.two_stage_linear)) and not any(program.nodes(ops.two_stage_linear)):
@@ -103,6 +107,8 @@ def _settings(manifest: Manifest, text: TextFiles) -> dict[str, Any]:
     settings |= default_options(manifest.generation, tokenizer) | {
         "do_sample": bool(manifest.generation.get("temperature"))
     }
+    if manifest.signature.encoder:
+        settings["decoder_start_token_id"] = manifest.signature.start_token
     return {"top_k": 0} | settings if settings["do_sample"] else settings  # Others take a missing top_k for 50.
 
 

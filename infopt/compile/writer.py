@@ -52,6 +52,7 @@ def write_artifact(
             special_tokens=contents.text.special_tokens,
             reply_format=contents.text.reply_format,
             encoder_text=contents.text.encoder_text,
+            speech=contents.text.speech,
             report=_report(program, contents.passes),
             files={path.name: Checksum.of(path) for path in sorted(folder.iterdir())},
         )
@@ -66,12 +67,13 @@ def write_artifact(
 
 def _report(program: Program, passes: list[PassReport]) -> Report:
     by_format: Counter[str] = Counter()
-    for weight in program.weights.values():
+    weights = [item for half in program.halves for item in half.weights.items()]
+    for _, weight in weights:
         by_format[weight.format] += weight.nbytes
     screens = [node.kwargs.get("screen") for node in heads(program)]  # A second copy of the head.
     return Report(
         passes=passes,
-        parameters=sum(prod(weight.shape) for name, weight in program.weights.items() if name not in screens),
+        parameters=sum(prod(weight.shape) for name, weight in weights if name not in screens),
         bytes_by_format=dict(by_format.most_common()),
         bytes_per_step=bytes_per_step(program, program.main),
     )

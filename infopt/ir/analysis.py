@@ -51,10 +51,11 @@ def signature(program: Program) -> Signature:
         takes_states, is_sparse = (bool(graph_input(graph, each).users) for each in ("states", "generated"))
         graphs[name] = GraphSignature(hidden, logits, takes_states, has_state, is_sparse, bool(graph_features(graph)))
     lookups = map(program.resolve, graph_input(program.main, "ids").users)
-    vocabulary = min(given["table"].shape[0] for given in lookups if given.get("default_row") is None)
+    vocabulary = min((given["table"].shape[0] for given in lookups if given.get("default_row") is None), default=0)
     limits = (program.max_context, program.token_budget, program.rope_switch)
     recurrent = sum(recurrent_states(program).values(), NO_STATE)
-    return Signature(graphs, vocabulary, *limits, recurrent, routing(program), sparse_after(program), program.task)
+    halves = (program.task, program.encoder and signature(program.encoder), program.start_token, program.frame_width)
+    return Signature(graphs, vocabulary, *limits, recurrent, routing(program), sparse_after(program), *halves)
 
 
 def sparse_after(program: Program) -> int | None:

@@ -21,12 +21,17 @@ INPUTS = {
     "token_types": "int64",
     # For an encoder, a column: 0 for the tokens of a prompt that is left out of the pooling, and otherwise 1.
     "pooled": "float32",
+    # For an encoder of speech, in place of ids: a row of `Program.frame_width` features for each token.
+    "frames": "float32",
+    # The `StaticState` of each sequence, in a list. Only `ops.cross_attention` reads it, and a backend holds it.
+    "static": "list",
 }
 """Each one's type."""
-_ADDED_ON_USE = ("adapter", "token_types", "pooled")
+_ADDED_ON_USE = ("adapter", "token_types", "pooled", "frames", "static")
 
 OUTPUTS = ("hidden", "logits")
-"""An encoder's logits are a text's embedding or its scores, in the row of the text's first token."""
+"""An encoder's logits are a text's embedding or its scores, in the row of the text's first token. Those of an
+encoder-decoder's first half are the `StaticState`."""
 FEATURES = "features"
 """A third output that the main graph may have, for a draft head to attend to. It is as wide as the hidden states,
 and has a row for every token."""

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from infopt.ir.draft_tables import DraftTables
 from infopt.ir.ports import graph_outputs
 from infopt.ir.provenance import Provenance
-from infopt.ir.signature import MAIN, Task, TokenBudget
+from infopt.ir.signature import ENCODER_TASKS, MAIN, Task, TokenBudget
 from infopt.ir.weights import Weight, WeightName
 from infopt.support.hashing import content_key
 
@@ -51,24 +51,36 @@ class Program:
     task: Task = "generate"
     separator: int | None = None
     """For a cross-encoder, the token that ends a pair's first text. `run` tells the token types by it."""
+    encoder: "Program | None" = None
+    """The first half of an encoder-decoder, which makes the static state that this one reads."""
+    start_token: int | None = None
+    """With an encoder, the token that every output follows."""
+    frame_width: int = 0
+    """Of an encoder that takes frames of speech."""
 
     @property
     def is_encoder(self) -> bool:
-        return self.task != "generate"
+        return self.task in ENCODER_TASKS
 
     @property
     def main(self) -> fx.Graph:
         return self.graphs[MAIN]
 
     @property
+    def halves(self) -> list["Program"]:
+        """Itself, after its encoder if it has one."""
+        return [self.encoder, self] if self.encoder else [self]
+
+    @property
     def size(self) -> int:
         """Bytes of weights."""
-        return sum(weight.nbytes for weight in self.weights.values())
+        return sum(weight.nbytes for half in self.halves for weight in half.weights.values())
 
     def copy(self) -> "Program":
         """A program that can be rewritten without changing this one. Weights are immutable, so they are shared."""
         graphs = {name: copy.deepcopy(graph) for name, graph in self.graphs.items()}
-        return replace(self, graphs=graphs, weights=dict(self.weights), provenance=dict(self.provenance))
+        weights, provenance, encoder = dict(self.weights), dict(self.provenance), self.encoder and self.encoder.copy()
+        return replace(self, graphs=graphs, weights=weights, provenance=provenance, encoder=encoder)
 
     def store(self, name: str, weight: Weight) -> WeightName:
         """Add a weight once, however often it is stored. Another of the same name gets a number."""
@@ -86,7 +98,7 @@ class Program:
         structure = [f"{self.max_context} {name} {graph}" for name, graph in self.graphs.items()]
         structure += [repr(each) for each in (self.token_budget, self.rope_switch) if each]
         weights = [f"{name} {weight.shape} {weight.format} {weight.digest}" for name, weight in self.weights.items()]
-        return content_key([*structure, *weights])
+        return content_key([*structure, *weights, *(half.digest() for half in self.halves[:-1])])
 
     def nodes(self, *targets: Callable[..., Any]) -> Iterator[fx.Node]:
         """The nodes of every graph that call one of `targets`, in order."""
@@ -125,14 +137,19 @@ class Program:
         states: Tensor | None = None,
         prompt: int = 1,
         watch: Callable[[fx.Node, Any], None] | None = None,
+        source: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The last hidden states and logits of every token, by the ops' definitions.
 
-        `prompt` is as in a `Span`. `watch` is shown each node with its result.
+        `prompt` is as in a `Span`. `watch` is shown each node with its result. `source` is what the encoder reads, if
+        there is one. Frames of speech stand in the place of ids.
         """
         everything, nodes = torch.arange(len(ids)), list(self.graphs[graph].nodes)
         inputs = self.inputs(ids, everything if positions is None else positions, everything >= prompt)
         inputs = {"wanted": everything, "states": states, "adapter": torch.zeros(len(ids), 1)} | inputs
+        if self.encoder:
+            assert source is not None, "an encoder-decoder needs a source"
+            inputs["static"] = [self.encoder.run(source)[1]]
         values: dict[fx.Node, Any] = {node: inputs[node.target] for node in nodes if node.op == "placeholder"}
         last_reader = {operand: node for node in nodes for operand in node.all_input_nodes}
         for node in (node for node in nodes if node.op == "call_function"):
@@ -153,6 +170,8 @@ class Program:
         found = {"ids": ids, "positions": positions, "generated": generated, "is_long": is_long}
         if not self.is_encoder:
             return found
+        if self.frame_width:
+            return found | {"frames": ids}
         is_separator = (ids == (-1 if self.separator is None else self.separator)).long()
         earlier = is_separator.cumsum(0) - is_separator
         in_own_text = earlier - earlier[torch.arange(len(ids), device=ids.device) - positions]

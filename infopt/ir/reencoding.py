@@ -1,5 +1,6 @@
 """Changes the encoding of a quantized source's weights, for a pass or a backend that cannot read them as they are."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
@@ -13,13 +14,18 @@ from infopt.ir.weights.spilling import spilled, spilled_half
 
 
 def widen(program: Program) -> None:
-    for name, weight in program.weights.items():
-        if isinstance(weight, QuantizedWeight):
-            program.weights[name] = FloatWeight(spilled_half(weight.dense()))
+    for half in program.halves:
+        for name, weight in half.weights.items():
+            if isinstance(weight, QuantizedWeight):
+                half.weights[name] = FloatWeight(spilled_half(weight.dense()))
 
 
 def with_plain_encodings(program: Program) -> tuple[Program, list[str]]:
     """A copy in which each weight whose encoding is not plain has been rounded to 8 bits, and a notice if any was."""
+    if program.encoder:
+        encoder, notices = with_plain_encodings(program.encoder)
+        decoder, own = with_plain_encodings(replace(program, encoder=None))
+        return replace(decoder, encoder=encoder), own or notices
     quantized = {name: weight for name, weight in program.weights.items() if isinstance(weight, QuantizedWeight)}
     others = {name: weight for name, weight in quantized.items() if not weight.encoding.is_plain}
     if not others:

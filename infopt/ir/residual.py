@@ -121,7 +121,9 @@ def _kind(branch: list[fx.Node]) -> Kind:
 
 
 def _is_sublayer(branch: list[fx.Node], source: fx.Node) -> bool:
-    """Not if it is a low-rank shortcut, which has no activation, or if it reads an earlier layer's keys."""
+    """Not if it is a low-rank shortcut, which has no activation, or if it reads an earlier layer's keys or a source."""
+    if any(node.target is ops.cross_attention for node in branch):
+        return False
     plain = (ops.linear, ops.norm, ops.scale, ops.gain, ops.hadamard, ops.sparsify)
     is_shortcut = all(node.target in plain for node in branch)
     return not is_shortcut and all(node > source for node in branch if node.target is ops.linear)

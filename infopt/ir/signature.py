@@ -10,8 +10,10 @@ MAIN = "main"
 EXACT_HEAD = "exact_head"
 """That of one which a backend adds beside a two-stage head. It is not stored."""
 
-Task = Literal["generate", "embed", "rerank"]
-"""What a program is for, by the name of the method that runs it. An encoder is a program that does not generate."""
+Task = Literal["generate", "transcribe", "embed", "rerank", "encode"]
+"""What a program is for, by the name of the method that runs it. "encode" is the first half of an encoder-decoder."""
+ENCODER_TASKS = ("embed", "rerank", "encode")
+"""Those of the programs that read whole texts. The others predict the next token."""
 
 
 @dataclass(frozen=True)
@@ -87,10 +89,14 @@ class Signature:
     sparse_after: int | None = None
     """With sparse attention, the length past which a token reads only a part of its sequence."""
     task: Task = "generate"
+    encoder: "Signature | None" = None
+    """This and the next two are as in a `Program`."""
+    start_token: int | None = None
+    frame_width: int = 0
 
     @property
     def is_encoder(self) -> bool:
-        return self.task != "generate"
+        return self.task in ENCODER_TASKS
 
     def is_long(self, length: int) -> bool:
         return self.rope_switch is not None and length > self.rope_switch

@@ -41,4 +41,24 @@ class RecurrentState:
         return RecurrentState(self.size + other.size, self.inputs + other.inputs)
 
 
+@dataclass(frozen=True)
+class StaticState:
+    """An encoder makes it of a sequence's source, before the first step. No token changes it, so all may share it.
+
+    It has a row for each token of the source: the keys of every layer's heads, and then their values.
+    """
+
+    heads: int
+    """Of all layers together."""
+    head_size: int
+    dtype: str
+    """The least precision that a backend may keep it in."""
+
+    @property
+    def values_per_token(self) -> int:
+        return 2 * self.heads * self.head_size
+
+
+State = KVCache | RecurrentState | StaticState
+
 NO_STATE = RecurrentState(0, 0)

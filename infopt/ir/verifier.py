@@ -8,10 +8,11 @@ from torch import fx
 
 from infopt.errors import InvalidProgramError, first_line
 from infopt.ir.ops.spec import INDEX, SPECS, Op, require, spec_of
+from infopt.ir.ops.static_state import cross_attention
 from infopt.ir.ports import INPUTS, OUTPUTS, graph_features, graph_outputs
 from infopt.ir.program import Program, operands, weight_names
 from infopt.ir.signature import MAIN
-from infopt.ir.state import KVCache, RecurrentState
+from infopt.ir.state import KVCache, RecurrentState, State, StaticState
 
 
 def verify(program: Program) -> None:
@@ -26,6 +27,7 @@ def verify(program: Program) -> None:
     for node in program.nodes(*SPECS):
         is_foreign = spec_of(node).state if program.is_encoder else spec_of(node).reads_whole_texts
         require(not is_foreign, f"a program that is to {program.task} cannot have the op of node '{node.name}'")
+    _verify_static_state(program)
     if features := graph_features(program.main):
         width, hidden = widths(program, program.main), graph_outputs(program.main)["hidden"]
         require(width[features] == width[hidden], "the features must be as wide as the hidden states")
@@ -36,6 +38,26 @@ def verify(program: Program) -> None:
         require(
             are_apart, f"with recurrent layers, only the graph '{MAIN}' may keep a state, but for a cache of its own"
         )
+
+
+def _verify_static_state(program: Program) -> None:
+    declared = _static_states(program)
+    require(len(declared) == bool(program.encoder), "a program has one static state if it has an encoder, or else none")
+    if encoder := program.encoder:
+        verify(encoder)
+        made = widths(encoder, encoder.main)[graph_outputs(encoder.main)["logits"]]
+        require(made == declared.pop().values_per_token, "the encoder does not make the static state that is read")
+
+
+def static_state(program: Program) -> StaticState | None:
+    return next(iter(_static_states(program)), None)
+
+
+def _static_states(program: Program) -> set[StaticState]:
+    graphs = (
+        graph for graph in program.graphs.values() if graph.find_nodes(op="call_function", target=cross_attention)
+    )
+    return {state for graph in graphs for state in _states(program, graph).values() if isinstance(state, StaticState)}
 
 
 def kv_caches(program: Program) -> dict[int, KVCache]:
@@ -58,7 +80,7 @@ def recurrent_states(program: Program) -> dict[fx.Node, RecurrentState]:
     return {node: state for node, state in declared if isinstance(state, RecurrentState)}
 
 
-def _states(program: Program, graph: fx.Graph) -> dict[fx.Node, KVCache | RecurrentState]:
+def _states(program: Program, graph: fx.Graph) -> dict[fx.Node, State]:
     width = widths(program, graph)
     return {
         node: declare(*map(width.get, operands(node)), **program.resolve(node))
@@ -85,6 +107,8 @@ def widths(program: Program, graph: fx.Graph) -> dict[fx.Node, Any]:
 def _input_width(program: Program, graph: fx.Graph, name: str) -> int:
     if name == "states":
         return INDEX if graph is program.main else widths(program, program.main)[graph_outputs(program.main)["hidden"]]
+    if name == "frames":
+        return program.frame_width
     return 1 if INPUTS[name] == "float32" else INDEX
 
 

@@ -36,7 +36,7 @@ class Backend(ABC):
     reads_every_encoding: ClassVar[bool] = False
     """Otherwise it is given only the plain integer encodings."""
     runs_encoders: ClassVar[bool] = False
-    """If so, it implements `open_encoder`."""
+    """If so, it implements `open_encoder`, and its executors hold static state."""
     others: Sequence["Backend"] = ()
     """Its counterparts for other CPUs, whose builds a compilation also writes."""
 
@@ -84,10 +84,10 @@ class Backend(ABC):
 
     def mapped_files(self, folder: Path, weights: Path) -> list[Path]:
         """The files that an executor may still read after `open`, and that must not change under it."""
-        return [weights, *folder.iterdir()]
+        return [weights, *filter(Path.is_file, folder.iterdir())]
 
     def require_kernels(self, program: "Program") -> None:
-        if program.is_encoder and not self.runs_encoders:
+        if (program.is_encoder or program.encoder) and not self.runs_encoders:
             raise UnsupportedModelError(
                 f"The backend '{self.name}' runs no encoders on {self.device.upper()}. Use the backend "
                 f"'{DEFAULT_BACKEND}' on the device 'cpu'."

@@ -20,6 +20,7 @@ from infopt.runtime.request import Request
 from infopt.runtime.scheduler import Scheduler
 from infopt.runtime.speculation import Speculator
 from infopt.runtime.speculation.drafter import Drafter
+from infopt.runtime.state.static import source_of
 
 
 @dataclass(frozen=True)
@@ -106,9 +107,15 @@ class Engine:
                 if finished:
                     return
 
-    def logits(self, token_ids: Sequence[int], last: int | None = None, adapter: str | None = None) -> Floats:
+    def logits(
+        self,
+        token_ids: Sequence[int],
+        last: int | None = None,
+        adapter: str | None = None,
+        source: Prompt | None = None,
+    ) -> Floats:
         """See `Model.logits`."""
-        ids, number = self.inputs.encode(token_ids), self.inputs.adapter_number(adapter)
+        ids, number = self.inputs.decoder_ids(token_ids, source), self.inputs.adapter_number(adapter)
         if last is not None and not 0 < last <= len(ids):
             raise UsageError(f"last must be 1 to {len(ids)}, the number of tokens, not {last}.")
         return self._lock.run(lambda: self._logits(ids, last or len(ids), number))
@@ -157,6 +164,7 @@ class Engine:
         first, filled = len(ids) - last, 0
         with self._scheduler.spare_slot() as slot:
             self.executor.set_adapter(slot, adapter)
+            self.executor.set_source(slot, source_of(ids))
             self.executor.expect(slot, len(ids))
             while (start := self.executor.position(slot)) < len(ids):
                 chunk = ids[start : start + self._scheduler.evictor.make_room(slot)]

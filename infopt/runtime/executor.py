@@ -4,6 +4,8 @@ Each sequence lives in a numbered slot, whose cache is a list of entries. A step
 is given. A token sees every entry from before the step, its ancestors within the step, and itself.
 
 A recurrent state cannot be cut like that list. A slot that has one goes back only over its drafts, or to a snapshot.
+
+The slot of an encoder-decoder also has a source, all of whose static state each token sees.
 """
 
 import itertools
@@ -20,6 +22,7 @@ from infopt.errors import NumericalError, UsageError, unknown
 from infopt.ir.signature import MAIN, Signature, Window
 from infopt.runtime.mapped_file import MappedFile
 from infopt.runtime.state.recurrent import Recurrence, RecurrentStates, StateMemory
+from infopt.runtime.state.static import SourceSequence, StaticPlace, StaticStates
 
 MAX_STEP_TOKENS = 256
 MAX_TOP_K = 64
@@ -105,6 +108,7 @@ class Placement:
     """Whether its sequence is past the signature's `rope_switch`."""
     recurrence: Recurrence | None = None
     adapter: int = NO_ADAPTER
+    static: StaticPlace | None = None
 
     def out_of_window(self, window: Window | int) -> Integers:
         """For each token, how many of the entries on its path, cached ones first, are too old for `window`."""
@@ -128,6 +132,8 @@ class Executor(ABC):
     """Whether a copied prefix takes no memory until it is changed."""
     has_two_stage_head = False
     """If so, it implements `_exact_logits`."""
+    static: StaticStates | None = None
+    """A backend sets it for a signature that has an encoder."""
 
     def __init__(self, signature: Signature, entry_bytes: int, states: StateMemory | None = None) -> None:
         self.signature, self.entry_bytes = signature, entry_bytes
@@ -157,12 +163,18 @@ class Executor(ABC):
         return sum(map(len, self._positions.values()))
 
     def held_bytes(self) -> int:
-        return self.held_entries() * self.entry_bytes + (self.recurrent.held_bytes() if self.recurrent else 0)
+        states = (each.held_bytes() for each in (self.recurrent, self.static) if each)
+        return self.held_entries() * self.entry_bytes + sum(states)
 
     @property
     def state_bytes(self) -> int:
         """What a sequence takes besides its entries."""
         return 4 * self.signature.recurrent.size
+
+    @property
+    def fixed_bytes(self) -> int:
+        """The same with the longest source, which sequences may share."""
+        return self.state_bytes + (self.static.most_bytes if self.static else 0)
 
     def reachable(self, slot: int, length: int) -> int:
         """The most entries, up to `length`, that the slot can go back to."""
@@ -193,6 +205,15 @@ class Executor(ABC):
             self.keep(slot, ())
             self._adapters[slot] = adapter
 
+    def source(self, slot: int) -> SourceSequence | None:
+        return self.static.sources.get(slot) if self.static else None
+
+    def set_source(self, slot: int, source: SourceSequence | None) -> None:
+        """As `set_adapter`, for an encoder-decoder. A slot holds on to its source's state until it is given another."""
+        if self.static and source != self.source(slot):
+            self.keep(slot, ())
+            self.static.assign(slot, source)
+
     def step(self, spans: Sequence[Span], top_k: int = 0, graph: str = MAIN) -> Result:
         """Run `graph` on `spans`. After a tree, `keep` one path of it before the slot's next step."""
         if graph not in self.signature.graphs:
@@ -204,6 +225,9 @@ class Executor(ABC):
         if not 0 <= top_k <= MAX_TOP_K:
             raise UsageError(f"A step's top_k is 0 to {MAX_TOP_K}, not {top_k}.")
         placements = [self._place(span, graph) for span in spans]
+        if self.static:
+            places = self.static.places([span.slot for span in spans])
+            placements = [replace(each, static=place) for each, place in zip(placements, places, strict=True)]
         caching = placements if self.signature.graphs[graph].uses_cache else []
         try:
             if self.recurrent and graph == MAIN:
@@ -261,6 +285,8 @@ class Executor(ABC):
         """Free every slot, even if an interrupt cut off an earlier call at any line."""
         self._clear()
         self._positions = {}
+        if self.static:
+            self.static.clear()
         self.recurrent = self.recurrent and RecurrentStates(self.signature.recurrent, self.recurrent.memory)
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
@@ -270,6 +296,7 @@ class Executor(ABC):
         self.keep(target, ())
         if length:
             self.set_adapter(target, self.adapter(source))
+            self.set_source(target, self.source(source))
             self._copy(source, target, length)
             if self.recurrent:
                 self.recurrent.copy(source, target, length)

@@ -18,12 +18,16 @@ from infopt.runtime.decoding.messages import Messages
 from infopt.runtime.decoding.options import GenerationOptions, default_options
 from infopt.runtime.decoding.replies.plan import ReplyPlan
 from infopt.runtime.decoding.text import Tokenizer
+from infopt.runtime.encoding.encoder import wrong_task
+from infopt.runtime.encoding.inputs import EncoderInputs
 from infopt.runtime.executor import NO_ADAPTER
 from infopt.runtime.locks import made_once
 from infopt.runtime.request import Request
+from infopt.runtime.state.static import Conditioned, SourceSequence, source_of
 
 Prompt = str | Messages | Sequence[int]
-"""Text that is used as it is, chat messages for the model's template, or token ids."""
+"""Text that is used as it is, chat messages for the model's template, or token ids. An encoder-decoder takes it as its
+source."""
 
 MAX_SAMPLES = 128
 _MOST_TOKENIZED = 2**17
@@ -39,7 +43,11 @@ class InputProcessor:
         self.defaults = default_options(artifact.manifest.generation, self.tokenizer)
         """The model's own generation options."""
         self.max_context, self._vocabulary = max_context, artifact.manifest.signature.vocabulary
-        self._logits = artifact.manifest.signature.graphs[MAIN].logits
+        self._signature = signature = artifact.manifest.signature
+        self._logits, self._sources = (
+            signature.graphs[MAIN].logits,
+            signature.encoder and EncoderInputs(text, signature.encoder),
+        )
 
     def requests(
         self,
@@ -69,7 +77,32 @@ class InputProcessor:
         return requests
 
     def encode(self, prompt: Any, continues: bool = False, variables: Mapping[str, Any] | None = None) -> list[int]:
-        """The token ids of a `Prompt`. With `continues`, a chat's last message is left open."""
+        """The token ids of a `Prompt`. With `continues`, a chat's last message is left open.
+
+        For an encoder-decoder they are the source of the result, which has just the start token.
+        """
+        if self._sources is None or isinstance(prompt, Conditioned):
+            return self._encode(prompt, continues, variables)
+        if self._signature.task != "generate":
+            raise wrong_task(self._signature.task, "generate")
+        if not (isinstance(prompt, str) and prompt) or continues or variables:
+            prompt = self._encode(prompt, continues, variables)
+        (text,) = self._sources.texts([prompt])
+        self._sources.warn_of_cuts(text.was_cut, 1)
+        assert self._signature.start_token is not None
+        return Conditioned([self._signature.start_token], SourceSequence(np.array(text.ids)))
+
+    def decoder_ids(self, token_ids: Sequence[int], source: Prompt | None) -> list[int]:
+        """Checked, and joined with the `source` that an encoder-decoder needs."""
+        ids = self._encode(token_ids)
+        found = source_of(ids if source is None else self.encode(source))
+        if self._sources and found is None:
+            raise UsageError("An encoder-decoder's logits depend on a source. Give it as source=.")
+        if source is not None and found is None:
+            raise UsageError("Only an encoder-decoder takes a source.")
+        return ids if found is None else Conditioned(ids, found)
+
+    def _encode(self, prompt: Any, continues: bool = False, variables: Mapping[str, Any] | None = None) -> list[int]:
         if _is_chat(prompt):
             ids = self.require_tokenizer("A chat").encode_chat(prompt, True, continues, self.max_context, variables)
         elif variables:
@@ -85,7 +118,7 @@ class InputProcessor:
         if len(ids) > self.max_context:
             raise self._overlong(len(ids))
         self._require_known(ids)
-        return ids
+        return Conditioned(ids, prompt.source) if isinstance(prompt, Conditioned) else ids
 
     def tokenize(self, prompt: str | Messages, options: Mapping[str, Any]) -> list[int]:
         """The ids that a request would start from. They may be more than the context holds, so that it can be cut."""
@@ -119,6 +152,8 @@ class InputProcessor:
         for name in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"):
             if name in given:
                 self._require_known(np.hstack([0, *getattr(options, name)]).tolist(), f" in {name}")
+        for name in ("forced_bos_token_id", "forced_eos_token_id"):
+            self._require_known([getattr(options, name) or 0], f" in {name}")
         if wrong := [token for token in options.logit_bias if token >= self._logits]:
             raise UsageError(f"Token id {wrong[0]} in logit_bias is out of range: the last is {self._logits - 1}.")
         return options
@@ -134,7 +169,10 @@ class InputProcessor:
         ids, tokenizer = self.encode(prompt, options.continue_final_message, rules.variables), self.tokenizer
         plan = rules.plan(tokenizer, ids) if tokenizer and _is_chat(prompt) else None
         # A tokenizer that marks spaces drops the one that a reply starts with, but a grammar counts it.
-        is_reply = _is_chat(prompt) and not (options.continue_final_message or rules.answer)
+        is_reply = (_is_chat(prompt) or bool(self._sources)) and not (options.continue_final_message or rules.answer)
+        if grammar(plan) and options.forces_tokens:  # A grammar knows only of text, and says itself when to end.
+            ids += [options.forced_bos_token_id] if options.forced_bos_token_id is not None and len(ids) == 1 else []
+            options = options.model_copy(update={"forced_bos_token_id": None, "forced_eos_token_id": None})
         adapter = self.adapter_number(options.adapter)
         new = functools.partial(Request, ids, options, tokenizer, self.max_context, adapter=adapter)
         return [new(sample, is_reply, plan, grammar(plan)) for sample in range(samples)]

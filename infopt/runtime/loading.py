@@ -3,14 +3,16 @@
 import os
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from infopt.artifact.folder import WEIGHTS, Artifact
+from infopt.artifact.folder import ENCODER, ENCODER_WEIGHTS, WEIGHTS, Artifact
 from infopt.artifact.hub import artifact_folder
 from infopt.artifact.tensors import map_tensors
 from infopt.errors import UsageError
+from infopt.ir.signature import Signature
 from infopt.runtime.backend import Backend, choose_backend
 from infopt.runtime.builds import Build, current_build
 from infopt.runtime.decoding.text import Tokenizer
@@ -62,6 +64,7 @@ def load(
     smaller = None if draft is None else Artifact.open(artifact_folder(draft))
     if smaller:
         _require_same_vocabulary(artifact, smaller)
+        _require_same_sources(artifact, smaller)
     count = choose_threads(threads)
     chosen = choose_backend(artifact.manifest.backend if backend == "auto" else backend, device)
     return open_model(artifact, chosen, count, rebuild, smaller, memory, adapters)
@@ -80,12 +83,15 @@ def open_model(
         if draft or adapters:
             raise UsageError(f"Drafts and adapters are for models that generate, and {artifact.folder} is an encoder.")
         build = current_build(artifact, backend, rebuild)
-        return Model(Encoder(artifact, build, _opened(build.backend.open_encoder, artifact, build, threads)), threads)
+        parts = build.folder, artifact.manifest.signature, artifact.folder / WEIGHTS, threads
+        return Model(Encoder(artifact, build, _opened(build.backend, build.backend.open_encoder, *parts)), threads)
+    if adapters and artifact.manifest.signature.encoder:
+        raise UsageError("An encoder-decoder takes no unmerged adapters. Pass a PeftModel to infopt.optimize instead.")
     build = (
         _adapted_build(artifact, backend, adapters, rebuild) if adapters else current_build(artifact, backend, rebuild)
     )
     executor = _open_executor(artifact, build, threads)
-    least = _FEWEST_ENTRIES * executor.entry_bytes + executor.state_bytes
+    least = _FEWEST_ENTRIES * executor.entry_bytes + executor.fixed_bytes
     if cache_memory is not None and cache_memory < least:
         raise UsageError(f"cache_memory must be at least {least:,} bytes, for {_FEWEST_ENTRIES} tokens of this model.")
     draft_executor = _open_executor(draft, current_build(draft, backend, rebuild), threads) if draft else None
@@ -132,17 +138,38 @@ def _adapted_build(artifact: Artifact, backend: Backend, adapters: Mapping[str, 
 
 
 def _open_executor(artifact: Artifact, build: Build, threads: int) -> Executor:
-    if artifact.manifest.signature.is_encoder:
-        raise wrong_task(artifact.manifest.signature.task, "generate")
-    return _opened(build.backend.open, artifact, build, threads)
+    backend, signature = build.backend, artifact.manifest.signature
+    if signature.is_encoder:
+        raise wrong_task(signature.task, "generate")
+    executor = _opened(backend, backend.open, build.folder, signature, artifact.folder / WEIGHTS, threads)
+    if signature.encoder and executor.static:
+        parts = build.folder / ENCODER, signature.encoder, artifact.folder / ENCODER_WEIGHTS, threads
+        executor.static.encode = _opened(backend, backend.open_encoder, *parts).static_states
+    return executor
 
 
-def _opened(open_build: Callable[..., _AnyExecutor], artifact: Artifact, build: Build, threads: int) -> _AnyExecutor:
-    weights = artifact.folder / WEIGHTS
-    mapped_files = [MappedFile(path) for path in build.backend.mapped_files(build.folder, weights)]
-    executor = open_build(build.folder, artifact.manifest.signature, map_tensors(weights), threads)
+def _opened(
+    backend: Backend,
+    open_build: Callable[..., _AnyExecutor],
+    folder: Path,
+    signature: Signature,
+    weights: Path,
+    threads: int,
+) -> _AnyExecutor:
+    mapped_files = [MappedFile(path) for path in backend.mapped_files(folder, weights)]
+    executor = open_build(folder, signature, map_tensors(weights), threads)
     executor.mapped_files = mapped_files
     return executor
+
+
+def _require_same_sources(main: Artifact, draft: Artifact) -> None:
+    ours, theirs = main.manifest.signature.encoder, draft.manifest.signature.encoder
+    fits = ours and theirs and ours.frame_width == theirs.frame_width and ours.max_context <= theirs.max_context
+    if (ours or theirs) and not fits:
+        raise UsageError(
+            f"{draft.folder} cannot draft for {main.folder}. If either is an encoder-decoder, both must be, and the "
+            "draft's encoder must take all that the model's does."
+        )
 
 
 def _require_same_vocabulary(main: Artifact, draft: Artifact) -> None:

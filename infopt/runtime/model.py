@@ -33,7 +33,7 @@ class Model:
     @property
     def task(self) -> Task:
         """The name of the method that this model is for."""
-        return self.runner.task if isinstance(self.runner, Encoder) else "generate"
+        return self._artifact.manifest.signature.task
 
     @property
     def engine(self) -> Engine:
@@ -104,12 +104,19 @@ class Model:
         run_searches(self.engine, [search])
         yield from search.ranked[0].branch.output
 
-    def logits(self, token_ids: Sequence[int], last: int | None = None, adapter: str | None = None) -> Floats:
+    def logits(
+        self,
+        token_ids: Sequence[int],
+        last: int | None = None,
+        adapter: str | None = None,
+        source: Prompt | None = None,
+    ) -> Floats:
         """`[tokens, vocabulary]`: after each token, or each of the `last` ones, the logits of the next.
 
-        After `sparsify`, every token but the first is computed as a generated one is.
+        After `sparsify`, every token but the first is computed as a generated one is. An encoder-decoder needs the
+        `source`, and its `token_ids` begin with its start token.
         """
-        return self.engine.logits(token_ids, last, adapter)
+        return self.engine.logits(token_ids, last, adapter, source)
 
     def embed(
         self, texts: str | Iterable[Input], *, prompt_name: str | None = None, prompt: str | None = None

@@ -13,10 +13,11 @@ from infopt.runtime.decoding.options import GenerationOptions
 from infopt.runtime.decoding.output import Output
 from infopt.runtime.decoding.replies.pieces import Piece, blocks, joined
 from infopt.runtime.decoding.replies.plan import ReplyPlan
-from infopt.runtime.decoding.sampling import Continuation, Logprob, Sampler
+from infopt.runtime.decoding.sampling import Continuation, LogitsProcessor, Logprob, Sampler
 from infopt.runtime.decoding.text import Tokenizer
 from infopt.runtime.executor import NO_ADAPTER, Floats, Result
 from infopt.runtime.generation import Drafting, FinishReason, Generation, Stats
+from infopt.runtime.state.static import source_of
 
 _NO_TOKEN, _NO_LOGITS = -1, np.zeros(0, np.float32)
 
@@ -40,7 +41,7 @@ class Request:
         """The text of a reply stands alone. Any other goes on from the prompt's."""
         self.group: Hashable = object()
         """The requests of one group share one caller's part of the slots. It must be set before they are submitted."""
-        self.adapter = adapter
+        self.adapter, self.source = adapter, source_of(prompt)
         self.tokens = list(prompt)
         """The prompt and then the output."""
         self.logprobs: list[Logprob] = []
@@ -75,6 +76,11 @@ class Request:
     def pieces(self) -> list[str]:
         """The text of the answer so far."""
         return [piece.text for piece in self.output if piece.kind == "text"]
+
+    @property
+    def input_length(self) -> int:
+        """The tokens of the prompt as its caller gave it, which for an encoder-decoder is the source."""
+        return len(self.source) if self.source else self.prompt_length
 
     @property
     def reasoning_tokens(self) -> int:
@@ -143,6 +149,10 @@ class Request:
         """The lengths of the prompt's prefixes that end in an EOS, as a chat's messages do."""
         ending = set(self.options.eos_token_id)
         return [length for length, token in enumerate(self.tokens[: self.prompt_length], 1) if token in ending]
+
+    def process_logits(self, processor: LogitsProcessor) -> None:
+        """Before submitting it."""
+        self._sampler.processor = processor
 
     def resume(self, tokens: int | None = None, width: int = 0) -> None:
         """Before submitting it. It will pause after so many `tokens`, or once it has listed `width` continuations."""
@@ -226,7 +236,7 @@ class Request:
             text=joined(self.output, "text"),
             token_ids=self.tokens[self.prompt_length :],
             finish_reason=self.finish_reason,
-            stats=Stats(self.prompt_length, self.cached, prefill, decode, steps, tokens, self.drafting),
+            stats=Stats(self.input_length, self.cached, prefill, decode, steps, tokens, self.drafting),
             logprobs=self.logprobs if self.reports_logprobs else None,
             tool_calls=[call for block in blocks(self.output) if (call := block.call)],
             reasoning=joined(self.output, "reasoning") or None,
@@ -301,8 +311,9 @@ class Request:
         return constraint
 
     def _finish_if_due(self, is_eos: bool) -> None:
-        is_stopped = is_eos or self.stop_string or (self.constraint and self.constraint.is_finished)
-        if is_stopped or not self.room:
+        is_cut = not self.room or (is_eos and self.room == 1 and self.options.forced_eos_token_id is not None)
+        is_stopped = (is_eos and not is_cut) or self.stop_string or (self.constraint and self.constraint.is_finished)
+        if is_stopped or is_cut:
             self._output = output = self._output or self._replayed_output()
             if output:
                 output.finish()

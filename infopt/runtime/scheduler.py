@@ -100,6 +100,7 @@ class Scheduler:
             self._executor.set_adapter(slot := self.slots.unused(), NO_ADAPTER)
             yield slot
             self._executor.keep(slot, ())
+            self._executor.set_source(slot, None)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

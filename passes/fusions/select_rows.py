@@ -15,6 +15,8 @@ class SelectRows(Fusion):
     name = "select-rows"
 
     def rewrite(self, graph: fx.Graph, program: Program) -> None:
+        if program.task == "encode":  # Every row is wanted.
+            return
         mixing = [node for node in calls(graph) if ops.spec_of(node).mixes_tokens]
         indexed = [user for name in ("ids", "positions") for user in graph_input(graph, name).users]
         features = graph_features(graph)

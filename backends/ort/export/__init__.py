@@ -17,6 +17,7 @@ from ..fused_ops import FusedOps
 from ..plan import Layer
 from ..standard_ops import StandardOps
 from ..writer import DataFile, Writer
+from .encoder_decoder import FirstHalf, SecondHalf
 from .graphs import Decoder, DraftHead, FusedDecoder, StandardDecoder, WebDecoder
 
 _MOST_WEB_BYTES = 2**31 - 1
@@ -60,6 +61,16 @@ class Standard(Format):
         writer = Writer(DataFile(folder / data_name))
         EncoderGraph(program, writer, self.dialect(program, writer, 2)).save(path.name)
         return [*formats.shortcomings(program)]
+
+    def write_encoder_decoder(self, program: Program, settings: dict[str, Any], folder: Path) -> list[str]:
+        if self.decoder is not StandardDecoder:
+            return super().write_encoder_decoder(program, settings, folder)
+        encoder = program.halves[0]
+        first, second = (Writer(DataFile(folder / f"{half}_model.onnx.data")) for half in ("encoder", "decoder"))
+        FirstHalf(encoder, first, self.dialect(encoder, first, 2)).save_for(program, "encoder_model.onnx")
+        (decoder := SecondHalf(program, second, self.dialect(program, second, 2))).save("decoder_model.onnx")
+        notes = [note for half in program.halves for note in formats.shortcomings(half)]
+        return [*dict.fromkeys(notes), *self.configure(decoder, settings, folder)]
 
     def paths(self, program: Program) -> tuple[Path, str]:
         """The model's, and the name of its data."""

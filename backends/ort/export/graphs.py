@@ -171,6 +171,10 @@ class StandardDecoder(Decoder):
         scores = op("MatMul", op("Transpose", query, perm=[0, 2, 3, 1, 4]), op("Transpose", keys, perm=[0, 1, 2, 4, 3]))
         if cap := given["softcap"]:
             scores = op("Mul", op("Tanh", op("Div", scores, dialect.scalar(cap))), dialect.scalar(cap))
+        if table := given.get("bias"):
+            by_head = constant([layer.kv_heads, given["heads"] // layer.kv_heads])
+            shape = op("Concat", by_head, self.step, self.total, axis=0)
+            scores = op("Add", scores, op("Reshape", self.by_distance(table, self._ages), shape))
         shares = self._softmax(op("Add", scores, self.bias(Window.of(**given))), given.get("sinks"), layer.kv_heads)
         return dialect.flat(op("Transpose", op("MatMul", shares, values), perm=[0, 3, 1, 2, 4])), present, layer
 
@@ -182,10 +186,15 @@ class StandardDecoder(Decoder):
         kept = op("Sigmoid", op("Sub", op("ReduceLogSumExp", scores, constant([-1])), by_head))
         return op("Mul", op("Softmax", scores, axis=-1), kept)
 
-    def hidden(self, window: Window) -> Value:
+    @cached_property
+    def _ages(self) -> Value:
+        """`[step, total]`: how far each entry lies before each token."""
         op, constant = self.writer.op, self.writer.constant
         own = self.entries(op("Squeeze", op("Sub", self.total, self.step)))
-        age = op("Sub", op("Unsqueeze", own, constant([1])), self.entries(constant(0)))
+        return op("Sub", op("Unsqueeze", own, constant([1])), self.entries(constant(0)))
+
+    def hidden(self, window: Window) -> Value:
+        op, constant, age = self.writer.op, self.writer.constant, self._ages
         hidden = op("Less", age, constant(0))
         if window.is_chunk:
             hidden = op("Or", hidden, op("Greater", age, op("Unsqueeze", self.into_chunk(window), constant([1, 2, 4]))))

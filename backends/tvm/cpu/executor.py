@@ -1,10 +1,13 @@
 """Runs a TVM build: writes a step into the plan's input tensors, calls the VM once, and copies the results out."""
 
+import operator
+
 import numpy as np
 
 from infopt.ir.signature import EXACT_HEAD, MAIN, Signature
 from infopt.runtime.executor import Floats, Placement, Result
 from infopt.runtime.state.recurrent import Recurrence
+from infopt.runtime.state.static import StaticStates
 
 from .. import ffi
 from ..cache import PagedExecutor
@@ -12,6 +15,7 @@ from ..updates import updates
 from .cache import HostCache
 from .machine import Machine, for_vm
 from .plan import Place
+from .static import PagedStatic
 
 _MOST_ROOM = 8 * 2**30
 
@@ -23,10 +27,15 @@ class TvmExecutor(PagedExecutor):
         super().__init__(signature, HostCache(machine.plan.pools))
         self._machine, self._plan, self._arrays = machine, machine.plan, machine.arrays
         self.has_two_stage_head = EXACT_HEAD in self._plan.outputs
-        self._bound_cache = (self._cache.arrays, for_vm(self._cache.arrays))
+        self._static = (pool := self._plan.static_pool) and PagedStatic(machine, pool, self._cache_tensors)
+        if self._static and signature.encoder:
+            self.static = StaticStates(signature.encoder, self._static)
+        self._caches = [self._cache, self._static.cache] if self._static else [self._cache]
+        self._bind_caches()
 
     def expect_cache(self, size: int) -> None:
-        self._cache.room = min(2 * size, _MOST_ROOM)  # The last doubling may pass the size.
+        for cache in self._caches:
+            cache.room = min(2 * size, _MOST_ROOM)  # The last doubling may pass the size.
 
     def _run(self, graph: str, placements: list[Placement], top_k: int) -> Result:
         io, arrays, sizes = self._plan.io, self._arrays, self.signature.graphs[graph]
@@ -49,6 +58,8 @@ class TvmExecutor(PagedExecutor):
             if sizes.uses_cache:
                 pages += self._describe_cache(placement, span, pages)
             tokens, rows = span.stop, rows + len(placement.wanted)
+        if self._static:
+            self._static.describe(placements)
 
         self._machine.run(graph, self._cache_tensors(), tokens, rows, len(placements), top_k)
 
@@ -94,9 +105,13 @@ class TvmExecutor(PagedExecutor):
         return len(table)
 
     def _cache_tensors(self) -> ffi.Object:
-        if self._bound_cache[0] is not self._cache.arrays:
-            self._bound_cache = (self._cache.arrays, for_vm(self._cache.arrays))
-        return self._bound_cache[1]
+        if any(map(operator.is_not, self._bound[0], [cache.arrays for cache in self._caches])):
+            self._bind_caches()
+        return self._bound[1]
+
+    def _bind_caches(self) -> None:
+        lists = [cache.arrays for cache in self._caches]
+        self._bound = lists, for_vm([array for arrays in lists for array in arrays])
 
     def _truncate(self, slot: int, length: int) -> None:
         super()._truncate(slot, length)

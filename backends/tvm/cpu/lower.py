@@ -15,7 +15,7 @@ from .kernels.isa import Isa
 from .kernels.low_rank import LowRank
 from .kernels.matmul import PackedMatmul, ReadAhead
 from .kernels.rowwise import Operand, RowKernel
-from .plan import Io, Outputs, Plan, Scratch, Stored
+from .plan import FILL_STATIC, Io, Outputs, Plan, Scratch, Stored
 from .selection import Cache, Call, Count, Interface, Kernel, RowCall, Selection, Tensor, Value, select
 
 _GET_ITEM = relax.ExternFunc("vm.builtin.tuple_getitem")
@@ -33,13 +33,16 @@ def lower(program: Program, isa: Isa) -> tuple[tvm.IRModule, Plan]:
         memory.assign(calls, keep=selection.outputs)
         emitter.function(name, calls, memory)
         outputs[name] = Outputs(*map(memory.slot, selection.outputs))
+    if interface.static_pool:
+        emitter.function(FILL_STATIC, [interface.static_filling()], memory)
     names = ("pages", "places", "paths", "spans", "updates", "expert_bytes", "top_logits", "top_ids")
-    named = {name: getattr(interface, name) for name in names}
+    named = {name: getattr(interface, name) for name in (*names, "static_pages", "static_places")}
     io = Io(
         too_old=[(window, memory.slot(tensor)) for window, tensor in interface.too_old.items()],
         **{name: memory.slot(tensor) for name, tensor in (interface.inputs | named).items()},
     )
-    return emitter.builder.get(), Plan(tensors=memory.slots, pools=interface.pools, io=io, outputs=outputs)
+    plan = Plan(tensors=memory.slots, pools=interface.pools, static_pool=interface.static_pool, io=io, outputs=outputs)
+    return emitter.builder.get(), plan
 
 
 def _tensors(call: Call | RowCall) -> list[Tensor]:

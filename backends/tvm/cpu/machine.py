@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from infopt.runtime.memory import lazy_zeros
 
 from .. import ffi
-from .plan import MAX_THREADS, Plan, Stored
+from .plan import FILL_STATIC, MAX_THREADS, Plan, Stored
 from .thread_pool import ThreadPool
 
 
@@ -20,7 +20,8 @@ class Machine:
     def __init__(self, module: ffi.Object, plan: Plan, tensors: Mapping[str, NDArray[Any]], threads: int) -> None:
         self.plan, self._threads = plan, min(threads, MAX_THREADS)
         self._vm, self._thread_pool = ffi.virtual_machine(module), ThreadPool(module, self._threads)
-        self._functions = {name: ffi.module_function(self._vm, name) for name in plan.outputs}
+        names = [*plan.outputs, FILL_STATIC] if plan.static_pool else plan.outputs
+        self._functions = {name: ffi.module_function(self._vm, name) for name in names}
         self.arrays = [
             tensors[slot.name] if isinstance(slot, Stored) else lazy_zeros(slot.shape, slot.dtype)
             for slot in plan.tensors

@@ -16,6 +16,8 @@ from ..executable import PLAN
 from ..pages import Pool
 
 MAX_THREADS = 256
+FILL_STATIC = "fill_static"
+"""The VM function that moves `Io.static` into the static pool."""
 
 
 class Place(IntEnum):
@@ -56,6 +58,8 @@ class Io:
     adapter: int
     token_types: int
     pooled: int
+    frames: int
+    static: int
     pages: int
     """The page numbers of the step's slots, one list after another."""
     places: int
@@ -69,6 +73,9 @@ class Io:
     """A counter of those that were read."""
     top_logits: int
     top_ids: int
+    static_pages: int
+    static_places: int
+    """As `pages` and `places`, for the static pool."""
 
 
 @dataclass(frozen=True)
@@ -81,13 +88,14 @@ class Outputs:
 class Plan(BaseModel, frozen=True):
     """Each graph is a VM function of `(tensors, caches, threads, tokens, rows, spans, k)`.
 
-    `caches` has each pool's `page_arrays`, with a leading axis of pages.
+    `caches` has each pool's `page_arrays`, with a leading axis of pages, and last those of any `static_pool`.
     """
 
     tensors: list[Stored | Scratch]
     pools: list[Pool]
     io: Io
     outputs: dict[str, Outputs]
+    static_pool: Pool | None = None
     kernels: str = ""
     """Their instruction set and CPU, for people."""
 

@@ -15,7 +15,7 @@ from infopt.ir.ports import INPUTS, all_outputs, graph_outputs
 from infopt.ir.program import attributes, operands, weight_names
 from infopt.ir.signature import Window
 from infopt.ir.state import NO_STATE, RecurrentState
-from infopt.ir.verifier import kv_caches, recurrent_states
+from infopt.ir.verifier import kv_caches, recurrent_states, static_state
 from infopt.ir.weights import InputMajor
 from infopt.ir.weights.packing import BLOCK, STRIP, round_up
 from infopt.runtime.encoding.executor import STEP_TOKENS
@@ -24,6 +24,7 @@ from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
 from ..pages import Pool, most_pages
 from ..updates import MAX_UPDATES, Spans, Updates
 from .kernels import recurrent, routing, rowwise, whole_texts
+from .kernels.append import Append, FillStatic
 from .kernels.attention import Attention
 from .kernels.dsl import Array, Columns
 from .kernels.experts import ExpertMatmul
@@ -135,6 +136,9 @@ class Interface:
     """For each layer, its pool and its first head there."""
     offsets: dict[fx.Node, RecurrentState] = field(default_factory=dict)
     """Where each recurrent node's part of the state and of the log starts."""
+    static_pool: Pool | None = None
+    static_pages: Tensor = field(default_factory=lambda: Tensor((1,), "int32", pinned=True))
+    static_places: Tensor = field(default_factory=lambda: _per_token(len(Place)))
 
     @classmethod
     def of(cls, program: Program) -> "Interface":
@@ -143,6 +147,7 @@ class Interface:
         floats = ("generated", "is_long", "adapter", "pooled")
         inputs = {name: Tensor((rows, 1), "float32" if name in floats else "int32", pinned=True) for name in INPUTS}
         inputs["states"] = _per_token(round_up(hidden, BLOCK), dtype="float32")
+        inputs["frames"] = Tensor((rows, round_up(program.frame_width or 1, BLOCK)), pinned=True)
         interface = cls(inputs, Tensor((MAX_STEP_TOKENS * most_pages(program.max_context),), "int32", pinned=True))
         heads: dict[tuple[int, str], int] = {}
         for layer, cache in kv_caches(program).items():
@@ -153,7 +158,24 @@ class Interface:
         interface.pools = [Pool(count, *kind) for kind, count in heads.items()]
         states = recurrent_states(program)
         interface.offsets = dict(zip(states, itertools.accumulate(states.values(), initial=NO_STATE), strict=False))
+        if program.encoder and (static := static_state(program)):
+            interface.static_pool = Pool(static.heads, static.head_size, static.dtype)
+            pages = MAX_STEP_TOKENS * most_pages(program.encoder.max_context)
+            interface.static_pages = Tensor((pages,), "int32", pinned=True)
+            interface.too_old.setdefault(Window(), _per_token())
+            inputs["static"] = _per_token(static.values_per_token, dtype="float32")
         return interface
+
+    def caches(self, pool: int) -> list[Cache]:
+        """The static pool's number comes after those of the others."""
+        sizes = [len(each.page_arrays) for each in (*self.pools, self.static_pool) if each]
+        return [Cache(sum(sizes[:pool]) + number) for number in range(sizes[pool])]
+
+    def static_filling(self) -> Call:
+        assert self.static_pool
+        rows, caches = self.inputs["static"], self.caches(len(self.pools))
+        tensors = rows, self.static_pages, self.static_places, *caches
+        return Call(FillStatic(self.static_pool, rows.shape[1]), ("threads", "tokens", *tensors))
 
 
 def select(program: Program, interface: Interface, isa: Isa, graph: str = MAIN) -> Selection:
@@ -206,6 +228,8 @@ class _Selector:
                 return self.rotary(x, inputs[1], width, **given)
             case ops.attention:
                 return self.attention(inputs[:3], width, given)
+            case ops.cross_attention:
+                return self.cross_attention(x, width, **given)
             case ops.encoder_attention:
                 return self.encoder_attention(inputs[:3], width, **given)
             case ops.pool:
@@ -365,24 +389,34 @@ class _Selector:
     def attention(self, inputs: tuple[Value, ...], width: int, given: dict[str, Any]) -> Value:
         """A layer that shares an earlier one's cache writes the same entries again, which costs next to nothing."""
         shared, result = self.interface, self.scratch(width)
-        (query, key, value), (pool, first_head), sinks = inputs, shared.layers[given["layer"]], given.get("sinks")
+        (query, key, value), (pool, first_head), size = inputs, shared.layers[given["layer"]], width // given["heads"]
+        weights = {slot: given[slot] for slot in ("sinks", "bias") if given.get(slot)}
         kernel = Attention(
             **{name: given[name] for name in ("heads", "kv_heads", "scale", "softcap", "cache")},
             query=query.columns,
-            key=key.columns,
-            value=value.columns,
             result=result.columns,
-            head_size=width // given["heads"],
-            sinks=self.format(sinks) if sinks else None,
+            append=Append(size, given["cache"], key.columns, value.columns),
+            head_size=size,
+            **{slot: self.format(name) for slot, name in weights.items()},
             pool_heads=shared.pools[pool].heads,
             chosen_pages=given.get("pages"),
         )
-        first = sum(len(earlier.page_arrays) for earlier in shared.pools[:pool])
-        caches = [Cache(first + number) for number in range(len(shared.pools[pool].page_arrays))]
+        caches = shared.caches(pool)
         pages = self.choose_pages(query, caches, given) if kernel.chosen_pages else shared.pages
         tables = (pages, shared.places, shared.paths, shared.too_old[Window.of(**given)])
-        rows, weights = [each.tensor for each in (*inputs, result)], self.stored(sinks) if sinks else []
-        self.calls.append(Call(kernel, ("threads", "tokens", first_head, *rows, *tables, *caches, *weights)))
+        rest = key.tensor, value.tensor, *(part for name in weights.values() for part in self.stored(name))
+        tensors = query.tensor, result.tensor, *tables, *caches, *rest
+        self.calls.append(Call(kernel, ("threads", "tokens", first_head, *tensors)))
+        return result
+
+    def cross_attention(
+        self, query: Value, width: int, heads: int, first_head: int, all_heads: int, scale: float, cache: str
+    ) -> Value:
+        shared, result = self.interface, self.scratch(width)
+        kernel = Attention(heads, heads, width // heads, scale, None, cache, all_heads, query.columns, result.columns)
+        tables = shared.static_pages, shared.static_places, shared.paths, shared.too_old[Window()]
+        tensors = query.tensor, result.tensor, *tables, *shared.caches(len(shared.pools))
+        self.calls.append(Call(kernel, ("threads", "tokens", first_head, *tensors)))
         return result
 
     def encoder_attention(self, inputs: tuple[Value, ...], width: int, bias: str | None, **given: Any) -> Value:

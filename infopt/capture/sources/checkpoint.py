@@ -12,6 +12,7 @@ from huggingface_hub.errors import CacheNotFound, GatedRepoError, HTTPError
 from huggingface_hub.utils import disable_progress_bars
 from transformers import AutoConfig
 
+from infopt.capture.traits import encoder_decoder_class
 from infopt.errors import UsageError, first_line
 from infopt.support.resources import Download
 
@@ -48,6 +49,11 @@ class Checkpoint:
                 raise UsageError(f"{name} comes with code of its own. To run it, pass --trust-remote-code.") from error
             raise UsageError(f"Cannot read the config of {name}: {first_line(error)}") from error
         return cls(name, commit, config, trust_remote_code)
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether it is one, or an encoder-decoder."""
+        return bool(self.encoder or encoder_decoder_class(self.config))
 
     @property
     def is_quantized(self) -> bool:

@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from infopt.errors import UsageError
+from infopt.artifact.speech_tokens import SpeechTokens
+from infopt.errors import UnsupportedModelError, UsageError
 from infopt.runtime.decoding.bans import NO_BANS
 from infopt.runtime.decoding.options import BEAM_OPTIONS, GenerationOptions
 
@@ -18,6 +19,12 @@ _WITHOUT_EFFECT = (
     *("use_cache", "cache_", "max_cache_len", "compile_config", "disable_compile", "prefill_chunk_size"),
 )
 """The settings whose names start with one of these have no bearing on the tokens."""
+_OF_ENCODER_DECODERS = ("forced_bos_token_id", "forced_eos_token_id")
+_READ_ELSEWHERE = (
+    *("decoder_start_token_id", "forced_decoder_ids", "alignment_heads", "is_multilingual", "return_timestamps"),
+    *("lang_to_id", "task_to_id", "no_timestamps_token_id", "prev_sot_token_id", "max_initial_timestamp_index"),
+)
+"""An encoder-decoder's start, and Whisper's tokens. Its language and task are chosen by `transcribe`."""
 
 
 def generation_defaults(model: Any) -> dict[str, Any]:
@@ -25,6 +32,11 @@ def generation_defaults(model: Any) -> dict[str, Any]:
     config = getattr(model, "generation_config", None) or GenerationConfig.from_model_config(model.config)
     given = {name: value for name, value in config.to_dict().items() if value is not None}
     settings = {name: given.pop(name) for name in _APPLIED if name in given}
+    if model.config.is_encoder_decoder:
+        settings |= {name: given.pop(name) for name in _OF_ENCODER_DECODERS if name in given}
+        if length := given.pop("max_new_tokens", given.pop("max_length", 1) - 1):  # Less the start token.
+            settings["max_new_tokens"] = length
+        given = {name: value for name, value in given.items() if name not in _READ_ELSEWHERE}
     if settings.get("eos_token_id", []) == [] and (eos := _config_eos(model.config)) is not None:
         settings["eos_token_id"] = eos
     temperature = given.pop("temperature", 1.0)
@@ -44,6 +56,22 @@ def generation_defaults(model: Any) -> dict[str, Any]:
     ]:
         _log.warning("infopt does not apply these settings of the model's generation config: %s.", ", ".join(unapplied))
     return settings
+
+
+def speech_tokens(model: Any) -> SpeechTokens:
+    given = model.generation_config.to_dict()
+    if (no_timestamps := given.get("no_timestamps_token_id")) is None:
+        raise UnsupportedModelError(
+            "Cannot compile this Whisper model: its generation config has no no_timestamps_token_id. Copy "
+            "generation_config.json from the model that it was tuned from."
+        )
+    return SpeechTokens(
+        languages={name.strip("<|>"): token for name, token in (given.get("lang_to_id") or {}).items()},
+        tasks=given.get("task_to_id") or {},
+        no_timestamps=no_timestamps,
+        previous=given.get("prev_sot_token_id") or no_timestamps - 2,
+        latest_start=given.get("max_initial_timestamp_index"),
+    )
 
 
 def _config_eos(config: Any) -> Any:

@@ -18,13 +18,21 @@ from infopt.capture.sources.adapters import Adapter, is_adapter, is_peft_model, 
 from infopt.capture.sources.causal import weightless_model
 from infopt.capture.sources.checkpoint import Checkpoint, folder_or_hub_id, require_whole
 from infopt.capture.sources.encoders import EncoderSetup, encoder_setup, with_tokenizer
-from infopt.capture.sources.generation import generation_defaults
+from infopt.capture.sources.generation import generation_defaults, speech_tokens
 from infopt.capture.sources.gguf import GgufCheckpoint
 from infopt.capture.sources.quantized import QuantizedCheckpoint
 from infopt.capture.sources.tokenizer import load_tokenizer, own_tokenizer, text_files
 from infopt.capture.sources.towers import copy_without_towers, without_towers
 from infopt.capture.sources.wrappers import text_config, text_model, text_weights, wrapper_class
-from infopt.capture.traits import is_encoder_family, refuse_by_trait, refuse_other_heads, require_causal_class, saved_as
+from infopt.capture.traits import (
+    encoder_decoder_class,
+    hears_speech,
+    is_encoder_family,
+    refuse_by_trait,
+    refuse_other_heads,
+    require_causal_class,
+    saved_as,
+)
 from infopt.errors import UnsupportedModelError, UsageError, first_line
 from infopt.ir import FloatWeight, Program
 from infopt.ir.weights import raw_bytes
@@ -44,6 +52,12 @@ class Loaded:
     text: TextFiles
     generation: dict[str, Any]
     encoder: EncoderSetup | None = None
+    text_limit: int | None = None
+    """For an encoder-decoder, the most tokens in a source by its tokenizer."""
+
+    @property
+    def has_two_halves(self) -> bool:
+        return not self.encoder and self.model.can_generate() and bool(encoder_decoder_class(self.model.config))
 
 
 @dataclass(frozen=True)
@@ -72,8 +86,8 @@ def find_source(
     found = _find_model(source, revision, trust_remote_code)
     if adapter is None:
         return found
-    if isinstance(found, Checkpoint) and (found.wrapper is not None or found.encoder):
-        kind = "an encoder" if found.encoder else "a multimodal model"
+    if isinstance(found, Checkpoint) and (found.wrapper is not None or found.has_encoder):
+        kind = "a model with an encoder" if found.has_encoder else "a multimodal model"
         raise UnsupportedModelError(
             f"An adapter for {kind} is merged only in Python. Pass its PeftModel to infopt.optimize."
         )
@@ -96,7 +110,8 @@ def _find_model(source: Any, revision: str | None, trust_remote_code: bool) -> A
         if is_quantized:
             return _text_checkpoint(QuantizedCheckpoint.of(checkpoint))
         encoder = encoder_setup(checkpoint.name, checkpoint.commit, checkpoint.config, saved_as(checkpoint.config))
-        return replace(checkpoint, encoder=encoder) if encoder else _text_checkpoint(checkpoint)
+        checkpoint = replace(checkpoint, encoder=encoder)
+        return checkpoint if checkpoint.has_encoder else _text_checkpoint(checkpoint)
     if not isinstance(source, transformers.PreTrainedModel):
         raise UsageError(f"The source must be a Hub id, a folder or a transformers model, not {type(source).__name__}.")
     if wrapper_class(source.config) is None:
@@ -114,7 +129,12 @@ def load_source(found: Any, tokenizer: Any = None, trust_remote_code: bool = Fal
         if encoder and text.tokenizer:
             encoder, text = with_tokenizer(encoder, text, _tokenizer(found, tokenizer, trust_remote_code))
     model, origin = load_model(found)
-    return Loaded(model, origin, text, {} if encoder else generation_defaults(model), encoder)
+    loaded = Loaded(model, origin, text, {} if encoder else generation_defaults(model), encoder)
+    if loaded.has_two_halves and hears_speech(model.config):
+        return replace(loaded, text=replace(text, speech=speech_tokens(model)))
+    if loaded.has_two_halves and text.tokenizer and not isinstance(found, Adapted):
+        return replace(loaded, text_limit=_tokenizer(found, tokenizer, trust_remote_code).model_max_length)
+    return loaded
 
 
 def load_reference(found: Any, trust_remote_code: bool) -> Loaded:
@@ -205,7 +225,7 @@ def _load_weights(checkpoint: Checkpoint) -> Any:
             model.get_parameter(name).data.zero_()  # Or the weights' digest would be random.
         return model
     if checkpoint.wrapper is None:
-        model, missing = _from_pretrained(AutoModelForCausalLM, checkpoint)
+        model, missing = _from_pretrained(encoder_decoder_class(checkpoint.config) or AutoModelForCausalLM, checkpoint)
         require_whole(checkpoint.name, missing)
         return model
     # The wrapper's own class loads it, since that knows each layout that its weights' names have had.
@@ -245,11 +265,12 @@ def _weights_digest(model: Any) -> str:
 def share_digest(program: Program, loaded: Loaded) -> None:
     """A weight that is a view of a whole parameter is identified by the source's digest, and is not hashed again."""
     places = {(x.data_ptr(), x.numel(), x.dtype): name for name, x in loaded.model.named_parameters()}
-    for name, weight in program.weights.items():
-        x = weight.tensor if isinstance(weight, FloatWeight) else None
-        if x is not None and (place := places.get((x.data_ptr(), x.numel(), x.dtype))):
-            digest = content_key([f"{loaded.source.weights_digest} {place} {x.stride()}"])
-            program.weights[name] = FloatWeight(x, known_digest=digest)
+    for half in program.halves:
+        for name, weight in half.weights.items():
+            x = weight.tensor if isinstance(weight, FloatWeight) else None
+            if x is not None and (place := places.get((x.data_ptr(), x.numel(), x.dtype))):
+                digest = content_key([f"{loaded.source.weights_digest} {place} {x.stride()}"])
+                half.weights[name] = FloatWeight(x, known_digest=digest)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from infopt.support.files import PathLike
 
 FUSIONS = ["select-rows", "fuse-linears", "fuse-norms"]
 """The lossless rewrites that every program gets on its way to a backend. An artifact stores the program before them."""
+_TAKES = "takes quantize, skip-layers, prune-heads and prune-mlp."
 
 
 class Dump:
@@ -50,10 +51,9 @@ def check_passes(passes: Sequence[Pass], program: Program) -> None:
     expected = program.copy()
     for each in passes:
         if program.is_encoder and not each.takes_encoders:
-            raise UsageError(
-                f"The pass '{each.name}' is for models that generate. An encoder takes quantize, skip-layers, "
-                "prune-heads and prune-mlp."
-            )
+            raise UsageError(f"The pass '{each.name}' is for models that generate. An encoder {_TAKES}")
+        if program.encoder and not each.takes_encoders:
+            raise UsageError(f"The pass '{each.name}' is for models with a decoder alone. An encoder-decoder {_TAKES}")
         each.check(expected)
         each.preview(expected)
 
@@ -83,6 +83,7 @@ def run_passes(passes: Sequence[Pass], context: Context, dump: Dump, run: Run) -
 def fuse(program: Program, dump: Dump | None = None, native_ops: Collection[str] = ()) -> Program:
     """A copy for a backend. Of the ops that have a decomposition, it keeps only those named in `native_ops`."""
     program = decompose(program, native_ops)
+    program.encoder = program.encoder and fuse(program.encoder, None, native_ops)
     for name in FUSIONS:
         fusion: Fusion = plugins.load("pass", name)()
         for graph in program.graphs.values():

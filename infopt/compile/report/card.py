@@ -12,6 +12,7 @@ from infopt.support.units import mebibytes, nats
 
 _USES = {
     "generate": ("text-generation", 'infopt run {} "Hello"'),
+    "transcribe": ("automatic-speech-recognition", "infopt transcribe {} speech.mp3"),
     "embed": ("sentence-similarity", "infopt embed {} texts.txt -o embeddings.npy"),
     "rerank": ("text-ranking", 'infopt rerank {} "A query" documents.txt'),
 }

@@ -32,6 +32,7 @@ from infopt.ir.ops.pointwise import (
 from infopt.ir.ops.recurrent import causal_conv, linear_attention
 from infopt.ir.ops.self_attention import attention, rotary
 from infopt.ir.ops.spec import SPECS, spec_of
+from infopt.ir.ops.static_state import cross_attention
 from infopt.ir.ops.two_stage import two_stage_linear
 from infopt.ir.ops.whole_texts import encoder_attention, pool
 
@@ -58,6 +59,7 @@ __all__ = [
     "causal_conv",
     "clamp",
     "composites",
+    "cross_attention",
     "div",
     "embedding",
     "encoder_attention",

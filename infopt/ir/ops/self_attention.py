@@ -46,6 +46,12 @@ def _attention_width(query: int, key: int, value: int, positions: int, heads: in
     require(len(given.get("slopes") or range(heads)) == heads, f"it needs a slope for each of {heads} heads")
     require(not (given.get("slopes") and given["softcap"]), "it has both slopes and a soft cap")
     require_vector(given.get("sinks"), heads)
+    if bias := given.get("bias"):
+        fits = isinstance(bias, FloatWeight) and len(bias.shape) == 2 and bias.shape[0] == heads
+        require(fits, f"its bias must have {heads} rows of floats")
+        require(
+            not any(map(given.get, ("slopes", "pages", "softcap"))), "it has a bias and slopes, pages or a soft cap"
+        )
     if given.get("pages") is not None:
         require(not any(map(given.get, ("window", "chunk", "slopes"))), "it has pages and a window, chunks or slopes")
         fits = given["pages"] > 0 and 0 < (given.get("columns") or 0) <= query // heads
@@ -105,6 +111,7 @@ def attention(
     pages: int | None = None,
     columns: int | None = None,
     spread: Weight | None = None,
+    bias: Weight | None = None,
 ) -> Tensor:
     """Causal attention within each run of consecutive positions, so that sequences can be laid end to end.
 
@@ -117,6 +124,7 @@ def attention(
         sinks: For each head, one more score, which takes its share of the softmax and adds no value.
         pages: Makes it sparse: of its older pages of keys, a token reads only so many. `sparse_attention` says which,
             from so many `columns` of the keys and the `spread` of each.
+        bias: What each head adds to a score, by how far back the key lies. The last column also serves all further.
     """
     starts, reach = (positions.diff() != 1).nonzero().flatten() + 1, Window.of(window, chunk)
     by_head, results = (kv_heads, heads // kv_heads, 1, 1), []
@@ -128,6 +136,9 @@ def attention(
             scores = softcap * torch.tanh(scores / softcap)
         if slopes:
             scores = scores - scores.new_tensor(slopes).view(by_head) * (own[:, None] - own)
+        if bias:
+            distances = (own[:, None] - own).clamp(0, bias.shape[1] - 1)
+            scores = scores + bias.dense()[:, distances].view_as(scores)
         scores = scores.masked_fill((own > own[:, None]) | (own < reach.first_seen(own[:, None])), -torch.inf)
         if pages and columns and spread and len(tokens) > tokens_read(pages):
             is_skipped = skipped_keys(q * scale, k, spread.dense().view(kv_heads, -1), pages, columns)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from infopt.errors import InvalidProgramError
-from infopt.ir.state import KVCache, RecurrentState
+from infopt.ir.state import State
 from infopt.ir.weights import FloatWeight, Weight
 
 Op = Callable[..., Any]
@@ -23,7 +23,7 @@ class OpSpec:
 
     width: Callable[..., Any]
     """Gives the result's, or a tuple for several results. It raises if the operands and attributes do not fit."""
-    state: Callable[..., KVCache | RecurrentState] | None = None
+    state: Callable[..., State] | None = None
     """What it keeps from one step to the next."""
     is_by_column: bool = False
     """Whether each neuron and each head stays in its own columns, so that pruning can cut them."""

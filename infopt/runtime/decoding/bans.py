@@ -27,7 +27,7 @@ class Bans:
 
     def __init__(self, options: GenerationOptions, prompt_length: int) -> None:
         self._options, self._prompt_length = options, prompt_length
-        self._is_active = any(getattr(options, name) for name in NO_BANS)
+        self._is_active = any(getattr(options, name) for name in NO_BANS) or options.forces_tokens
         new = options.min_new_tokens
         self._min_length = options.min_length if new is None else prompt_length + new
         self._endings: dict[int, list[tuple[int, ...]]] | None = None
@@ -47,6 +47,14 @@ class Bans:
         if 0 < options.no_repeat_ngram_size <= len(history):
             banned += _ngram_endings(np.asarray(history), options.no_repeat_ngram_size).tolist()
         return np.array(banned, np.int64)
+
+    def forced(self, history: Sequence[int]) -> int | None:
+        """The one token that is allowed, whatever else is banned, if there is such a one."""
+        options = self._options
+        is_last = len(history) == self._prompt_length + options.max_new_tokens - 1
+        if is_last and options.forced_eos_token_id is not None and not options.ignore_eos:
+            return options.forced_eos_token_id
+        return options.forced_bos_token_id if len(history) == 1 else None
 
     def _bad_word_endings(self, history: Sequence[int]) -> list[int]:
         if self._endings is None:

@@ -55,6 +55,10 @@ class GenerationOptions(Options):
     """Never choose these as the first token."""
     bad_words_ids: tuple[_Word, ...] = Field((), max_length=_MOST_BAD_WORDS, fail_fast=True)
     """Never complete one of these sequences."""
+    forced_bos_token_id: _TokenId | None = None
+    """The token that must follow an encoder-decoder's start token, such as that of a language to translate into."""
+    forced_eos_token_id: _TokenId | None = None
+    """The token that must be the last of `max_new_tokens`."""
     num_beams: int = Field(1, ge=1, le=MAX_BEAMS)
     """Above 1, search with so many beams. With a temperature, their continuations are sampled."""
     length_penalty: float = Field(1, ge=-10, le=10)
@@ -114,6 +118,10 @@ class GenerationOptions(Options):
     @classmethod
     def subject(cls) -> str:
         return "generation"
+
+    @property
+    def forces_tokens(self) -> bool:
+        return self.forced_bos_token_id is not None or self.forced_eos_token_id is not None
 
     @property
     def ending_tokens(self) -> tuple[int, ...]:

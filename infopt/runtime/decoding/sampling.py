@@ -1,7 +1,7 @@
 """Chooses the next token. Options apply in the order that transformers gives them."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, Self
@@ -16,6 +16,9 @@ from infopt.runtime.decoding.options import GenerationOptions
 from infopt.runtime.executor import MAX_TOP_K, Floats, Integers
 
 _RUN, _NUMBERS_PER_DRAW = 256, 2
+
+LogitsProcessor = Callable[[Floats, Sequence[int]], Floats]
+"""Gives new logits, from the model's and the tokens so far. It must depend on nothing else."""
 
 
 @dataclass(frozen=True)
@@ -71,12 +74,14 @@ class Sampler:
         self._prompt_length, self._is_counting = prompt_length, options.presence_penalty or options.frequency_penalty
         self._biased = np.fromiter(options.logit_bias, np.int64), np.fromiter(options.logit_bias.values(), np.float32)
         self._random: np.random.Generator | None = None
+        self.processor: LogitsProcessor | None = None
+        """It comes after the options' penalties and bans."""
 
     @property
     def top_k(self) -> int:
         """How many of the greatest logits are enough to choose from, or 0 if it takes them all."""
         options = self._options
-        if options.repetition_penalty != 1 or self._bans or self._is_counting or options.logit_bias:
+        if options.repetition_penalty != 1 or self._bans or self._is_counting or options.logit_bias or self.processor:
             return 0
         if options.temperature == 0:
             return 1
@@ -205,4 +210,6 @@ class Sampler:
         if self._bans:
             banned, logits = self._bans.after(history), logits.copy()
             logits[banned[banned < len(logits)]] = -np.inf
-        return logits
+            if (forced := self._bans.forced(history)) is not None:
+                logits[:], logits[forced] = -np.inf, 0
+        return self.processor(logits, history) if self.processor else logits

@@ -17,6 +17,7 @@ from infopt.runtime.locks import Lock
 _TOKENIZED_TOGETHER = 1024
 _USES = {
     "generate": "generates text. Use `generate`, or `infopt run`",
+    "transcribe": "transcribes speech. Use `transcribe`, or `infopt transcribe`",
     "embed": "makes embeddings. Use `embed`, or `infopt embed`",
     "rerank": "scores documents for a query. Use `rerank`, or `infopt rerank`",
 }
@@ -54,5 +55,8 @@ class Encoder:
         """A row for each of the texts, which come from `inputs`."""
         results = np.empty((len(texts), self.width), np.float32)
         for group in steps(texts):
-            results[group] = self._lock.run(partial(self._executor.step, [texts[index] for index in group]))
+            results[group] = self._lock.run(partial(self._step, [texts[index] for index in group]))
         return results
+
+    def _step(self, texts: Sequence[Text]) -> Floats:
+        return self._executor.step(texts).copy()

@@ -10,6 +10,7 @@ import numpy as np
 from infopt.errors import NumericalError
 from infopt.runtime.executor import Floats
 from infopt.runtime.mapped_file import MappedFile
+from infopt.runtime.state.static import SourceSequence
 
 STEP_TOKENS = 512
 """Texts share a step up to this many tokens, whose activations still fit the CPU's caches. A longer one is alone."""
@@ -24,6 +25,8 @@ class Text:
     unpooled: int = 0
     """How many of the first tokens are left out of the pooling."""
     was_cut: bool = False
+    frames: Floats | None = None
+    """Of speech, with a row for each of the ids, which then mean nothing."""
 
 
 class EncoderExecutor(ABC):
@@ -32,7 +35,7 @@ class EncoderExecutor(ABC):
     mapped_files: Sequence[MappedFile] = ()
 
     def step(self, texts: Sequence[Text]) -> Floats:
-        """A row for each text. They must be one of the groups that `steps` gives."""
+        """A row for each text, or for each token of a static state. They must be a group that `steps` gives."""
         run = partial(self._run, texts)
         for file in self.mapped_files:
             run = partial(file.guard, run)
@@ -40,9 +43,17 @@ class EncoderExecutor(ABC):
             raise NumericalError("The model computed NaN or infinite results. Its weights or activations overflow.")
         return results
 
+    def static_states(self, sources: Sequence[SourceSequence]) -> Iterator[tuple[SourceSequence, Floats]]:
+        """For the first half of an encoder-decoder. Each is valid only until the next is asked for."""
+        texts = [Text(x.ids or [0] * len(x), [0] * len(x), frames=None if x.ids else x.tokens) for x in sources]
+        for group in steps(texts):
+            rows, stop = self.step([texts[index] for index in group]), 0
+            for source in (sources[index] for index in group):
+                yield source, rows[stop : (stop := stop + len(source))]
+
     @abstractmethod
     def _run(self, texts: Sequence[Text]) -> Floats:
-        """The result must own its memory."""
+        """The next step may overwrite the result."""
 
 
 def steps(texts: Sequence[Text]) -> Iterator[list[int]]:

@@ -17,15 +17,15 @@ class DraftModel(Drafter):
     name = "model"
     is_costly = holds_one_sequence = True
 
-    def __init__(self, executor: Executor, vocabulary: int) -> None:
-        """`vocabulary` is the main model's. Either's may be padded past the tokenizer's."""
-        self._executor, self._vocabulary = executor, vocabulary
+    def __init__(self, executor: Executor, main: Executor) -> None:
+        """Either's vocabulary may be padded past the tokenizer's."""
+        self._executor, self._main, self._vocabulary = executor, main, main.signature.vocabulary
         self._reading_seconds = min(self._time_reading() for _ in range(2))  # The first also pages the weights in.
         self.reset()
 
     @classmethod
     def create(cls, target: Target) -> Self | None:
-        return cls(target.draft_executor, target.executor.signature.vocabulary) if target.draft_executor else None
+        return cls(target.draft_executor, target.executor) if target.draft_executor else None
 
     def _time_reading(self) -> float:
         """For each token."""
@@ -41,6 +41,7 @@ class DraftModel(Drafter):
 
     def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
         self._tokens = tokens
+        self._executor.set_source(_SLOT, self._main.source(slot))
 
     def prefill_seconds(self) -> float:
         return self._reading_seconds * (len(self._tokens) - self._shared(self._tokens))

@@ -5,9 +5,10 @@ the characters of a string, since searching one is faster than maintaining an in
 """
 
 import math
+from typing import Self
 
-from infopt.runtime.executor import Floats
-from infopt.runtime.speculation.drafter import Drafter, Evidence, Path, Proposal
+from infopt.runtime.executor import Executor, Floats
+from infopt.runtime.speculation.drafter import Drafter, Evidence, Path, Proposal, Target
 
 _LENGTHS = (1, 2, 3, 4, 6, 9, 14)
 _OCCURRENCES = 2
@@ -16,8 +17,14 @@ _OCCURRENCES = 2
 class Lookup(Drafter):
     name = "lookup"
 
-    def __init__(self) -> None:
+    def __init__(self, executor: Executor | None = None) -> None:
+        """With an encoder-decoder's `executor`, it also looks in each sequence's source."""
+        self._executor = executor
         self.reset()
+
+    @classmethod
+    def create(cls, target: Target) -> Self:
+        return cls(target.executor)
 
     def reset(self) -> None:
         self._known: dict[int, tuple[list[int], str]] = {}
@@ -29,6 +36,8 @@ class Lookup(Drafter):
         known = text if tokens is sequence else ""
         self._text = known + "".join(map(chr, tokens[len(known) :]))
         self._known[slot] = (tokens, self._text)
+        if self._executor and (source := self._executor.source(slot)):
+            self._text = "".join(map(chr, source.ids)) + self._text
 
     def propose(self, path: Path) -> list[Proposal]:
         text = self._text + "".join(map(chr, path))

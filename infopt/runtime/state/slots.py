@@ -16,7 +16,8 @@ DEFAULT_MEMORY = 2**30
 _DEFAULT_SNAPSHOTS = 4
 """Of recurrent state, which the default has room for beside a whole context."""
 _MOST_IDLE = {True: 64, False: 4}
-"""By whether the executor shares prefixes. One that does not also has a row for each slot in its steps."""
+"""By whether the executor shares prefixes. One that does not also has a row for each slot in its steps. With an
+encoder a prefix serves only its own source, so few are worth keeping either."""
 _ROOM_TO_START, _ROOM_TO_GO_ON = 128, 48
 """Entries to spare for each running request. The gap keeps one from being started and stopped by turns."""
 _WORTH_WAITING_FOR = 8
@@ -44,7 +45,7 @@ class _Contents(NamedTuple):
 
 
 class Slots:
-    """A request starts from the longest prefix in a slot of its own adapter.
+    """A request starts from the longest prefix in a slot of its own adapter and source.
 
     Idle slots are dropped, least lately used first.
     """
@@ -53,14 +54,14 @@ class Slots:
         self._executor, self._evictor = executor, evictor
         self.snapshots, signature = Snapshots(executor), executor.signature
         self._longest = signature.token_budget.tokens if signature.token_budget else signature.max_context
-        whole = self._longest * executor.entry_bytes + executor.state_bytes
+        whole = self._longest * executor.entry_bytes + executor.fixed_bytes
         on_host = max(DEFAULT_MEMORY, whole + _DEFAULT_SNAPSHOTS * executor.state_bytes)
         self.capacity = memory or executor.default_cache_memory() or on_host
         """In bytes."""
         executor.expect_cache(self.capacity)
         fits = whole <= self.capacity
         self.max_context = (
-            signature.max_context if fits else (self.capacity - executor.state_bytes) // executor.entry_bytes
+            signature.max_context if fits else (self.capacity - executor.fixed_bytes) // executor.entry_bytes
         )
         self._shares = executor.shares_prefixes and not signature.token_budget  # Eviction rewrites what was shared.
         self._is_sparse = signature.graphs[MAIN].is_sparse
@@ -91,7 +92,7 @@ class Slots:
         """Whether a running request is about to read a part of this one's prompt."""
         gains = {}
         for slot, other in self.running.items():
-            is_reading = other.adapter == request.adapter and self._executor.position(slot) < other.prompt_length
+            is_reading = self._serves(slot, request) and self._executor.position(slot) < other.prompt_length
             if is_reading and self._executor.suits(slot, len(request.tokens)):
                 common = self._common(_Contents.of(other), request, other.prompt_length)
                 # Under a token budget, the middle of a long prompt is gone again too soon to be waited for.
@@ -109,6 +110,8 @@ class Slots:
             self._idle[source] = self._idle.pop(source)
         needed = self._goal(request, _ROOM_TO_START) - (entries if self._shares else 0)
         needed = needed * self._executor.entry_bytes + self._executor.state_bytes
+        if static := self._executor.static:
+            needed += static.held_bytes(request.source) - static.held_bytes()
         is_anothers = self._paused.get(source, request) is not request  # Then even its last entry is needed.
         goes_on = is_idle and self._executor.position(source) <= shared + (not is_anothers)
         if not goes_on and self._drop_until_fits(needed, _ROOM_TO_START, keeping=is_idle):
@@ -124,6 +127,7 @@ class Slots:
         else:
             slot = self.unused()
         self._executor.set_adapter(slot, request.adapter)
+        self._executor.set_source(slot, request.source)
         self._paused = {own: each for own, each in self._paused.items() if own != slot and each is not request}
         self.running[slot] = request
         self.snapshots.plan(slot, request, parted)
@@ -136,8 +140,10 @@ class Slots:
             self._idle[slot] = _Contents.of(request)
             if is_paused:
                 self._paused[slot] = request
+        else:
+            self._executor.set_source(slot, None)
         finished = [slot for slot in self._idle if slot not in self._paused]
-        for old in finished[: -_MOST_IDLE[self._executor.shares_prefixes]]:
+        for old in finished[: -_MOST_IDLE[self._executor.shares_prefixes and not self._executor.static]]:
             self._free(old)
         return request
 
@@ -167,6 +173,10 @@ class Slots:
         del self._idle[slot]
         self._paused.pop(slot, None)
         self._executor.keep(slot, ())
+        self._executor.set_source(slot, None)
+
+    def _serves(self, slot: int, request: Request) -> bool:
+        return self._executor.adapter(slot) == request.adapter and self._executor.source(slot) == request.source
 
     def _drop_until_fits(self, more: int, spare: int, keeping: int = 0) -> bool:
         """Until so many `more` bytes fit, beside `spare` entries for each running request."""
@@ -183,7 +193,7 @@ class Slots:
         recurrent = (
             states.held_bytes() + executor.state_bytes * sum(map(states.needs_array, self.running)) if states else 0
         )
-        return entries * executor.entry_bytes + recurrent
+        return entries * executor.entry_bytes + recurrent + (executor.static.held_bytes() if executor.static else 0)
 
     def _goal(self, request: Request, spare: int) -> int:
         return min(len(request.tokens) + min(request.room, spare), self._longest)
@@ -201,7 +211,7 @@ class Slots:
         """Of equals, that of an idle slot that ends there."""
         best, rank, parted = (-1, 0), (0, math.inf), 0
         for slot, known in slots.items():
-            if self._executor.adapter(slot) != request.adapter:
+            if not self._serves(slot, request):
                 continue
             shared = self._common(known, request, position := self._executor.position(slot))
             parted = max(parted, shared)

@@ -13,12 +13,12 @@ is read from memory once, and their queries share its loads (Hydragen, Juravsky 
 In int8, each key and each value has a scale of its own. It goes into the score or the weight, not the inner loops.
 
 Sparse attention is the same kernel on shorter page tables, which `page_choice` writes for each token and head.
+Cross-attention is the same kernel on the pages of a static state, to which it appends nothing.
 """
 
 import itertools
 import math
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -29,31 +29,14 @@ from infopt.runtime.executor import MAX_STEP_TOKENS
 from ...pages import PAGE, Pool
 from ..plan import Place
 from . import dsl, functions
-from .dsl import (
-    Array,
-    Buffer,
-    Columns,
-    Expr,
-    Register,
-    bitcast,
-    cast,
-    fma,
-    let,
-    like,
-    load,
-    loop,
-    splat,
-    store,
-    sweep,
-    when,
-)
+from .append import Append, HeadPages
+from .dsl import Array, Buffer, Columns, Expr, Register, fma, let, like, load, loop, splat, store, sweep, when
 from .formats import Floats
 from .isa import Isa
 from .page_choice import skipped_pages, table_length
 from .sharing import shared_loop, small_or_shared
 from .sums import MOST_SUMS, Sums
 
-_FLOAT16_MAX = 65504.0
 _SERIAL_TOKENS = 8
 _SEGMENT = 8 * PAGE
 _TASKS_PER_THREAD = 4
@@ -66,25 +49,6 @@ _TRAILER = 16
 
 
 @dataclass(frozen=True)
-class _Sequence:
-    """One token's view of one key-value head's cache."""
-
-    keys: Buffer
-    values: Buffer
-    scales: Buffer | None
-    pages: Buffer
-    table: Expr
-    head: Expr
-    lanes: int
-
-    def page(self, number: Expr) -> Expr:
-        return let(dsl.index(load(self.pages, self.table + number)))
-
-    def locate(self, entry: Expr) -> tuple[Expr, Expr]:
-        return self.page(tirx.truncdiv(entry, PAGE)), let(tirx.truncmod(entry, PAGE))
-
-
-@dataclass(frozen=True)
 class _Segment:
     """From `start` to `stop` of what a token sees: the first `run` entries of its slot, and then its row of `paths`."""
 
@@ -94,6 +58,8 @@ class _Segment:
     start: Expr
     stop: Expr
     run: Expr
+    length: Expr
+    """Of all that the token sees."""
     entry: Expr
     """The token's own."""
     paths: Buffer
@@ -117,16 +83,12 @@ def _ceil_div(count: Expr, size: Expr) -> Expr:
     return tirx.truncdiv(count + size - 1, size)
 
 
-def _head_part(rows: Buffer, token: Expr, start: Expr, column: Expr, count: int) -> Expr:
-    return load(rows, token, start + column, count=count)
-
-
 @dataclass(frozen=True)
 class Attention:
-    """`(threads, tokens, first_head, query, key, value, result, pages, places, paths, too_old, *pool, sinks)`.
+    """`(threads, tokens, first_head, query, result, pages, places, paths, too_old, *pool, key, value, sinks, bias)`.
 
     The four tables are described in `plan.Io`. The layer's heads start at `first_head` of the pool's `pool_heads`.
-    The last argument is left out if there are no `sinks`. With `chosen_pages`, `pages` has the tables of `ChoosePages`.
+    The last four are each left out where it has none. With `chosen_pages`, `pages` has the tables of `ChoosePages`.
     """
 
     heads: int
@@ -134,26 +96,28 @@ class Attention:
     head_size: int
     scale: float
     softcap: float | None
-    sinks: Floats | None
     cache: str
     pool_heads: int
-    chosen_pages: int | None
     query: Columns
-    key: Columns
-    value: Columns
     result: Columns
+    append: Append | None = None
+    sinks: Floats | None = None
+    bias: Floats | None = None
+    chosen_pages: int | None = None
 
     def build(self, isa: Isa) -> tirx.PrimFunc:
-        rows = [Array((None, columns.stride)) for columns in (self.query, self.key, self.value, self.result)]
+        rows = [Array((None, columns.stride)) for columns in (self.query, self.result)]
         arrays = Pool(self.pool_heads, self.head_size, self.cache).page_arrays
         pool = [Array((None, *shape), kind) for shape, kind in arrays]
         tables = [Array((None, *inner), "int32") for inner in ((), (len(Place),), (MAX_STEP_TOKENS,), ())]
-        sinks = self.sinks.arrays if self.sinks else ()
-        return dsl.prim_func([None, None, None, *rows, *tables, *pool, *sinks], partial(self._body, isa))
+        new = [Array((None, x.stride)) for x in (self.append.key, self.append.value)] if self.append else []
+        weights = [array for weight in (self.sinks, self.bias) if weight for array in weight.arrays]
+        return dsl.prim_func([None, None, None, *rows, *tables, *pool, *new, *weights], partial(self._body, isa))
 
     def _body(self, isa: Isa, threads: Expr, tokens: Expr, first_head: Expr, *buffers: Buffer) -> None:
-        query, key, value, result, pages, places, paths, too_old, keys, values, *rest = buffers
-        scales, sinks = rest[0] if self.cache == "int8" else None, rest[-1] if self.sinks else None
+        query, result, pages, places, paths, too_old, keys, values, *rest = buffers
+        optional = self.cache == "int8", self.append, self.append, self.sinks, self.bias
+        scales, key, value, sinks, bias = (rest.pop(0) if is_given else None for is_given in optional)
 
         def skipped(token: Expr) -> Expr:
             return skipped_pages(places, token, self.chosen_pages) * PAGE if self.chosen_pages else dsl.index(0)
@@ -161,14 +125,15 @@ class Attention:
         def place(token: Expr, field: Place) -> Expr:
             return let(dsl.index(load(places, token, int(field))) - skipped(token))
 
-        def sequence(token: Expr, head: Expr) -> _Sequence:
+        def sequence(token: Expr, head: Expr) -> HeadPages:
             own = self.chosen_pages
             table = let((token * self.kv_heads + head) * table_length(own)) if own else place(token, Place.TABLE)
-            return _Sequence(keys, values, scales, pages, table, let(first_head + head), isa.lanes)
+            return HeadPages(keys, values, scales, pages, table, let(first_head + head), isa.lanes)
 
-        for head in small_or_shared(self.kv_heads, threads, is_small=tokens <= _SERIAL_TOKENS):
-            with loop(tokens) as token:
-                self._append(sequence(token, head), place(token, Place.ENTRY), key, value, token, head)
+        if self.append:
+            for head in small_or_shared(self.kv_heads, threads, is_small=tokens <= _SERIAL_TOKENS):
+                with loop(tokens) as token:
+                    self.append.write(sequence(token, head), place(token, Place.ENTRY), key, value, token, head)
 
         def segments(token: Expr) -> tuple[Expr, Expr]:
             first = dsl.index(load(too_old, token))
@@ -177,8 +142,8 @@ class Attention:
         def segment(token: Expr, number: Expr) -> _Segment:
             base, first = let(number * _SEGMENT), dsl.index(load(too_old, token))
             start, stop = let(tirx.max(base, first)), let(tirx.min(base + _SEGMENT, place(token, Place.LENGTH)))
-            run, entry = place(token, Place.RUN), place(token, Place.ENTRY)
-            return _Segment(token, base, start, stop, run, entry, paths, skipped(token))
+            run, length, entry = (place(token, field) for field in (Place.RUN, Place.LENGTH, Place.ENTRY))
+            return _Segment(token, base, start, stop, run, length, entry, paths, skipped(token))
 
         pairs, most, shape = let(self.kv_heads * tokens), Register(dsl.index(1)), self._partial_shape
         with when(tirx.all(threads > 1, pairs < threads * _TASKS_PER_THREAD)), loop(tokens) as token:
@@ -223,7 +188,7 @@ class Attention:
                 where = tirx.Select(is_split, dsl.address(handed_over, task, 0, 0), dsl.address(own, 0, 0))
                 partials, start = dsl.buffer_at(let(where), shape, "float32"), let(first + shared + part)
                 with loop(start, tirx.Select(is_split, tirx.min(start + 1, stop), stop)) as number:
-                    self._attend_alone(cache, segment(token, number), query, head, partials)
+                    self._attend_alone(cache, segment(token, number), query, head, partials, bias)
                     with when(tirx.Not(is_split)):
                         self._merge(merged, partials, is_first=number == first)
                 with when(tirx.Not(is_split)):
@@ -248,19 +213,21 @@ class Attention:
 
     @property
     def _largest_cohort(self) -> int:
-        """Sparse attention has a table for each token, so those share nothing."""
+        """Sparse attention has a table for each token, and a bias differs for each, so those share nothing."""
         fitting = max(_COHORT_FLOATS // math.prod(self._partial_shape), 1)
-        return 1 if self.chosen_pages else min(fitting, _LARGEST_COHORT)
+        return 1 if self.chosen_pages or self.bias else min(fitting, _LARGEST_COHORT)
 
-    def _attend_alone(self, cache: _Sequence, segment: _Segment, query: Buffer, head: Expr, partials: Buffer) -> None:
+    def _attend_alone(
+        self, cache: HeadPages, segment: _Segment, query: Buffer, head: Expr, partials: Buffer, bias: Buffer | None
+    ) -> None:
         """One segment's partial result for each query of a token's group."""
         for first, count in sweep(self._group, _QUERIES_AT_ONCE):
             rows = [let(first + offset) for offset in range(count)]
             queries = [_Query(segment.token, let((head * self._group + row) * self.head_size), row) for row in rows]
-            self._attend(cache, segment, query, queries, partials, has_path=True)
+            self._attend(cache, segment, query, queries, partials, has_path=True, bias=bias)
 
     def _attend_together(
-        self, cache: _Sequence, segment: _Segment, end: Expr, query: Buffer, head: Expr, partials: Buffer
+        self, cache: HeadPages, segment: _Segment, end: Expr, query: Buffer, head: Expr, partials: Buffer
     ) -> None:
         """The same for the tokens from the segment's own to `end`. The last query is repeated to fill the registers."""
         total = let((end - segment.token) * self._group)
@@ -273,12 +240,13 @@ class Attention:
 
     def _attend(
         self,
-        cache: _Sequence,
+        cache: HeadPages,
         segment: _Segment,
         query: Buffer,
         queries: list[_Query],
         partials: Buffer,
         has_path: bool,
+        bias: Buffer | None = None,
     ) -> None:
         has_scales, base, count = cache.scales is not None, segment.base, len(queries)
         # After a row of scores for each query, int8 has one of the values' scales. A path may lead past the segment.
@@ -290,6 +258,11 @@ class Attention:
                 for row in range(count + has_scales):
                     store(scores, row, step - base, value=load(scores, row, segment.on_path(step) - base))
         for row, own in enumerate(queries):
+            if self.bias:
+                head, furthest = let(tirx.truncdiv(own.column, self.head_size)), self.bias.shape[1] - 1
+                with loop(segment.start, segment.stop) as step:
+                    added = self.bias.read(bias, head, tirx.min(segment.length - 1 - step, furthest))
+                    store(scores, row, step - base, value=load(scores, row, step - base) + added)
             greatest, total = self._exponentiate(scores, row, count, segment.start - base, segment.stop - base)
             store(partials, own.row, self.head_size, value=greatest)
             store(partials, own.row, self.head_size + 1, value=total)
@@ -329,42 +302,7 @@ class Attention:
                 mean = load(merged, row, column, count=count) * splat(inverse, count)
                 store(result, token, start + column, value=mean)
 
-    def _append(self, cache: _Sequence, entry: Expr, key: Buffer, value: Buffer, token: Expr, head: Expr) -> None:
-        page, line = cache.locate(entry)
-        sources = [
-            partial(_head_part, source, token, where.start + head * self.head_size)
-            for source, where in ((key, self.key), (value, self.value))
-        ]
-        inverses = [self._store_scale(cache, page, part, line, source) for part, source in enumerate(sources)]
-        for column, count in sweep(self.head_size, 8):
-            k, v = (
-                let(self._narrow(source(column, count), inverse))
-                for source, inverse in zip(sources, inverses, strict=True)
-            )
-            store(cache.values, page, cache.head, line, column, value=v)
-            for lane in range(count):
-                store(cache.keys, page, cache.head, column + lane, line, value=dsl.part(k, lane, 1) if count > 1 else k)
-
-    def _store_scale(
-        self, cache: _Sequence, page: Expr, part: int, line: Expr, source: Callable[[Expr, int], Expr]
-    ) -> Expr | None:
-        """Store the scale of a key or a value, if the cache has any, and return its inverse."""
-        if cache.scales is None:
-            return None
-        # Compared as integers, magnitudes keep their order and NaN is the greatest, so it is not lost.
-        greatest = Register(splat(0, lanes := math.gcd(self.head_size, 8), "int32"))
-        for column, count in sweep(self.head_size, lanes):
-            greatest.value = tirx.Max(greatest.value, bitcast(functions.absolute(source(column, count)), "int32"))
-        largest = let(bitcast(dsl.fold(tirx.Max, greatest.value), "float32"))
-        store(cache.scales, page, cache.head, part, line, value=largest * like(1 / 127, largest))
-        return let(tirx.Select(largest > like(1e-30, largest), like(127, largest) / largest, like(0, largest)))
-
-    def _narrow(self, x: Expr, inverse_scale: Expr | None) -> Expr:
-        if inverse_scale is not None:
-            return cast(functions.round_to_int32(x * splat(inverse_scale, dsl.lanes(x))), "int8")
-        return x if self.cache == "float32" else cast(functions.clamp(x, -_FLOAT16_MAX, _FLOAT16_MAX), self.cache)
-
-    def _score(self, cache: _Sequence, segment: _Segment, scores: Buffer, query: Buffer, queries: list[_Query]) -> None:
+    def _score(self, cache: HeadPages, segment: _Segment, scores: Buffer, query: Buffer, queries: list[_Query]) -> None:
         """The scores of the `queries` for every entry of the pages that hold the segment."""
         last = let(tirx.truncdiv(segment.entry, PAGE))
         end = tirx.Select(segment.stop > segment.run, last, tirx.truncdiv(segment.stop - 1, PAGE))
@@ -403,7 +341,7 @@ class Attention:
             store(scores, row, first + step * 16, value=weights)
         return shift, dsl.fold(operator.add, total.value)
 
-    def _mix_run(self, cache: _Sequence, segment: _Segment, scores: Buffer, sums: Sums, start: Expr) -> None:
+    def _mix_run(self, cache: HeadPages, segment: _Segment, scores: Buffer, sums: Sums, start: Expr) -> None:
         """Add the values of the segment's consecutive entries, a page at a time."""
         first, stop = segment.start, let(tirx.min(segment.stop, segment.run))
         last = let(tirx.truncdiv(segment.entry, PAGE))

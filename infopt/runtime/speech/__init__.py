@@ -1,0 +1,1 @@
+"""From audio to a transcript, with a Whisper model."""
