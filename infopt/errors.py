@@ -16,6 +16,10 @@ class ContextError(UsageError):
     """A prompt is longer than the model's context."""
 
 
+class AudioError(UsageError):
+    """A recording cannot be read."""
+
+
 class UnsupportedModelError(InfoptError):
     """The source model has an op or a trait that infopt cannot reproduce."""
 

@@ -5,10 +5,12 @@ import logging
 import random
 from functools import partial
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from infopt.artifact.text_files import TextFiles
 from infopt.calibration.context import Context
+from infopt.calibration.encoder_decoders import outputs, transcribed, within_memory
 from infopt.calibration.encoder_texts import groups, paragraphs, random_ids
 from infopt.calibration.samples import MAX_SAMPLES, Conversation, Sample, as_prompts, as_samples, read_rows
 from infopt.calibration.tool_chats import tool_chats
@@ -21,6 +23,7 @@ from infopt.runtime.decoding.bans import NO_BANS
 from infopt.runtime.decoding.text import Tokenizer
 from infopt.runtime.encoding.inputs import EncoderInputs, Input
 from infopt.runtime.model import Model
+from infopt.runtime.speech.audio import recordings
 from infopt.support import plugins
 from infopt.support.hashing import content_key
 
@@ -38,6 +41,8 @@ _BATCH = 16
 HELD_OUT_TOKENS, _HELD_OUT_LENGTH = 6144, 256
 _ENOUGH_SPARE, _LEAST_SPARE = 2048, 256
 _HELD_OUT_TEXTS = 100
+_MOST_SOURCES, _MOST_WINDOWS = 160, 20
+"""For an encoder-decoder: of text, and of speech."""
 _FEW_TOKENS, _FEW_DISTINCT = 2048, 100
 _MOST_CHARACTERS = 2**21
 """Of one sample. The rest is not tokenized."""
@@ -50,7 +55,9 @@ class Calibration:
     """
 
     def __init__(self, source: Any, holds_out: bool = False, encoding: str | None = None) -> None:
-        self._rows = [] if source is None else read_rows(source, encoding)
+        self._recordings = recordings(source) if isinstance(source, str | Path) else []
+        self._rows = [] if source is None or self._recordings else read_rows(source, encoding)
+        self._with_outputs: list[list[int]] = []
         self.holds_out = holds_out and source is not None
         self.is_unused = source is not None
 
@@ -63,6 +70,8 @@ class Calibration:
 
     def sequences(self, text: TextFiles, context: Context, backend: str) -> list[list[int]]:
         """Of the user's data, at most `MAX_TOKENS` in all. Where there is more, the seed chooses."""
+        if context.original.encoder:
+            return self._for_encoder_decoder(text, context)[0]
         if context.original.is_encoder:
             return self._for_encoder(text, context.original, context.seed)
         if not self._rows:
@@ -74,6 +83,8 @@ class Calibration:
 
     def held_out(self, text: TextFiles, context: Context, backend: str) -> list[list[int]]:
         """More of the same kind, which no pass sees. If the user's data has none to spare, the model writes it."""
+        if context.original.encoder:
+            return self._for_encoder_decoder(text, context)[1]
         spare = self._divided(text, context.original, context.seed)[1] if self._rows else []
         if sum(map(len, spare)) >= (_LEAST_SPARE if self.holds_out else _ENOUGH_SPARE):
             offsets = range(0, SEQUENCE_TOKENS, _HELD_OUT_LENGTH)  # Pieces of many texts give the steadiest figure.
@@ -102,6 +113,11 @@ class Calibration:
             )
         return chosen
 
+    def check(self, program: Program) -> None:
+        if self._recordings if program.task != "transcribe" else self._rows:
+            wanted = "a recording, or a folder of them" if program.task == "transcribe" else "text"
+            raise UsageError(f"The calibration data for this model must be {wanted}.")
+
     def encoder_texts(self) -> tuple[list[Input], list[Input]]:
         """The user's texts for an encoder's passes, and those that are held out."""
         self.is_unused, given = False, paragraphs(as_samples(self._rows))
@@ -116,6 +132,35 @@ class Calibration:
         chosen = random.Random(seed).sample(given, min(len(given), MAX_SAMPLES))
         grouped = groups(chosen, EncoderInputs(text, signature(program)), program.task)
         return _take([each.ids[:SEQUENCE_TOKENS] for group in grouped for each in group], MAX_TOKENS)[0]
+
+    def _for_encoder_decoder(self, text: TextFiles, context: Context) -> tuple[list[list[int]], list[list[int]]]:
+        """The sequences for the passes, and the fifth of them that is held out."""
+        self.is_unused = False
+        if not self._with_outputs:
+            if context.original.task == "transcribe" and not self._recordings:
+                raise UsageError(
+                    "Calibrating or measuring a model for speech needs audio. Give --calibration a recording or a "
+                    "folder of them, ten minutes in all. quantize:bits=8 and method=rtn need none."
+                )
+            model = quick_model(context)
+            with context.progress.working("Writing calibration text"):
+                if self._recordings:
+                    written = transcribed(model, self._recordings, _MOST_WINDOWS)
+                else:
+                    written = outputs(model, self._sources(text, context), context.seed)
+            self._with_outputs = within_memory(model, written)
+        if len(self._with_outputs) < 2:
+            raise UsageError("The calibration data must have two or more texts, or over 30 seconds of speech.")
+        kept = max(len(self._with_outputs) // 5, 1)
+        return self._with_outputs[kept:], self._with_outputs[:kept]
+
+    def _sources(self, text: TextFiles, context: Context) -> list[Input]:
+        sizes = signature(context.original.halves[0])
+        if not (given := paragraphs(as_samples(self._rows))):
+            lines = [line.removeprefix("> ") for line in bundled_lines(__package__, "prompts.txt")]
+            given = [*lines] if text.tokenizer else random_ids(sizes, context.seed)
+        chosen = random.Random(context.seed).sample(given, min(len(given), _MOST_SOURCES))
+        return [*_take([each.ids for each in EncoderInputs(text, sizes).texts(chosen)], MAX_TOKENS)[0]]
 
     def _divided(self, text: TextFiles, program: Program, seed: int) -> tuple[list[list[int]], list[list[int]]]:
         """The user's sequences for the passes, and the rest."""

@@ -6,20 +6,22 @@ from torch.nn import functional
 
 from infopt.calibration.stream import Sequences, Stream, first_tokens
 from infopt.ir import Program
-from infopt.ir.signature import Task
+from infopt.ir.signature import ENCODER_TASKS, Task
 
 _HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.08, 1024
 _ROWS = 64
 """Logits are compared this many rows at a time, since a row may take a megabyte."""
 
 
-DIVERGENCES = {"generate": "kl", "embed": "cosine_distance", "rerank": "half_squared_error"}
-"""What a `Reference` measures for each task. An encoder's is the KL divergence between unit Gaussians at its results."""
+DIVERGENCES = {"generate": "kl", "transcribe": "kl", "embed": "cosine_distance", "rerank": "half_squared_error"}
+"""What a `Reference` measures for each task. An encoder's is the KL divergence of unit Gaussians at its results."""
 
 
 def compared(logits: Tensor, task: Task) -> Tensor:
     """What counts of them: log probabilities, an embedding's direction, or scores as they are."""
-    return logits.log_softmax(-1) if task == "generate" else functional.normalize(logits) if task == "embed" else logits
+    if task not in ENCODER_TASKS:
+        return logits.log_softmax(-1)
+    return functional.normalize(logits) if task == "embed" else logits
 
 
 class Reference:
@@ -37,7 +39,7 @@ class Reference:
         return max(float(torch.stack(sums).sum()) / sum(map(len, self._expected)), 0)
 
     def _total(self, found: Tensor, expected: Tensor) -> Tensor:
-        if self._task == "generate":
+        if self._task not in ENCODER_TASKS:
             return functional.kl_div(found, expected, reduction="sum", log_target=True)
         return (found - expected).square().sum() / 2
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from infopt.calibration.divergence import compared
 from infopt.calibration.stream import Sequences, Stream, batched, statistics_device
 from infopt.ir import Program
-from infopt.ir.signature import Task
+from infopt.ir.signature import ENCODER_TASKS, Task
 
 Observer = Callable[[fx.Node, Tensor, Tensor, Tensor], None]
 """It is given a node, and for one batch the node's result, the gradient there and the tokens' positions."""
@@ -46,7 +46,7 @@ def backpropagate(
 
 def _surprise(logits: Tensor, task: Task, generator: torch.Generator) -> Tensor:
     """At a draw from the predictions, which for an encoder are a unit Gaussian at its result."""
-    if task != "generate":
+    if task in ENCODER_TASKS:
         return (compared(logits, task) * torch.randn(logits.shape, generator=generator, device=logits.device)).sum()
     drawn = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
     return functional.cross_entropy(logits, drawn, reduction="sum")

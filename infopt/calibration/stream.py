@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx
@@ -16,6 +17,7 @@ from infopt.ir.ops.experts import by_expert
 from infopt.ir.ports import graph_input, graph_outputs
 from infopt.ir.program import attributes, operands
 from infopt.ir.weights import unstack
+from infopt.runtime.state.static import SourceSequence, source_of
 
 Sequences = list[list[int]]
 
@@ -24,6 +26,8 @@ Tap = Callable[[fx.Node, list[Tensor], Tensor], Tensor]
 
 _BATCH_TOKENS = 1024
 """Enough for efficient matrix products, and few enough for the CPU's caches."""
+_static_states = WeakKeyDictionary[SourceSequence, tuple[str, Tensor]]()
+"""The latest of each source, with its encoder's digest. A pass starts many streams on one text."""
 
 
 def statistics_device() -> torch.device:
@@ -60,18 +64,22 @@ def first_tokens(sequences: Sequences, count: int, length: int = 256) -> Sequenc
 class Stream:
     """It only goes forward, and only as far as it is asked. A pass may rewrite what it has not yet reached.
 
-    Where gradients are on, every result takes one.
+    Where gradients are on, every result takes one. The first half of an encoder-decoder reads the sequences' sources.
     """
 
     def __init__(self, program: Program, sequences: Sequences, tap: Tap | None = None) -> None:
-        graph, batches = program.main, batched(sequences)
+        read: list[Any] = _sources(sequences) if program.task == "encode" else sequences
+        graph, batches = program.main, batched(read)
         self._program, self._tap, self._last = program, tap, graph.find_nodes(op="placeholder")[-1]
         self._stand_ins: dict[fx.Node, Tensor] = {}
         with statistics_device():
             self.positions = [torch.cat([torch.arange(len(sequence)) for sequence in batch]) for batch in batches]
-            ids = [torch.tensor([*itertools.chain(*batch)]) for batch in batches]
+            ids = [torch.cat([torch.tensor(getattr(each, "tokens", each)) for each in batch]) for batch in batches]
             inputs = [program.inputs(each, at, at > 0) for each, at in zip(ids, self.positions, strict=True)]
-        self._values = {graph_input(graph, name): [each[name] for each in inputs] for name in inputs[0]}
+        known = (node for node in graph.find_nodes(op="placeholder") if node.target in inputs[0])
+        self._values = {node: [each[node.target] for each in inputs] for node in known}
+        if program.encoder:
+            self._values[graph_input(graph, "static")] = [_static(program.encoder, batch) for batch in batches]
 
     def values(self, node: fx.Node) -> list[Tensor]:
         """A node's result for each batch. It is kept until the node's last reader has run."""
@@ -81,9 +89,9 @@ class Stream:
         return self._values[node]
 
     def logits(self) -> list[Tensor]:
-        """For each batch, a row for each token, or of an encoder for each text."""
+        """For each batch, a row for each token, or of an embedder or a cross-encoder for each text."""
         batches = self.values(graph_outputs(self._program.main)["logits"])
-        if self._program.is_encoder:
+        if self._program.task in ("embed", "rerank"):
             return [rows[positions == 0] for rows, positions in zip(batches, self.positions, strict=True)]
         return batches
 
@@ -132,3 +140,17 @@ class Stream:
         if not torch.is_grad_enabled():
             multiply, weight = product, _widened(weight)
         return lambda x: multiply(x, weight) if shift is None else multiply(x, weight) + shift
+
+
+def _sources(sequences: Sequences) -> list[SourceSequence]:
+    return [*dict.fromkeys(filter(None, map(source_of, sequences)))]
+
+
+@torch.no_grad()
+def _static(encoder: Program, sequences: Sequences) -> Any:
+    """The static state of each."""
+    digest = encoder.digest()
+    if new := [x for x in sequences if _static_states.get(_sources([x])[0], ("",))[0] != digest]:
+        states = torch.cat(Stream(encoder, new).logits()).split([*map(len, _sources(new))])
+        _static_states.update({source: (digest, state) for source, state in zip(_sources(new), states, strict=True)})
+    return [_static_states[source][1] for source in filter(None, map(source_of, sequences))]

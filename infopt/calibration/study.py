@@ -11,6 +11,7 @@ from infopt.calibration.divergence import DIVERGENCES, Reference, split
 from infopt.calibration.stream import Sequences, Stream, statistics_device
 from infopt.ir import Program
 from infopt.ir.analysis import bytes_per_step
+from infopt.runtime.state.static import source_of
 from infopt.support.hashing import content_key
 
 
@@ -22,6 +23,7 @@ class Study:
         self.text: Sequences
         self.text, self._held_out = split(context.calibration)
         settings = [context.calibration, context.seed, torch.__version__, statistics_device().type]
+        settings += [source.digest for source in map(source_of, context.calibration) if source]
         self._key = content_key([program.digest(), json.dumps(settings)])
 
     def remember(self, topic: object, compute: Callable[[], bytes]) -> bytes:

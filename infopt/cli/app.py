@@ -16,6 +16,7 @@ _COMMANDS = {
     "chat": "chat:chat",
     "embed": "encoding:embed",
     "rerank": "encoding:rerank",
+    "transcribe": "transcribing:transcribe",
     "serve": "serving:serve",
     "batch": "serving:batch",
     "bench": "measuring:bench",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from infopt.cli import main
 
-COMMANDS = ("run", "chat", "embed", "rerank", "serve", "batch", "bench", "inspect")
+COMMANDS = ("run", "chat", "embed", "rerank", "transcribe", "serve", "batch", "bench", "inspect")
 
 
 def launch(folder: Path, words: list[str]) -> None:

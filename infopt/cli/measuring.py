@@ -160,6 +160,7 @@ def evaluate(
     chats: Annotated[
         Path | None, Option(help="Instead, score the replies in these chats, which may have tools.")
     ] = None,
+    audio: Annotated[Path | None, Option(help="For a model for speech: a recording, or a folder of them.")] = None,
     reference: Annotated[str | None, Option(help="The model to compare with. [default: the artifact's source]")] = None,
     windows: Annotated[int, Option(help="The most windows of 512 tokens, chats or tens of texts to score.")] = 16,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the reference's own code.")] = False,
@@ -171,13 +172,16 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure how far an artifact's predictions are from its source model's."""
-    if text and not chats:
-        content: str | list[Conversation] = read_text(text, "text", MAX_TEXT_BYTES, encoding)
-    elif chats and not text:
+    if sum(map(bool, (text, chats, audio))) != 1:
+        raise UsageError("Give either --text or --chats, or for speech --audio.")
+    content: str | list[Conversation] = str(audio)
+    if text:
+        content = read_text(text, "text", MAX_TEXT_BYTES, encoding)
+    elif chats:
         content = read_chats(chats, encoding)
-    else:
-        raise UsageError("Give either --text or --chats.")
     model = load(folder, threads=threads, backend=backend, device=device, rebuild=rebuild)
+    if (model.task == "transcribe") != bool(audio):
+        raise UsageError("A model for speech is measured on --audio, and any other on --text or --chats.")
     quality = infopt.evaluate(
         model, content, reference=reference, windows=windows, trust_remote_code=trust_remote_code, progress=Bars()
     )

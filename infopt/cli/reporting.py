@@ -17,6 +17,8 @@ def print_report(report: CompileReport) -> None:
             if listed:
                 print_table((title, "Weights", report.measure.capitalize(), "Texts/s"), [*map(_encoder_row, listed)])
         return
+    if report.tried:
+        print_table(("Tried", "Weights", "KL"), [(row.passes, mebibytes(row.size), _kl(row)) for row in report.tried])
     if report.search and report.measured:
         _print_search(report.search, report.measured.start_tokens_per_second)
     rows = [(row.passes, mebibytes(row.size), _kl(row), _speed(row)) for row in report.rows]

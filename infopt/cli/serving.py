@@ -33,6 +33,7 @@ from infopt.errors import UsageError
 from infopt.runtime.encoding.encoder import Encoder, wrong_task
 from infopt.runtime.loading import load
 from infopt.runtime.model import Model
+from infopt.runtime.speech.audio import require_decoder
 from infopt.support.files import user_path
 from infopt.support.hashing import content_key
 
@@ -93,7 +94,7 @@ def serve(
         listener = stack.enter_context(server.bind(host, port))
         folder = jobs.artifact(context)
         if ray:
-            if Manifest.read(folder).signature.is_encoder:
+            if Manifest.read(folder).signature.task != "generate":
                 raise UsageError("--ray serves only models that generate. Leave it out, or use `infopt embed --ray`.")
             remote, allocation = jobs.send_to_cluster(folder, context, stack)
             from infopt.serve.ray.serving import deploy
@@ -174,7 +175,7 @@ def batch(
     if user_path(output).exists() and user_path(output).samefile(user_path(source)):
         raise UsageError("The output cannot be the input file.")
     manifest = Manifest.read(folder := jobs.artifact(context))
-    if manifest.signature.is_encoder:
+    if manifest.signature.task != "generate":
         raise wrong_task(manifest.signature.task, "generate")
     digest = content_key([manifest.model_dump_json(include={"files", "generation", "special_tokens"})])
     settings = JobSettings(options.model_spec(context).name, digest, flags, chat)
@@ -218,9 +219,14 @@ def _origin(given: str) -> str:
 
 
 def _client(model: Model, stack: ExitStack) -> "Client":
-    from infopt.serve.api.encoder_client import EncoderClient
     from infopt.serve.api.engine_client import LocalClient
+    from infopt.serve.api.turn_clients import EncoderClient, SpeechClient
 
+    if model.task == "transcribe":
+        require_decoder()
+        if find_spec("python_multipart") is None:
+            raise UsageError("Uploads need one more package. Run `pip install '.[serve]'` in infopt's folder.")
+        return stack.enter_context(closing(SpeechClient(model.engine)))
     if isinstance(model.runner, Encoder):
         return stack.enter_context(closing(EncoderClient(model.runner)))
     return stack.enter_context(closing(LocalClient(model.engine)))

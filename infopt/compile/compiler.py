@@ -19,7 +19,7 @@ from infopt.artifact.staging import staged
 from infopt.calibration.context import Context
 from infopt.calibration.data import Calibration
 from infopt.compile.auto.deadline import Deadline
-from infopt.compile.auto.encoders import EncoderSearch
+from infopt.compile.auto.ladders import EncoderDecoderSearch, EncoderSearch
 from infopt.compile.auto.search import Search
 from infopt.compile.forecast import Forecast, auto_range, forecast
 from infopt.compile.needs import ExtraSteps, needs
@@ -29,7 +29,7 @@ from infopt.compile.pipeline.recipe import DEFAULT_PASSES, Passes, read_recipe, 
 from infopt.compile.pipeline.run import Dump, Run, check_passes, run_passes
 from infopt.compile.report.card import card_text
 from infopt.compile.report.contents import CompileReport
-from infopt.compile.report.encoders import Judge, warn_if_low
+from infopt.compile.report.encoders import EncoderEvaluator, warn_if_low
 from infopt.compile.report.gathering import measured_report, plain_report
 from infopt.compile.report.page import write_report
 from infopt.compile.report.quality import COMPILED_KL, compiled_kl, graph_kl, is_lossy, warn_if_large
@@ -198,6 +198,7 @@ class Compilation:
         with torch_threads(self._threads), torch.inference_mode(False), float32, torch.no_grad():
             start = self._starting_point(folder)
             self._backend.require_kernels(start.program)
+            self._calibration.check(start.program)
             dump("capture", start.program)
             run, report = self._rewrite(start, deadline, dump)
             contents = replace(start, program=run.program, passes=run.reports, seed=self.seed)
@@ -228,6 +229,13 @@ class Compilation:
             raise UsageError("min_agreement is a budget for encoders. For a model that generates, give max_kl.")
         if self._auto and deadline:
             evaluator = self._evaluator(start, context)
+            if start.program.encoder:
+                run = (search := EncoderDecoderSearch(self._auto, before, context, deadline, evaluator)).run(
+                    self._passes
+                )
+                dump(Auto.name, run.program)
+                report = measured_report(name, before, run, evaluator, {}, None)
+                return run, report.model_copy(update={"tried": search.tried})
             found = Search(self._auto, self._passes, before, context, evaluator, deadline).run()
             dump(Auto.name, found.run.program)
             return found.run, measured_report(name, before, found.run, evaluator, found.measurements, found.findings)
@@ -241,15 +249,17 @@ class Compilation:
     ) -> tuple[Run, CompileReport]:
         if not (self._auto or self.report):
             return (run := run_passes(self._passes, context, dump, before)), plain_report(name, before, run)
-        judge = Judge(start.program, start.text, self._calibration.encoder_texts()[1] if self._auto else ())
+        evaluator = EncoderEvaluator(
+            start.program, start.text, self._calibration.encoder_texts()[1] if self._auto else ()
+        )
         if self._auto and deadline:
-            run = (search := EncoderSearch(self._auto, before, context, judge, deadline)).run(self._passes)
+            run = (search := EncoderSearch(self._auto, before, context, deadline, evaluator)).run(self._passes)
             dump(Auto.name, run.program)
             report = plain_report(name, before, run).model_copy(update={"tried": search.tried})
         else:
             report = plain_report(name, before, run := run_passes(self._passes, context, dump, before))
         with self.progress.working("Measuring speed and quality"):
-            return run, judge.with_rows(report, before, run, context.compile)
+            return run, evaluator.with_rows(report, before, run, context.compile)
 
     def _with_agreement(
         self, artifact: Artifact, start: Contents, run: Run, report: CompileReport
@@ -257,7 +267,7 @@ class Compilation:
         """As `_with_quality`, for an encoder."""
         if (mean := report.rows[-1].agreement) is None:
             with self.progress.working(f"Measuring the {report.measure}"):
-                mean = Judge(start.program, start.text).agreement(self._open(artifact)).mean
+                mean = EncoderEvaluator(start.program, start.text).agreement(self._open(artifact)).mean
         if not self._auto:
             warn_if_low(str(report.measure), mean)
         (manifest := artifact.manifest.with_record(agreement=round(mean, 5))).write(artifact.folder)

@@ -3,7 +3,8 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +12,11 @@ import numpy as np
 import torch
 
 from infopt.artifact.manifest import Source
+from infopt.calibration.encoder_decoders import outputs, transcribed
 from infopt.calibration.encoder_texts import RANKED_TOGETHER, groups, paragraphs
 from infopt.calibration.samples import as_chats
 from infopt.capture.encoder import float_encoder
+from infopt.capture.float_halves import float_halves
 from infopt.capture.float_model import float_model
 from infopt.capture.sources.adapters import Adapter
 from infopt.capture.sources.loading import Loaded, find_source, load_reference
@@ -23,6 +26,9 @@ from infopt.runtime.encoding.encoder import Encoder
 from infopt.runtime.encoding.inputs import listed
 from infopt.runtime.executor import shared_length
 from infopt.runtime.model import Model
+from infopt.runtime.speech.audio import recordings
+from infopt.runtime.speech.features import unframed
+from infopt.runtime.state.static import source_of
 from infopt.support.progress import Progress
 from infopt.support.torch_threads import torch_threads
 
@@ -35,6 +41,8 @@ _REPLY_TOKENS = 256
 
 _Scored = tuple[list[int], int]
 """Tokens, and the first position whose prediction counts."""
+_Logits = Callable[[list[int]], torch.Tensor]
+"""Gives the reference's, after each of some tokens."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,8 @@ def evaluate(
     """Compare `model`, as its backend runs it, with `reference` in float32 on the start of `text`.
 
     The result is a `Quality`. For an encoder it is an `Agreement`, on the lines of `text` or on a list of texts, ten
-    of which count as a window.
+    of which count as a window. An encoder-decoder is scored on its own output for each line, or for each 30 seconds of
+    the recordings that `text` then names, and each of those counts as a window.
 
     Args:
         text: Or chats, each a list of messages, or a dict of `messages` and `tools`. The assistant's last message
@@ -82,10 +91,16 @@ def evaluate(
     if isinstance(model.runner, Encoder):
         with torch_threads(model.threads):
             return _agreement(model.runner, text, reference, windows, trust_remote_code, progress)
-    scored = _windows(model, text, windows) if isinstance(text, str) else _replies(model, text, windows, progress)
+    if model.engine.executor.signature.encoder:
+        with progress.working("Writing the outputs"):
+            scored = _outputs(model, text, windows)
+    else:
+        scored = _windows(model, text, windows) if isinstance(text, str) else _replies(model, text, windows, progress)
     with progress.working("Loading the reference"):
         loaded, description = _load_reference(model.engine.artifact.manifest.source, reference, trust_remote_code)
-        source = float_model(loaded.model, max(len(ids) - 1 for ids, _ in scored))
+        if loaded.has_two_halves != bool(model.engine.executor.signature.encoder):
+            raise UsageError(f"Of the compiled model and the reference, {description}, only one has an encoder.")
+        source = _both_halves(loaded) if loaded.has_two_halves else _decoder(loaded, max(len(x) - 1 for x, _ in scored))
     with torch_threads(model.threads):
         scores = [_score(model, source, *each).double() for each in progress.track(scored, "Scoring")]
     divergence, agreement, surprise, reference_surprise = torch.cat(scores, 1)
@@ -123,6 +138,36 @@ def _agreement(
         if found[-1].shape != expected[-1].shape:
             raise UsageError(f"The reference's results are not {encoder.width} wide, as the compiled model's are.")
     return replace(agreement(encoder.task, found, expected), reference=description)
+
+
+def _decoder(loaded: Loaded, context: int) -> _Logits:
+    source = float_model(loaded.model, context)
+    return lambda ids: source(torch.tensor([ids]), torch.arange(len(ids))[None])[0]
+
+
+def _both_halves(loaded: Loaded) -> _Logits:
+    encoder, decoder = float_halves(loaded.model, None, None)
+
+    def logits(ids: list[int]) -> torch.Tensor:
+        source = source_of(ids)
+        assert source
+        given = torch.tensor(source.tokens if source.ids else unframed(source.tokens))
+        return decoder(torch.tensor([ids]), None, encoder.hidden(given[None]))[0]
+
+    return logits
+
+
+def _outputs(model: Model, given: Any, count: int) -> list[_Scored]:
+    if model.task == "transcribe":
+        is_path = isinstance(given, str | os.PathLike)
+        sequences = transcribed(model, (recordings(given) or [given]) if is_path else given, count)
+    else:
+        sequences = outputs(
+            model, (paragraphs([given]) if isinstance(given, str) else listed(given, "The texts"))[:count]
+        )
+    if not (scored := [(ids, 0) for ids in sequences if len(ids) > 1]):
+        raise UsageError("The model wrote nothing to score. Give it some texts like its usual ones, one to a line.")
+    return scored
 
 
 def _windows(model: Model, text: str, windows: int) -> list[_Scored]:
@@ -184,12 +229,12 @@ def _load_reference(source: Source, given: Any, trust_remote_code: bool) -> tupl
 
 
 @torch.no_grad()
-def _score(model: Model, source: torch.nn.Module, ids: list[int], first: int) -> torch.Tensor:
+def _score(model: Model, source: _Logits, ids: list[int], first: int) -> torch.Tensor:
     """For each scored token: the divergence, whether the best guesses agree, and each model's surprise."""
     window = ids[:-1]
     ours = torch.from_numpy(model.logits(window, last=len(window) - first)).log_softmax(-1)
     try:
-        theirs = source(torch.tensor([window]), torch.arange(len(window))[None])[0, first:].log_softmax(-1)
+        theirs = source(window)[first:].log_softmax(-1)
     except IndexError:
         theirs = torch.empty(0)
     if theirs.shape != ours.shape:

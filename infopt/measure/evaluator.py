@@ -15,6 +15,7 @@ from infopt.calibration.stream import Sequences, Stream, batched
 from infopt.ir import Program
 from infopt.runtime.executor import Span
 from infopt.runtime.model import Model
+from infopt.runtime.state.static import SourceSequence, source_of
 from infopt.support.progress import Progress
 
 _REFERENCE_TOKENS = 2048
@@ -81,6 +82,18 @@ class Evaluator:
         plain, drafted = (statistics.median(theirs[way] / ours[way] for ours, theirs in turns) for way in (0, 1))
         return Measurement(model, size, kl, error, baseline.speed * plain, baseline.drafted_speed * drafted)
 
+    def divergence(self, model: Model) -> float:
+        return self._source.divergence(model)[0]
+
+    def outputs_per_second(self, models: Sequence[Model]) -> list[float]:
+        """For encoder-decoders, which read a held-out source and write as many tokens as its output has."""
+        seconds = [0.0] * len(models)
+        for sequence, (index, model) in itertools.product(self.held_out[:_PROMPTS], enumerate(models)):
+            stats = model.generate(sequence[:1], len(sequence), ignore_eos=True, speculate=False, num_beams=1).stats
+            seconds[index] += stats.prefill_seconds + stats.decode_seconds
+            model.reset()
+        return [len(self.held_out[:_PROMPTS]) / each for each in seconds]
+
     def tokens_per_second(self, model: Model) -> float:
         return 1 / statistics.median(own[0] for (own,) in self._turns([model]))
 
@@ -98,7 +111,8 @@ class Evaluator:
         """For each turn and model, the seconds that a token takes without speculation and with it."""
         tokens = itertools.cycle(itertools.chain(*self.held_out))
         prompt = list(itertools.islice(tokens, min(_CONTEXT, models[0].max_context // 2)))
-        steppers, end = [_stepper(model, prompt) for model in models], time.perf_counter() + _TIMING_SECONDS
+        steppers = [_stepper(model, prompt, source_of(self.held_out[0])) for model in models]
+        end = time.perf_counter() + _TIMING_SECONDS
         turns: list[list[tuple[float, float]]] = []
         while len(turns) < _LEAST_TURNS or (time.perf_counter() < end and len(turns) < _MOST_TURNS):
             own = list(itertools.islice(tokens, _TURN_STEPS))
@@ -109,13 +123,15 @@ class Evaluator:
                 turns[-1].append((plain, min(plain, drafted)))
         for model in models:
             model.engine.executor.keep(0, ())
+            model.engine.executor.set_source(0, None)
         return turns
 
 
-def _stepper(model: Model, prompt: list[int]) -> Callable[[list[int]], float]:
+def _stepper(model: Model, prompt: list[int], source: SourceSequence | None) -> Callable[[list[int]], float]:
     """Times a step of some tokens after `prompt`."""
     model.reset()
     executor = model.engine.executor
+    executor.set_source(0, source)
     executor.step([Span(0, prompt, prompt=len(prompt))])
 
     def step(tokens: list[int]) -> float:

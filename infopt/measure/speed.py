@@ -11,6 +11,7 @@ import numpy as np
 from infopt.errors import UsageError
 from infopt.runtime.executor import Span
 from infopt.runtime.model import Model
+from infopt.runtime.state.static import Conditioned, SourceSequence
 from infopt.support.progress import Progress
 
 STEP_SIZES = (1, 2, 3, 4, 6, 8, 16)
@@ -45,13 +46,15 @@ def bench(model: Model, prompt_tokens: int, new_tokens: int, rounds: int, progre
     if min(prompt_tokens, new_tokens - 1, rounds) < 1:
         raise UsageError("A benchmark needs at least 1 prompt token, 2 new tokens and 1 round.")
     prompt = _some_tokens(model, min(prompt_tokens, model.max_context - 1))
+    if (encoder := model.engine.executor.signature.encoder) and encoder.frame_width:  # Speech comes in whole windows.
+        prompt = Conditioned([0], SourceSequence(np.zeros((encoder.max_context, encoder.frame_width), np.float32)))
     probe, samples = BandwidthProbe(model.threads) if model.device == "cpu" else None, []
     for _ in progress.track(range(rounds + 1), "Timing"):
         model.reset()
         prefill = model.generate(prompt, 1, temperature=0, num_beams=1).stats
         start = prompt[: _short_context(model)]
         decode = model.generate(start, new_tokens, temperature=0, ignore_eos=True, speculate=False, num_beams=1).stats
-        rates = (len(prompt) / prefill.prefill_seconds, decode.steps / (decode.decode_seconds or np.inf))
+        rates = (prefill.prompt_tokens / prefill.prefill_seconds, decode.steps / (decode.decode_seconds or np.inf))
         samples.append((*rates, step_seconds(model), probe and probe.gigabytes_per_second()))
     prefills, decodes, steps, bandwidths = zip(*samples[1:], strict=True)  # The first round warms up.
     return Speed(
@@ -59,7 +62,7 @@ def bench(model: Model, prompt_tokens: int, new_tokens: int, rounds: int, progre
         device=model.device,
         kernels=model.engine.build.backend.kernels(model.engine.build.folder),
         threads=model.threads,
-        prompt_tokens=len(prompt),
+        prompt_tokens=prefill.prompt_tokens,
         prompt_tokens_per_second=statistics.median(prefills),
         decode_tokens_per_second=statistics.median(decodes),
         decode_gigabytes_per_second=statistics.median(decodes) * bytes_read(model) / 1e9,

@@ -13,6 +13,9 @@ from infopt.runtime.executor import Floats
 from infopt.runtime.generation import Generation
 from infopt.runtime.inputs import Prompt
 from infopt.runtime.search import Search, SearchResult, run_searches, searches, split_strategy
+from infopt.runtime.speech.audio import Audio
+from infopt.runtime.speech.transcript import Transcript
+from infopt.runtime.speech.transcription import Transcription, TranscriptionOptions
 from infopt.support.files import PathLike
 
 
@@ -135,6 +138,22 @@ class Model:
     def rerank(self, query: str, documents: Iterable[str]) -> Floats:
         """A cross-encoder's logit for each document, or a row of them if it has several labels. Higher fits better."""
         return self.encoder("rerank").rerank(query, documents)
+
+    def transcribe(self, audio: Audio, **options: Any) -> Transcript:
+        """What is said in a file of audio or video, or in mono samples at 16 kHz.
+
+        The keyword arguments are the fields of `TranscriptionOptions`.
+        """
+        transcription = self.transcription(**options)
+        for _ in transcription.windows(audio):
+            pass
+        return transcription.result()
+
+    def transcription(self, **options: Any) -> Transcription:
+        """For a caller who wants each window's segments as they come."""
+        if self.task != "transcribe":
+            raise wrong_task(self.task, "transcribe")
+        return Transcription(self.engine, TranscriptionOptions(**options))
 
     def encoder(self, task: Task) -> Encoder:
         """Its `runner`, if that is an encoder for this `task`."""

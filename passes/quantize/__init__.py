@@ -114,7 +114,9 @@ class Quantize(Pass):
         return busy_bits
 
     def check(self, program: Program) -> None:
-        chosen = self._chosen(program)[0]
+        if not any(step._chosen(half)[0] for step, half in self._by_half(program)):
+            raise UsageError("The pass 'quantize' has nothing to do: every weight is excluded or already quantized.")
+        chosen = self._by_half(program)[-1][0]._chosen(program)[0]
         if self.busy_bits and not _splittable(program, chosen):
             raise UsageError("quantize's busy_bits is for routed experts, and there are none to quantize.")
 
@@ -122,7 +124,7 @@ class Quantize(Pass):
         def evenly(names: list[str]) -> Sensitivities:
             return {(name,): prod(program.weights[name].shape) for name in names}
 
-        chosen = self._chosen(program)[0]
+        chosen = self._by_half(program)[-1][0]._chosen(program)[0]
         widths = self._widths(program, chosen, evenly)
         change = Shares(program, roles(program)).change(widths, self.group_size, self.method == "gptq")
         effort = _RTN_EFFORT if self.method == "rtn" else _GPTQ_EFFORT if self.bits in PLANES else _MIXED_EFFORT
@@ -137,6 +139,7 @@ class Quantize(Pass):
     def choices(cls, program: Program, context: Context, limits: Limits) -> list[Choice]:
         if not limits.kl:
             return []
+        cls().check(program)
         chosen, shares = cls()._chosen(program)[0], Shares(program, roles(program))
         tables = [name for name in chosen if name in (*_embeddings(program), *_heads(program))]
         sensitivities, offered = measure_sensitivities(program, chosen, context), []
@@ -153,8 +156,31 @@ class Quantize(Pass):
         ]
 
     def run(self, program: Program, context: Context) -> Record:
-        chosen, excluded = self._chosen(program)
-        before = program.size
+        before, halves = program.size, self._by_half(program)
+        excluded = [name for step, half in halves for name in step._chosen(half)[1]]
+        widths = [width for step, half in halves for width in step._quantize(half, context).values()]
+        return {
+            "quantized": len(widths),
+            "by_width": {str(width): n for width, n in sorted(Counter(widths).items())},
+            "two_stage_head": any(node.target is ops.two_stage_linear for node in heads(program)),
+            "excluded": list(excluded),
+            "bytes_before": before,
+            "bytes_after": program.size,
+        }
+
+    def _by_half(self, program: Program) -> list[tuple["Quantize", Program]]:
+        """An encoder goes first, so that its decoder makes up for its errors. It rounds a mean width up."""
+        if not (encoder := program.encoder):
+            return [(self, program)]
+        own = tuple(pattern for pattern in self.exclude if _matches(encoder, pattern))
+        rest = tuple(pattern for pattern in self.exclude if pattern not in own or _matches(program, pattern))
+        bits = min(width for width in self.widths or PLANES if width >= self.bits)
+        first = self.model_copy(update={"exclude": own, "bits": bits, "busy_bits": None})
+        return [(first, encoder), (self.model_copy(update={"exclude": rest}), program)]
+
+    def _quantize(self, program: Program, context: Context) -> dict[str, int]:
+        """Returns the width of each weight."""
+        chosen = self._chosen(program)[0]
         bits = self._widths(program, chosen, lambda names: measure_sensitivities(program, names, context))
         if self.busy_bits:
             busy = self._split_experts(program, chosen, context)
@@ -174,17 +200,10 @@ class Quantize(Pass):
         for name, weight in program.weights.items():
             if isinstance(weight, QuantizedWeight) and not weight.scales.isfinite().all():
                 raise NumericalError(f"The weight {name} is NaN or too large for float16 scales. Exclude it.")
-        for node in program.nodes(ops.attention):
+        for node in program.nodes(ops.attention, ops.cross_attention):
             node.update_kwarg("cache", "float16")
         program.prune()
-        return {
-            "quantized": len(chosen),
-            "by_width": {str(width): n for width, n in sorted(Counter(bits.values()).items())},
-            "two_stage_head": any(node.target is ops.two_stage_linear for node in heads(program)),
-            "excluded": list(excluded),
-            "bytes_before": before,
-            "bytes_after": program.size,
-        }
+        return bits
 
     def _screen(self, program: Program, chosen: list[str]) -> IntegerEncoding | None:
         """None unless the head can be two-stage."""
@@ -226,28 +245,37 @@ class Quantize(Pass):
 
     def _chosen(self, program: Program) -> tuple[list[str], list[str]]:
         """The weights to quantize, and those that stay float. Linears that read one value stay float together."""
-        tables = _embeddings(program)
-        linears = [weights_of(group) for graph in program.graphs.values() for group in matrix_groups(graph)]
-        groups = [*([table] for table in tables), *linears]
-        used = dict.fromkeys(name for group in groups for name in group)
-        names = [name for name in used if isinstance(program.weights[name], FloatWeight)]
-        output = _heads(program)
-        roles = {"embedding": tables, "head": output, "lm_head": output}
-        named = set()
+        linears, names, named = _linears(program), _float_matrices(program), set()
+        groups = [*([table] for table in _embeddings(program)), *linears]
         for pattern in self.exclude:
-            matches = roles.get(pattern) or [name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
-            if not matches:
+            if not (matches := _matches(program, pattern)):
                 parts = {part for name in names for part in name.split(".") if not part.isdigit()}
-                raise unknown("weight", pattern, [*parts, *roles], " to exclude")
+                raise unknown("weight", pattern, [*parts, *_roles(program)], " to exclude")
             named.update(matches)
         excluded = {name for group in groups if named.intersection(group) for name in group}
         excluded |= {name for group in linears if _is_narrow(program, group) for name in group}
         excluded |= {*weights_of(list(routers(program.main)))}  # A rounded one would send tokens to other experts.
         stacks = map(attributes, program.nodes(ops.expert_linear))
         excluded |= {x["weight"] for x in stacks if not fills_tiles(program.weights[x["weight"]], x["experts"])}
-        if excluded.issuperset(names):
-            raise UsageError("The pass 'quantize' has nothing to do: every weight is excluded or already quantized.")
         return [name for name in names if name not in excluded], [name for name in names if name in excluded]
+
+
+def _linears(program: Program) -> list[list[str]]:
+    return [weights_of(group) for graph in program.graphs.values() for group in matrix_groups(graph)]
+
+
+def _float_matrices(program: Program) -> list[str]:
+    used = dict.fromkeys([*_embeddings(program), *(name for group in _linears(program) for name in group)])
+    return [name for name in used if isinstance(program.weights[name], FloatWeight)]
+
+
+def _roles(program: Program) -> dict[str, list[str]]:
+    return {"embedding": _embeddings(program), "head": _heads(program), "lm_head": _heads(program)}
+
+
+def _matches(program: Program, pattern: str) -> list[str]:
+    by_name = [name for name in _float_matrices(program) if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+    return _roles(program).get(pattern) or by_name
 
 
 def _is_narrow(program: Program, group: list[str]) -> bool:

@@ -8,10 +8,11 @@ TO_RUN = (
     *("google-re2", "pydantic", "pyyaml", "rich", "safetensors", "tokenizers", "typer"),
 )
 _TO_SERVE = ("fastapi", "prometheus-client", "uvicorn")
+_FOR_SPEECH = ("av", "python-multipart")
 
 
-def requirements() -> list[str]:
-    return list(map(pinned, sorted(TO_RUN + _TO_SERVE)))
+def requirements(hears_speech: bool = False) -> list[str]:
+    return list(map(pinned, sorted(TO_RUN + _TO_SERVE + (_FOR_SPEECH if hears_speech else ()))))
 
 
 def pinned(name: str) -> str:

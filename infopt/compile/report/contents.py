@@ -120,7 +120,7 @@ class CompileReport(BaseModel, frozen=True):
     measure: str | None = None
     """For an encoder: cosine or rank correlation."""
     tried: list[ReportRow] = []
-    """By a search for an encoder, in order."""
+    """By a search for a model with an encoder, in order."""
 
     def with_last_row(self, **figures: float) -> Self:
         return self.model_copy(update={"rows": [*self.rows[:-1], self.rows[-1].model_copy(update=figures)]})

@@ -24,7 +24,7 @@ LOW_AGREEMENT = 0.95
 _FEWEST_TEXTS, _TIMED_TEXTS, _ROUNDS = 20, 40, 5
 
 
-class Judge:
+class EncoderEvaluator:
     """It measures on the `held_out` texts, or if those are too few, on the sentences of the bundled passages."""
 
     def __init__(self, original: Program, text: TextFiles, held_out: Sequence[Input] = ()) -> None:

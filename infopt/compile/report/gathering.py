@@ -74,7 +74,7 @@ def measured_report(
         machine=evaluator.machine,
         held_out_tokens=sum(map(len, evaluator.held_out)),
         start_tokens_per_second=level,
-        roof=_roof(decoders, level) if after.model.device == "cpu" else None,
+        roof=_roof(decoders, level) if after.model.device == "cpu" and not run.program.encoder else None,
         samples=_samples(before.model, after.model),
     )
     return report.model_copy(update={"rows": rows, "measured": timing, "search": findings})
@@ -150,7 +150,7 @@ def _weights(program: Program, but: tuple[Role, ...]) -> float:
 
 
 def _samples(before: Model, after: Model) -> list[SampleOutput]:
-    if (tokenizer := after.engine.inputs.tokenizer) is None:
+    if (tokenizer := after.engine.inputs.tokenizer) is None or after.task != "generate":
         return []
     samples, chats = [], tokenizer.has_chat_template
     for text in _QUESTIONS if chats else _OPENINGS:

@@ -7,6 +7,7 @@ from infopt.artifact.manifest import PassReport
 from infopt.artifact.text_files import TextFiles
 from infopt.calibration.data import bundled_lines
 from infopt.calibration.divergence import Reference
+from infopt.calibration.encoder_decoders import outputs
 from infopt.calibration.stream import Sequences, Stream
 from infopt.compile.pipeline.base import Stage
 from infopt.errors import NumericalError
@@ -34,8 +35,11 @@ def is_lossy(passes: Sequence[PassReport]) -> bool:
 
 def compiled_kl(original: Program, model: Model, text: TextFiles) -> tuple[float, float] | None:
     """With its standard error. A model that cannot read the passages is scored on text that it samples."""
+    if original.task == "transcribe":  # No speech is bundled.
+        return None
     try:
-        passages = _passages(original, text) or _sampled(model)
+        passages = _passages(original.halves[0], text)
+        passages = outputs(model, passages or [[0]], seed=0) if original.encoder else passages or _sampled(model)
         return ReferenceLogits(original, passages, Progress()).divergence(model)
     except NumericalError as fault:
         _log.warning("The compiled model failed on plain text, so its KL divergence is unknown. %s", fault)

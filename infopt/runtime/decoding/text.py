@@ -103,6 +103,13 @@ class Tokenizer:
         except TypeError:
             raise UsageError(_NOT_UNICODE) from None
 
+    def encode_plain(self, text: str) -> list[int]:
+        """Without special tokens, even where the text spells one."""
+        try:
+            return self.without_added_tokens().encode(text, add_special_tokens=False).ids
+        except TypeError:
+            raise UsageError(_NOT_UNICODE) from None
+
     def encode_bare(self, texts: list[str]) -> list[list[int]]:
         """Each without special tokens around it."""
         try:

@@ -41,6 +41,11 @@ def framed(features: Floats) -> Floats:
     return frames.transpose(0, 2, 1).reshape(len(frames), -1).copy()
 
 
+def unframed(frames: Floats) -> Floats:
+    own = frames.reshape(len(frames), COLUMNS_PER_FRAME, -1)[:, COLUMNS_PER_FRAME // 2 :][:, :STRIDE]
+    return own.reshape(STRIDE * len(frames), -1).T
+
+
 @cache
 def _hann_window() -> Floats:
     return np.hanning(_FFT + 1)[:-1].astype(np.float32)

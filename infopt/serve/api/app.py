@@ -30,6 +30,8 @@ from infopt.serve.api.reply import Reply
 from infopt.serve.api.request_group import Update, Usage
 from infopt.serve.api.request_log import DISCONNECTED, STATUS, USAGE, RequestLog
 from infopt.serve.api.routes import ROUTES, error_body
+from infopt.serve.api.transcriptions import MAX_UPLOAD_BYTES, MAX_UPLOADS, SPEECH_ROUTES, upload
+from infopt.serve.api.turn_clients import Admissions
 
 _log = logging.getLogger("infopt")
 
@@ -55,7 +57,7 @@ class ServerSettings:
 
 
 def create_app(catalog: Catalog, settings: ServerSettings) -> ASGIApp:
-    app, metrics = FastAPI(openapi_url=None), Metrics()
+    app, metrics, uploads = FastAPI(openapi_url=None), Metrics(), Admissions()
     completions = _Completions(catalog, settings, metrics)
     card = {"object": "model", "created": int(time.time()), "owned_by": "infopt"}
     cards = {name: {"id": name, **card} for name in catalog.clients}
@@ -88,10 +90,14 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> ASGIApp:
             body = parse(parse_json(await _read_body(request)))
             return await catalog.choose(body.model, "generate")[1].tokenize(body.params({}))
 
-    async def encode(request: Request) -> Response:
+    async def take_turns(request: Request) -> Response:
         try:
             with _as_api_errors():
-                response = await _encode(request, catalog, settings.max_requests)
+                if request.url.path in SPEECH_ROUTES:
+                    with uploads.admitted(MAX_UPLOADS):
+                        response = await _transcribe(request, catalog, settings.max_requests)
+                else:
+                    response = await _encode(request, catalog, settings.max_requests)
         except ApiError as error:
             response = _refusal(request, error)
         metrics.count(Usage(), request.scope.get(USAGE, Usage()))
@@ -117,8 +123,8 @@ def create_app(catalog: Catalog, settings: ServerSettings) -> ASGIApp:
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         return _refusal(request, ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}."))
 
-    for path in ENCODER_ROUTES:
-        app.post(path, dependencies=[Depends(authorize)])(encode)
+    for path in (*ENCODER_ROUTES, *SPEECH_ROUTES):
+        app.post(path, dependencies=[Depends(authorize)])(take_turns)
     for path in ROUTES:
         app.router.add_route(path, completions, ["POST"])  # type: ignore[arg-type]
     if settings.cors_origins:
@@ -148,6 +154,14 @@ async def _encode(request: Request, catalog: Catalog, max_requests: int) -> Resp
         if cut := sum(text.was_cut for text in texts):
             rest["warning"] = client.encoder.inputs.cut_notice(cut, len(texts))
         return await asyncio.to_thread(lambda: _json(200, body.reply(results) | rest))
+
+
+async def _transcribe(request: Request, catalog: Catalog, max_requests: int) -> Response:
+    task = SPEECH_ROUTES[request.url.path]
+    async with upload(request.headers, _chunks(request, MAX_UPLOAD_BYTES)) as (body, file):
+        _, client = catalog.choose(body.model, "transcribe")
+        with client.admitted(max_requests):
+            return body.reply(await client.run(file, body.options(task), request.is_disconnected), task)
 
 
 class _Completions:
@@ -252,15 +266,20 @@ def _authorize(request: Request, key: str | None) -> None:
 
 
 async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB.", "body_too_large")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
     body = bytearray()
-    async for chunk in request.stream():
+    async for chunk in _chunks(request, MAX_BODY_BYTES):
         body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
     return bytes(body)
+
+
+async def _chunks(request: Request, most: int) -> AsyncGenerator[bytes, None]:
+    too_large = ApiError(413, f"The body is larger than the limit of {most // 2**20} MiB.", "body_too_large")
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large
+    async for chunk in request.stream():
+        if (most := most - len(chunk)) < 0:
+            raise too_large
+        yield chunk
 
 
 def _logged(error: Exception) -> ApiError:

@@ -5,17 +5,22 @@ from typing import Any
 
 from infopt.ir.signature import Task
 from infopt.runtime.engine import EngineStats
-from infopt.serve.api.encoder_client import EncoderClient
 from infopt.serve.api.engine_client import EngineClient
 from infopt.serve.api.protocol import ApiError
+from infopt.serve.api.turn_clients import TurnClient
 
-Client = EngineClient | EncoderClient
+Client = EngineClient | TurnClient
 
-_ROUTES = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+_ROUTES = {
+    "generate": "/v1/chat/completions",
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+    "transcribe": "/v1/audio/transcriptions",
+}
 
 
 def _task(client: Client) -> Task:
-    return client.encoder.task if isinstance(client, EncoderClient) else "generate"
+    return client.task if isinstance(client, TurnClient) else "generate"
 
 
 class Catalog:

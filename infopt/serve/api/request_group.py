@@ -115,7 +115,7 @@ class RequestGroup:
         deltas = [delta for index in list(self._sent) if (delta := self._delta(index, self.requests[index]))]
         firsts = self.requests[:: self.params.samples]
         usage = Usage(
-            prompt_tokens=sum(each.prompt_length for each in firsts),
+            prompt_tokens=sum(each.input_length for each in firsts),
             cached_tokens=sum(each.cached for each in firsts),
             completion_tokens=sum(len(each.tokens) - each.prompt_length for each in self.requests),
             reasoning_tokens=sum(each.reasoning_tokens for each in self.requests),
