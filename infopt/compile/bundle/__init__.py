@@ -66,7 +66,7 @@ def write_bundle(
             write_runtime(backends[0], folder)
         write_model(artifact, backends, folder / MODEL, progress)
         architecture = backends[0].architecture
-        _write_launchers(folder, architecture)
+        _write_launchers(folder, architecture, artifact.manifest.speech is not None)
         labels = [backend.label for backend in backends]
         name = artifact.folder.name
         record = BundleManifest(
@@ -108,13 +108,13 @@ def write_model(artifact: Artifact, backends: list[Backend], folder: Path, progr
     build_saved(copy, {folder / BUILDS / backend.label: backend for backend in backends}, progress)
 
 
-def _write_launchers(folder: Path, architecture: str) -> None:
+def _write_launchers(folder: Path, architecture: str, hears_speech: bool) -> None:
     own = resources.files(__name__)
     dockerfile = own.joinpath("Dockerfile.txt").read_text("utf-8")
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     texts = {
         "__main__.py": resources.files("infopt").joinpath("cli/bundle_launcher.py").read_text("utf-8"),
-        "requirements.txt": "".join(f"{line}\n" for line in requirements()),
+        "requirements.txt": "".join(f"{line}\n" for line in requirements(hears_speech)),
         "Dockerfile": dockerfile.format(platform=_DOCKER_PLATFORMS[architecture], python=python, version=VERSION),
     }
     for name, text in texts.items():

@@ -11,7 +11,7 @@ _TO_SERVE = ("fastapi", "prometheus-client", "uvicorn")
 _FOR_SPEECH = ("av", "python-multipart")
 
 
-def requirements(hears_speech: bool = False) -> list[str]:
+def requirements(hears_speech: bool) -> list[str]:
     return list(map(pinned, sorted(TO_RUN + _TO_SERVE + (_FOR_SPEECH if hears_speech else ()))))
 
 
