@@ -24,7 +24,7 @@ _WIDEST_LOCAL = 32_768
 
 
 def lower(program: Program, isa: Isa) -> tuple[tvm.IRModule, Plan]:
-    program = with_exact_head(program)
+    program, isa = with_exact_head(program), isa.for_encoders() if program.is_encoder else isa
     interface, memory, emitter = Interface.of(program), _Memory(), _Emitter(isa)
     outputs = {}
     for name in program.graphs:

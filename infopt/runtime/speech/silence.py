@@ -1,6 +1,5 @@
 """Tells where there is nothing to hear. Whisper makes up words for such audio, and is often sure of them."""
 
-
 from infopt.runtime.executor import Floats
 from infopt.runtime.speech.features import SAMPLES_PER_TOKEN
 

@@ -25,10 +25,13 @@ class Rounded:
     """In a block."""
     factor: int
     """Of the sums. It is minus the weights' zero point, which they then undo, or 1 if they are to meet offsets."""
+    is_bounded: bool = False
+    """As `Avx2Bounded` needs."""
 
     @classmethod
     def of(cls, encoding: IntegerEncoding, isa: Isa) -> "Rounded":
-        return cls(encoding.groups_per_block, 1 if encoding.has_offsets else -isa.zero_point(encoding.bits))
+        factor = 1 if encoding.has_offsets else -isa.zero_point(encoding.bits)
+        return cls(encoding.groups_per_block, factor, isa.bounds_sums and encoding.bits == 8)
 
     @property
     def block_words(self) -> int:

@@ -24,6 +24,12 @@ class Isa:
     """Tokens whose sums for one tile of outputs fit in the registers."""
     registers = ""
     """The name of the vector registers in an assembly constraint, where `settle` needs it."""
+    bounds_sums = False
+    """Whether activations that meet 8-bit codes must be rounded as `Avx2Bounded` says."""
+
+    def for_encoders(self) -> "Isa":
+        """Its counterpart for a program that is bound by arithmetic alone."""
+        return self
 
     def operand(self, codes: Expr, bits: int) -> Expr:
         """Get unsigned codes ready for `multiply_add`. The work is shared by all the tokens."""
@@ -77,26 +83,44 @@ class Avx2(Isa):
     name = "AVX2"
     lanes, rows, registers = 8, 4, "v"
 
+    def for_encoders(self) -> Isa:
+        return Avx2Bounded()
+
     def zero(self, bits: int) -> Expr:
         return splat(0, 16, "int16") if bits <= 4 else super().zero(bits)
 
     def multiply_add(self, total: Expr, terms: Sequence[tuple[Expr, Expr]], bits: int) -> Expr:
         sums = [self._pairs(operand, quad, bits) for operand, quad in terms]
         # A pair of products is at most 2 * 127 * (2 ** bits - 1). int16 holds eight such at 4 bits, and two at 6.
-        if bits > 6:
+        if bits > 6 and not self.bounds_sums:
             sums = [self.widen(pairs) for pairs in sums]
         both = functools.reduce(operator.add, sums)
         return total + (both if bits <= 4 else self.widen(both))
 
-    @staticmethod
-    def _pairs(operand: Expr, quad: Expr, bits: int) -> Expr:
-        if bits == 8:  # Full bytes would saturate a pair. |w| * (x * sign(w)) cannot.
+    def _pairs(self, operand: Expr, quad: Expr, bits: int) -> Expr:
+        if bits == 8 and not self.bounds_sums:  # Full bytes would saturate a pair. |w| * (x * sign(w)) cannot.
             quad = intrinsic("int8x32", "x86.avx2.psign.b", quad, operand)
             operand = intrinsic("int8x32", "abs", operand, tirx.const(False, "bool"))
         return intrinsic("int16x16", "x86.avx2.pmadd.ub.sw", operand, quad)
 
     def widen(self, total: Expr) -> Expr:
         return total if dtype(total) == "int32x8" else intrinsic("int32x8", "x86.avx2.pmadd.wd", total, like(1, total))
+
+
+class Avx2Bounded(Avx2):
+    """Multiplies 8-bit codes as cheaply as 6-bit ones, for about half a bit of the activations' precision.
+
+    An int16 lane sums four products: of activations 0, 1, 4 and 5 of a run of eight, or of the others. They are scaled
+    so that those of one sign add up to at most 128. Then no codes of up to 255 can overflow the lane.
+    """
+
+    bounds_sums = True
+
+    def operand(self, codes: Expr, bits: int) -> Expr:
+        return let(bitcast(codes, "int8"))
+
+    def zero_point(self, bits: int) -> int:
+        return 2 ** (bits - 1)
 
 
 class AvxVnni(Isa):

@@ -296,7 +296,8 @@ class Round:
         for column, count in sweep(self.width, BLOCK):
             values = let(x.read(column, BLOCK) if count == BLOCK else self._padded(x, column, count))
             # Compared as integers, magnitudes keep their order and NaN is the greatest, so it is not lost.
-            largest = let(bitcast(dsl.fold(tirx.Max, bitcast(functions.absolute(values), "int32")), "float32"))
+            sizes = self._lane_bounds(values) if self.form.is_bounded else functions.absolute(values)
+            largest = let(bitcast(dsl.fold(tirx.Max, bitcast(sizes, "int32")), "float32"))
             scale = let(largest * like(1 / 127, largest))
             inverse = tirx.Select(largest > like(1e-30, largest), like(127, largest) / largest, like(0, largest))
             biased = let(functions.round_to_int32(values * splat(inverse, BLOCK)))
@@ -307,6 +308,18 @@ class Round:
             for group in range(self.form.groups):
                 total = cast(dsl.fold(operator.add, dsl.part(levels, group * size, size)), "float32")
                 result.write(words + SUMS + group, total * scale * like(self.form.factor, scale))
+
+    @staticmethod
+    def _lane_bounds(values: Expr) -> Expr:
+        """For each four that share a lane, the greater of their two signs' sums, with room for four roundings."""
+
+        def by_lane(x: Expr) -> Expr:
+            firsts = [run + lane for run in range(0, BLOCK, 8) for lane in (0, 2)]
+            a, b, c, d = (tirx.Shuffle([x], [first + offset for first in firsts]) for offset in (0, 1, 4, 5))
+            return (a + c) + (b + d)
+
+        doubled = let(by_lane(let(functions.absolute(values))) + functions.absolute(by_lane(values)))
+        return doubled * like(127 / 126 / 2, doubled)
 
     @staticmethod
     def _padded(x: Row, column: Expr, count: int) -> Expr:

@@ -1,5 +1,7 @@
 """Weighted sums of the key-value cache's lines, which are the inner loop of attention."""
 
+import itertools
+import operator
 from collections.abc import Iterator
 
 from . import dsl
@@ -19,11 +21,14 @@ class Sums:
 
     def add(self, factors: list[Expr], cache: Buffer, line: tuple[Expr, ...], start: Expr | int) -> None:
         """Add a line of the cache, from column `start`, to each row with that row's factor."""
-        for offset, totals in self._pieces.items():
-            count = dsl.lanes(totals[0].value)
-            piece = let(cast(load(cache, *line, start + offset, count=count), "float32"))
-            for factor, total in zip(factors, totals, strict=True):
-                total.value = fma(splat(factor, count), piece, total.value)
+        pairs, pieces = list(itertools.product(self._pieces, range(self.rows))), dict[int, Expr]()
+        if self.rows > len(self._pieces):  # Whichever are fewer, the factors or the pieces, stay in registers.
+            pairs.sort(key=operator.itemgetter(1))
+        for offset, row in pairs:
+            count = dsl.lanes((total := self._pieces[offset][row]).value)
+            if offset not in pieces:
+                pieces[offset] = let(cast(load(cache, *line, start + offset, count=count), "float32"))
+            total.value = fma(splat(factors[row], count), pieces[offset], total.value)
 
     def __iter__(self) -> Iterator[tuple[int, int, Expr]]:
         """Each piece, after its row and first column."""

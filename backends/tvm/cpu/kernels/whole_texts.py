@@ -1,11 +1,14 @@
 """Attention and pooling for encoders, whose steps hold whole texts.
 
-Attention takes a block of one text's queries at a time, a query to a lane. So keys and values are read where the
-projection left them, and the softmax needs no sum across lanes. Keys come in segments, each of which rescales the sums
-so far (Milakov and Gimelshein, 2018). No lane depends on another, so no text's bits depend on its batch.
+Attention takes a block of one text's queries at a time, a query to a lane, so the softmax needs no sum across lanes.
+Keys come in segments, each of which rescales the sums so far (Milakov and Gimelshein, 2018). A segment is first copied
+out of the projection's wide rows, which would evict each other from the caches, and then serves a tile of several
+blocks. No lane depends on another, so no text's bits depend on its batch.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tvm import tirx
@@ -17,8 +20,8 @@ from .isa import Isa
 from .sharing import shared_loop
 from .sums import Sums
 
-_SEGMENT = 128
-"""Keys whose scores fit the L1 cache."""
+_SEGMENT = 60
+"""Keys that, with their values and scores, about fit the L1 cache."""
 _HIDDEN = -1e30
 """The score of a key that is out of sight. It is finite, since a query may see nothing of a whole segment."""
 _STARTS = Array((None, 1), "int32")
@@ -27,6 +30,10 @@ _STARTS = Array((None, 1), "int32")
 
 def _start(starts: Buffer, text: Expr) -> Expr:
     return dsl.index(load(starts, text, 0))
+
+
+def _groups(count: Expr, size: int) -> Expr:
+    return tirx.truncdiv(count + (size - 1), size)
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ class _Block:
     @property
     def rows_at_once(self) -> int:
         """Of sums, each two registers wide."""
-        return 8 if self.lanes == 16 else 4
+        return 10 if self.lanes == 16 else 6
 
 
 @dataclass(frozen=True)
@@ -71,68 +78,98 @@ class EncoderAttention:
         bias = self.bias.arrays if self.bias else ()
         return dsl.prim_func([None, None, _STARTS, *rows, *bias], partial(self._body, isa.lanes))
 
+    @property
+    def _tile(self) -> int:
+        """The queries that share a copy of the keys and values. Their sums lie on the stack."""
+        return 128 if self.head_size <= 128 else 32
+
     def _body(self, lanes: int, threads: Expr, texts: Expr, starts: Buffer, *buffers: Buffer) -> None:
-        size = 2 * lanes
+        def first_tile(text: Expr) -> Expr:
+            """Numbering tiles this way needs no table, and leaves at most one unused for each text."""
+            return tirx.truncdiv(_start(starts, text), self._tile) + text
 
-        def first_block(text: Expr) -> Expr:
-            """Numbering blocks this way needs no table, and leaves at most one unused for each text."""
-            return tirx.truncdiv(_start(starts, text), size) + text
-
-        with shared_loop(first_block(texts) * self.heads, threads) as task:
-            number, text = let(tirx.truncdiv(task, self.heads)), Register(dsl.index(0))
-            with dsl.repeat_while(first_block(text.value + 1) <= number):
+        with shared_loop(first_tile(texts) * self.heads, threads) as task:
+            head, number = let(tirx.truncdiv(task, first_tile(texts))), let(tirx.truncmod(task, first_tile(texts)))
+            text = Register(dsl.index(0))
+            with dsl.repeat_while(first_tile(text.value + 1) <= number):
                 text.value += 1
             start, stop = let(_start(starts, text.value)), let(_start(starts, text.value + 1))
-            first = let(start + (number - first_block(text.value)) * size)
+            first = let(start + (number - first_tile(text.value)) * self._tile)
             with when(first < stop):
-                self._attend(_Block(let(tirx.truncmod(task, self.heads)), first, start, stop, lanes), *buffers)
+                self._attend(_Block(head, first, start, stop, lanes), *buffers)
 
-    def _attend(self, block: _Block, query: Buffer, key: Buffer, value: Buffer, result: Buffer, *bias: Buffer) -> None:
-        size, own = block.size, let(block.head * self.head_size)
-        shared = let(tirx.truncdiv(block.head, self.heads // self.kv_heads) * self.head_size)
-        queries, mixed = dsl.scratch(self.head_size, size), dsl.scratch(self.head_size, size)
-        scores = dsl.scratch(_SEGMENT, size)
-        with loop(size) as lane:  # Lanes past the text's end repeat its last query.
-            token = let(tirx.min(block.first + lane, block.stop - 1))
-            with loop(self.head_size) as column:
-                store(queries, column, lane, value=load(query, token, self.query.start + own + column))
-        with loop(self.head_size) as column:
-            store(queries, column, 0, value=load(queries, column, 0, count=size) * splat(self.scale, size))
-            store(mixed, column, 0, value=splat(0, size))
-        oldest = block.start if self.behind is None else let(tirx.max(block.start, block.first - self.behind))
-        end = block.stop if self.ahead is None else let(tirx.min(block.stop, block.first + size + self.ahead))
-        greatest, total = Register(splat(_HIDDEN, size)), Register(splat(0, size))
-        with loop(tirx.truncdiv(end - oldest + (_SEGMENT - 1), _SEGMENT)) as segment:
+    def _attend(self, tile: _Block, query: Buffer, key: Buffer, value: Buffer, result: Buffer, *bias: Buffer) -> None:
+        """`tile` is its first block. A block's state has its queries, its sums, and two rows for the softmax."""
+        size, width, last = tile.size, self.head_size, let(tirx.min(tile.first + self._tile, tile.stop))
+        states, blocks = dsl.scratch(self._tile // size, 2 * width + 2, size), let(_groups(last - tile.first, size))
+        keys, values = (dsl.scratch(_SEGMENT + tile.rows_at_once, width) for _ in range(2))
+
+        @contextmanager
+        def each_block() -> Iterator[tuple[_Block, Buffer]]:
+            with loop(blocks) as number:
+                state = dsl.buffer_at(let(dsl.address(states, number, 0, 0)), (2 * width + 2, size), "float32")
+                yield replace(tile, first=let(tile.first + number * size)), state
+
+        with each_block() as (block, state):
+            self._begin(block, state, query)
+        shared = let(tirx.truncdiv(tile.head, self.heads // self.kv_heads) * width)
+        oldest = tile.start if self.behind is None else let(tirx.max(tile.start, tile.first - self.behind))
+        end = tile.stop if self.ahead is None else let(tirx.min(tile.stop, last + self.ahead))
+        with loop(_groups(end - oldest, _SEGMENT)) as segment:
             base = let(oldest + segment * _SEGMENT)
             count = let(tirx.min(end - base, _SEGMENT))
-            self._score(block, queries, key, let(self.key.start + shared), base, count, scores)
-            self._adjust(block, base, count, scores, *bias)
-            fading = self._exponentiate(block, count, scores, greatest, total)
-            for column, width in sweep(self.head_size, block.rows_at_once):
-                sums, at = Sums(width, size, block.lanes), let(self.value.start + shared + column)
-                with loop(count) as row:
-                    sums.add([load(value, base + row, at + x) for x in range(width)], scores, (row,), 0)
-                for row, lane, part in sums:
-                    earlier = load(mixed, column + row, lane, count=block.lanes)
-                    store(mixed, column + row, lane, value=fma(earlier, dsl.part(fading, lane, block.lanes), part))
-        inverse = let(splat(1, size) / total.value)
-        with loop(self.head_size) as column:
-            store(mixed, column, 0, value=load(mixed, column, 0, count=size) * inverse)
-        with loop(tirx.min(block.stop - block.first, size)) as lane, loop(self.head_size) as column:
-            store(result, block.first + lane, self.result.start + own + column, value=load(mixed, column, lane))
+            with loop(_groups(count, tile.rows_at_once) * tile.rows_at_once) as row:  # The last fills the registers.
+                token = let(base + tirx.min(row, count - 1))
+                for copy, source, columns in ((keys, key, self.key), (values, value, self.value)):
+                    for column, n in sweep(width, 16):
+                        dsl.prefetch(dsl.address(source, token, columns.start + shared + column) + 32 * columns.stride)
+                        store(copy, row, column, value=load(source, token, columns.start + shared + column, count=n))
+            with each_block() as (block, state):
+                scores = dsl.scratch(_SEGMENT + tile.rows_at_once, size)
+                self._score(block, state, keys, count, scores)
+                self._adjust(block, base, count, scores, *bias)
+                self._mix(block, state, values, count, scores, self._exponentiate(block, state, count, scores))
+        with each_block() as (block, state):
+            self._finish(block, state, result)
 
-    def _score(
-        self, block: _Block, queries: Buffer, key: Buffer, at: Expr, base: Expr, count: Expr, scores: Buffer
-    ) -> None:
-        """A row of scores for each of `count` keys from token `base` on. The last is repeated to fill the registers."""
+    def _begin(self, block: _Block, state: Buffer, query: Buffer) -> None:
+        size, width, own = block.size, self.head_size, let(self.query.start + block.head * self.head_size)
+        with loop(size) as lane:  # Lanes past the text's end repeat its last query.
+            token = let(tirx.min(block.first + lane, block.stop - 1))
+            with loop(width) as column:
+                store(state, column, lane, value=load(query, token, own + column))
+        with loop(width) as column:
+            store(state, column, 0, value=load(state, column, 0, count=size) * splat(self.scale, size))
+            store(state, width + column, 0, value=splat(0, size))
+        store(state, 2 * width, 0, value=splat(_HIDDEN, size))
+        store(state, 2 * width + 1, 0, value=splat(0, size))
+
+    def _score(self, block: _Block, state: Buffer, keys: Buffer, count: Expr, scores: Buffer) -> None:
+        """A row of scores for each of `count` keys."""
         rows = block.rows_at_once
-        with loop(tirx.truncdiv(count + (rows - 1), rows)) as group:
-            tokens = [let(base + tirx.min(group * rows + row, count - 1)) for row in range(rows)]
+        with loop(_groups(count, rows)) as group:
             sums = Sums(rows, block.size, block.lanes)
             with loop(self.head_size) as column:
-                sums.add([load(key, token, at + column) for token in tokens], queries, (column,), 0)
+                sums.add([load(keys, group * rows + row, column) for row in range(rows)], state, (column,), 0)
             for row, lane, part in sums:
                 store(scores, group * rows + row, lane, value=part)
+
+    def _mix(self, block: _Block, state: Buffer, values: Buffer, count: Expr, weights: Buffer, fading: Expr) -> None:
+        for column, width in sweep(self.head_size, block.rows_at_once):
+            sums, at = Sums(width, block.size, block.lanes), let(self.head_size + column)
+            with loop(count) as row:
+                sums.add([load(values, row, column + x) for x in range(width)], weights, (row,), 0)
+            for row, lane, part in sums:
+                earlier = load(state, at + row, lane, count=block.lanes)
+                store(state, at + row, lane, value=fma(earlier, dsl.part(fading, lane, block.lanes), part))
+
+    def _finish(self, block: _Block, state: Buffer, result: Buffer) -> None:
+        size, width, own = block.size, self.head_size, let(self.result.start + block.head * self.head_size)
+        inverse = let(splat(1, size) / load(state, 2 * width + 1, 0, count=size))
+        with loop(width, 2 * width) as row:
+            store(state, row, 0, value=load(state, row, 0, count=size) * inverse)
+        with loop(tirx.min(block.stop - block.first, size)) as lane, loop(width) as column:
+            store(result, block.first + lane, own + column, value=load(state, width + column, lane))
 
     def _adjust(self, block: _Block, base: Expr, count: Expr, scores: Buffer, bias: Buffer | None = None) -> None:
         """Applies the soft cap, and what depends on the distance from a key to a query: the bias and the mask."""
@@ -159,9 +196,10 @@ class EncoderAttention:
             added = tirx.Select(distance > self.behind, splat(_HIDDEN, 1), added)
         return added if self.ahead is None else tirx.Select(distance < -self.ahead, splat(_HIDDEN, 1), added)
 
-    @staticmethod
-    def _exponentiate(block: _Block, count: Expr, scores: Buffer, greatest: Register, total: Register) -> Expr:
+    def _exponentiate(self, block: _Block, state: Buffer, count: Expr, scores: Buffer) -> Expr:
         """Turns scores into softmax's numerators. Returns the factor by which those of earlier segments shrink."""
+        at = 2 * self.head_size
+        greatest, total = (Register(load(state, at + row, 0, count=block.size)) for row in range(2))
         before = let(greatest.value)
         with loop(count) as row:
             greatest.value = tirx.Max(greatest.value, load(scores, row, 0, count=block.size))
@@ -171,6 +209,8 @@ class EncoderAttention:
             weights = let(functions.exp(load(scores, row, 0, count=block.size) - greatest.value))
             total.value += weights
             store(scores, row, 0, value=weights)
+        store(state, at, 0, value=greatest.value)
+        store(state, at + 1, 0, value=total.value)
         return fading
 
 
