@@ -16,6 +16,7 @@ from infopt.runtime.speculation.costs import StepCosts
 from infopt.support.cuda import device_arch
 from tests.scripted import TEMPLATES, scripted_model, tokenizer_for
 from tests.tiny import tiny_model, tiny_tokenizer
+from tests.tiny_encoder_decoders import CONTEXT, saved
 from tests.tiny_encoders import encoder_model, encoder_tokenizer, save_embedder
 
 BACKENDS = ["tvm", "ort"]
@@ -96,6 +97,21 @@ def reranker(tmp_path_factory):
         each.save_pretrained(folder / "source")
     infopt.optimize(folder / "source", "none").save(folder / "reranker")
     return folder / "reranker"
+
+
+@pytest.fixture(scope="session")
+def t5(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("t5")
+    infopt.optimize(saved("flan-t5", folder / "source"), "none", max_context=CONTEXT).save(folder / "t5")
+    return folder / "t5"
+
+
+@pytest.fixture(scope="session")
+def whisper(tmp_path_factory):
+    """Its window is one second long."""
+    folder = tmp_path_factory.mktemp("whisper")
+    infopt.optimize(saved("whisper", folder / "source"), "none").save(folder / "whisper")
+    return folder / "whisper"
 
 
 @pytest.fixture

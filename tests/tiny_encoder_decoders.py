@@ -1,9 +1,12 @@
 """Encoder-decoders with random weights, small enough to compile in a test."""
 
+import av
+import numpy as np
 import torch
 import transformers
 
 from infopt.artifact.speech_tokens import SpeechTokens
+from tests.tiny import tiny_tokenizer
 
 VOCABULARY, CONTEXT, WINDOW = 384, 160, 50
 _BART = {"d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 96, "decoder_ffn_dim": 128}
@@ -54,3 +57,27 @@ def tiny_encoder_decoder(family, seed=0):
         config.prev_sot_token_id, config.max_initial_timestamp_index = SPEECH.previous, SPEECH.latest_start
         config.suppress_tokens, config.is_multilingual, config._from_model_config = [*range(START, 309)], True, False
     return model
+
+
+def saved(family, folder):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = None
+    for each in (tiny_encoder_decoder(family), tokenizer):
+        each.save_pretrained(folder)
+    return folder
+
+
+def babble(seconds, seed=0):
+    """Noise that is too loud and unsteady to be taken for a pause."""
+    generator, times = np.random.default_rng(seed), np.arange(round(16_000 * seconds)) / 16_000
+    tones = np.sin(2 * np.pi * times[:, None] * generator.uniform(100, 3000, 5)).mean(1)
+    return ((0.5 + 0.3 * np.sin(20 * times)) * (tones + generator.normal(0, 0.05, len(times)))).astype(np.float32)
+
+
+def write_audio(path, samples, codec="pcm_s16le", rate=16_000, layout="mono"):
+    frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+    frame.sample_rate, frame.pts = 16_000, 0
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=rate, layout=layout)
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path

@@ -31,8 +31,8 @@ def test_unsupported_models_are_refused_by_cause(family, overrides, cause):
         capture(tiny_model(family, **overrides))
 
 
-def test_an_encoder_decoder_is_refused_from_its_config_alone(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5"}))
+def test_an_encoder_decoder_of_another_kind_is_refused_from_its_config_alone(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "speech_to_text"}))
     with pytest.raises(UnsupportedModelError, match="encoder-decoder"):
         infopt.optimize(tmp_path)
 

@@ -34,5 +34,4 @@ def test_a_decoder_that_was_saved_alone_loads(fields, tmp_path):
     assert_close(source_logits(model, ids), source_logits(source, ids))
     whole = {"architectures": ["BartForConditionalGeneration"], "is_encoder_decoder": True}
     (tmp_path / "config.json").write_text(json.dumps(config | whole))
-    with pytest.raises(UnsupportedModelError, match="encoder-decoder"):
-        find_source(tmp_path)
+    assert find_source(tmp_path).has_encoder

@@ -10,14 +10,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from infopt.errors import UsageError, unknown
+from infopt.errors import UsageError
 from infopt.runtime.encoding.encoder import wrong_task
 from infopt.runtime.engine import Engine
 from infopt.runtime.executor import Floats
 from infopt.runtime.speech.audio import Audio, audio_blocks
 from infopt.runtime.speech.features import COLUMNS_PER_FRAME, SAMPLE_RATE, SAMPLES_PER_TOKEN, framed, log_mel
 from infopt.runtime.speech.rules import OutputRules, Stretch, stretches
-from infopt.runtime.speech.silence import is_silent
+from infopt.runtime.speech.silence import is_silent, leading_pause
 from infopt.runtime.speech.transcript import Segment, Transcript
 from infopt.runtime.state.static import Conditioned, SourceSequence
 from infopt.support.options import Options
@@ -66,7 +66,9 @@ class Transcription:
         self._prompt = [*self._previous_text(options.prompt.strip()), signature.start_token]
         self._language = (options.language and options.language.lower()) or (None if tokens.languages else "en")
         if self._language not in (None, *(known := tokens.languages or ["en"])):
-            raise unknown("language", str(options.language), known)
+            raise UsageError(
+                f"Unknown language {options.language!r}. Give one of these codes: {', '.join(sorted(known))}."
+            )
         if options.task == "translate" and not tokens.languages:
             raise UsageError("This model knows only English, so it does not translate.")
         self._samples_done, self._texts, self._segments = 0, list[str](), list[Segment]()
@@ -93,7 +95,9 @@ class Transcription:
 
     def _window(self, samples: Floats) -> tuple[Window | None, int]:
         """Also how many of the samples it has dealt with."""
-        if is_silent(samples) or (sequence := self._decoded(samples)) is None:
+        if pause := leading_pause(samples):
+            return None, pause
+        if (sequence := self._decoded(samples)) is None:
             return None, len(samples)
         output, length = sequence[len(self._prompt) :], -(-len(samples) // SAMPLES_PER_TOKEN)
         found, stop = stretches(output[len(self._header) :], self._tokens.no_timestamps + 1, length)
