@@ -5,7 +5,6 @@ from transformers import AutoConfig, BartForCausalLM
 
 from infopt.capture.sources.loading import find_source, load_model
 from infopt.capture.traits import refuse_by_trait
-from infopt.errors import UnsupportedModelError
 from tests.tiny import assert_close, random_ids, source_logits
 
 

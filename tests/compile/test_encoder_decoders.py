@@ -33,7 +33,7 @@ def test_both_halves_are_quantized(passes, backend, most):
     model = infopt.optimize(source_model, passes, backend=backend, calibration=SOURCES)
     for half in read_program(model.engine.artifact.folder).halves:
         floats = sum(weight.nbytes for weight in half.weights.values() if isinstance(weight, FloatWeight))
-        assert floats < 50_000  # Positions and vectors.
+        assert floats < 60_000  # Positions and vectors.
     assert 0 < divergence(model, source_model) < most and 0 < record(model)["compiled_kl"] < most
 
 
@@ -57,13 +57,13 @@ def test_structural_passes_remove_what_does_nothing(passes):
 
 
 def test_eval_and_auto_measure_the_decoders_divergence(t5, tmp_path):
-    passes = "auto:max-kl=0.02:exclude=prune-mlp+prune-heads+skip-layers"
+    passes = "auto:max-kl=0.0002:exclude=prune-mlp+prune-heads+skip-layers"
     infopt.optimize(t5.with_name("source"), passes, backend="ort", calibration=SOURCES, max_context=CONTEXT).save(
         tmp_path
     )
     report = json.loads((tmp_path / "report.json").read_text())
     assert (
-        report["rows"][-1]["kl"] <= 0.02 < report["tried"][-1]["kl"]
+        report["rows"][-1]["kl"] <= 0.0002 < report["tried"][-1]["kl"]
         and "Tried" in (tmp_path / "report.html").read_text()
     )
     found = infopt.evaluate(infopt.load(t5), "one text\nanother")

@@ -14,6 +14,7 @@ from infopt.errors import UsageError
 from infopt.runtime.encoding.encoder import wrong_task
 from infopt.runtime.engine import Engine
 from infopt.runtime.executor import Floats
+from infopt.runtime.generation import Generation
 from infopt.runtime.speech.audio import Audio, audio_blocks
 from infopt.runtime.speech.features import COLUMNS_PER_FRAME, SAMPLE_RATE, SAMPLES_PER_TOKEN, framed, log_mel
 from infopt.runtime.speech.rules import OutputRules, Stretch, stretches
@@ -22,6 +23,8 @@ from infopt.runtime.speech.transcript import Segment, Transcript
 from infopt.runtime.state.static import Conditioned, SourceSequence
 from infopt.support.options import Options
 
+_FASTEST_SPEECH = 6
+"""Tokens a second."""
 # These thresholds are those of Radford et al., 2022.
 _TEMPERATURES = (0, 0.2, 0.4, 0.6, 0.8, 1)
 _MOST_COMPRESSION = 2.4
@@ -40,7 +43,7 @@ class TranscriptionOptions(Options):
     prompt: str = Field("", max_length=2**16)
     """Text that the speech is taken to follow, such as names to spell. Only its last 223 tokens count."""
     temperature: float | None = Field(None, ge=0, le=2)
-    """By default it is 0, and rises for a window whose text repeats itself."""
+    """By default it is 0, and rises for a window on which the model is stuck in a loop."""
 
     @classmethod
     def subject(cls) -> str:
@@ -142,10 +145,15 @@ class Transcription:
             logprobs = [each.logprob for each in request.logprobs[len(self._header) :]]
             if rules.no_speech > _NO_SPEECH and statistics.fmean(logprobs or [_UNSURE]) <= _UNSURE:
                 return None
-            text = self._tokenizer.decode([token for token in result.token_ids if token < self._end]).encode()
-            if len(text) <= _MOST_COMPRESSION * len(zlib.compress(text)):
+            if not self._is_stuck(result, len(samples) / SAMPLE_RATE):
                 break
         return Conditioned(request.tokens, prompt.source)
+
+    def _is_stuck(self, result: Generation, seconds: float) -> bool:
+        """Speakers repeat themselves too, but not without end, or faster than anyone talks."""
+        text = self._tokenizer.decode(tokens := [token for token in result.token_ids if token < self._end]).encode()
+        is_too_much = result.finish_reason == "length" or len(tokens) > _FASTEST_SPEECH * seconds
+        return is_too_much and len(text) > _MOST_COMPRESSION * len(zlib.compress(text))
 
 
 def _filled(held: Floats, blocks: Iterator[Floats], size: int) -> Floats:

@@ -46,7 +46,8 @@ def test_a_long_recording_is_read_as_it_is_needed(whisper, monkeypatch):
     windows = (transcription := infopt.load(whisper).transcription(temperature=0)).windows(None)
     next(windows)
     assert len(read) == 2
-    assert len([*windows]) >= 3 and (found := transcription.result()).duration == 4
+    count, found = len([*windows]), transcription.result()
+    assert count >= 3 and found.duration == 4
     times = [time for each in found.segments for time in (each.start, each.end)]
     assert times == sorted(times) and 3 < times[-1] <= 4 and found.language in SPEECH.languages
 
@@ -77,6 +78,19 @@ def test_a_pause_is_skipped_up_to_just_before_even_faint_speech():
         86_000, abs=2000
     )
     assert leading_pause(np.concatenate([babble(3) / 100, babble(9)])) == 0
+
+
+def test_a_window_that_loops_is_tried_again_warmer(whisper, monkeypatch):
+    model, temperatures = infopt.load(whisper), []
+    request = model.engine.request
+
+    def looping_when_cold(prompt, **options):
+        temperatures.append(options["temperature"])
+        return request(prompt, **options, logit_bias={70: 100} if options["temperature"] < 0.4 else {END: 100})
+
+    monkeypatch.setattr(model.engine, "request", looping_when_cold)
+    next(model.transcription().windows(babble(1)))
+    assert temperatures == [0, 0.2, 0.4]
 
 
 def test_a_prompt_stays_text(whisper):
