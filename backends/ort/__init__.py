@@ -82,7 +82,7 @@ class OrtBackend(Backend):
         plan = Plan.model_validate_json((folder / PLAN).read_bytes())
         cache = HostCache(plan.layers)
         sessions = {name: HostSession(folder, graph, cache, threads) for name, graph in plan.graphs.items()}
-        return OrtExecutor(signature, plan.windows, cache, sessions, plan.static and DenseStatic(plan.static))
+        return OrtExecutor(signature, plan.windows, cache, sessions, DenseStatic(plan.static) if plan.static else None)
 
     def open_encoder(
         self, folder: Path, signature: Signature, tensors: Mapping[str, NDArray[Any]], threads: int

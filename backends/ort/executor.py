@@ -37,7 +37,9 @@ class OrtExecutor(Executor):
         super().__init__(signature, cache.entry_bytes)
         self._windows, self._cache, self._sessions = windows, cache, sessions
         self.has_two_stage_head = EXACT_HEAD in sessions
-        self._static, self.static = static, static and signature.encoder and StaticStates(signature.encoder, static)
+        self._static = static
+        if static and signature.encoder:
+            self.static = StaticStates(signature.encoder, static)
 
     def _session(self, graph: str, placements: list[Placement]) -> Session:
         return self._sessions[graph]

@@ -41,7 +41,9 @@ def lower_for_cpu(program: Program, folder: Path) -> Plan:
         writer = Writer(data)
         graphs[name] = _Step(program, graph, writer, FusedOps(program, writer, 1)).save(f"{number}.onnx")
     static = static_state(program)
-    return Plan(graphs=graphs, windows=windows(program), static=static and Layer(static.heads, static.head_size))
+    return Plan(
+        graphs=graphs, windows=windows(program), static=Layer(static.heads, static.head_size) if static else None
+    )
 
 
 def lower_for_cuda(program: Program, folder: Path, sample: Sequences) -> Plan:

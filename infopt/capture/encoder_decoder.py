@@ -73,6 +73,6 @@ def _biases(decoder: FloatDecoder) -> list[Tensor | None]:
 
 def _end_with(encoder: Program, weight: Tensor) -> None:
     hidden, output = graph_outputs(encoder.main)["hidden"], encoder.main.output_node()
-    given = {"weight": encoder.store("encoder.static.weight", FloatWeight(weight)), "bias": None}
+    given: dict[str, Any] = {"weight": encoder.store("encoder.static.weight", FloatWeight(weight)), "bias": None}
     with encoder.main.inserting_before(output):
         output.args = ((hidden, encoder.main.call_function(ops.linear, (hidden,), given)),)

@@ -81,7 +81,7 @@ class FloatDecoder(_Half):
 
     def forward(self, ids: Tensor, positions: Tensor | None, encoded: Tensor | None = None) -> Any:
         """`encoded` has the encoder's last hidden states. These models all number their tokens by themselves."""
-        given = BaseModelOutput(self.example(ids.shape[1])[-1] if encoded is None else encoded)  # type: ignore[arg-type]
+        given = BaseModelOutput(self.example(ids.shape[1])[-1] if encoded is None else encoded)
         return self.model(encoder_outputs=given, decoder_input_ids=ids, use_cache=False).logits
 
 
@@ -102,6 +102,6 @@ def float_halves(model: Any, asked: int | None, usual: int | None) -> tuple[Floa
 
 
 def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
-    linear = nn.Linear(*reversed(weight.shape), device="meta")
+    linear = nn.Linear(weight.shape[1], len(weight), device="meta")
     linear.weight, linear.bias = (nn.Parameter(x.contiguous(), requires_grad=False) for x in (weight, bias))
     return linear

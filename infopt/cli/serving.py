@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
@@ -104,7 +104,7 @@ def serve(
             with Bars().working("Adding the adapters") if adapters else nullcontext():
                 loaded = load(folder, adapters=adapters, **options.load_options(context))
             first = _client(loaded, stack)
-        shared = options.load_options(context) | {"draft": None}
+        shared: dict[str, Any] = options.load_options(context) | {"draft": None}
         more = {spec.name: _client(load(jobs.with_tokenizer(spec), **shared), stack) for spec in specs}
         if not api_key and not server.is_loopback(listener):
             print("note: Anyone who can reach this port can use the model. Consider --api-key.", file=sys.stderr)

@@ -52,10 +52,16 @@ def signature(program: Program) -> Signature:
         graphs[name] = GraphSignature(hidden, logits, takes_states, has_state, is_sparse, bool(graph_features(graph)))
     lookups = map(program.resolve, graph_input(program.main, "ids").users)
     vocabulary = min((given["table"].shape[0] for given in lookups if given.get("default_row") is None), default=0)
-    limits = (program.max_context, program.token_budget, program.rope_switch)
-    recurrent = sum(recurrent_states(program).values(), NO_STATE)
-    halves = (program.task, program.encoder and signature(program.encoder), program.start_token, program.frame_width)
-    return Signature(graphs, vocabulary, *limits, recurrent, routing(program), sparse_after(program), *halves)
+    copied = ("max_context", "token_budget", "rope_switch", "task", "start_token", "frame_width")
+    return Signature(
+        graphs,
+        vocabulary,
+        recurrent=sum(recurrent_states(program).values(), NO_STATE),
+        routing=routing(program),
+        sparse_after=sparse_after(program),
+        encoder=signature(program.encoder) if program.encoder else None,
+        **{name: getattr(program, name) for name in copied},
+    )
 
 
 def sparse_after(program: Program) -> int | None:

@@ -44,10 +44,8 @@ class InputProcessor:
         """The model's own generation options."""
         self.max_context, self._vocabulary = max_context, artifact.manifest.signature.vocabulary
         self._signature = signature = artifact.manifest.signature
-        self._logits, self._sources = (
-            signature.graphs[MAIN].logits,
-            signature.encoder and EncoderInputs(text, signature.encoder),
-        )
+        self._logits = signature.graphs[MAIN].logits
+        self._sources = EncoderInputs(text, signature.encoder) if signature.encoder else None
 
     def requests(
         self,

@@ -174,7 +174,7 @@ class Interface:
     def static_filling(self) -> Call:
         assert self.static_pool
         rows, caches = self.inputs["static"], self.caches(len(self.pools))
-        tensors = rows, self.static_pages, self.static_places, *caches
+        tensors: list[Tensor | Cache] = [rows, self.static_pages, self.static_places, *caches]
         return Call(FillStatic(self.static_pool, rows.shape[1]), ("threads", "tokens", *tensors))
 
 
@@ -405,7 +405,7 @@ class _Selector:
         pages = self.choose_pages(query, caches, given) if kernel.chosen_pages else shared.pages
         tables = (pages, shared.places, shared.paths, shared.too_old[Window.of(**given)])
         rest = key.tensor, value.tensor, *(part for name in weights.values() for part in self.stored(name))
-        tensors = query.tensor, result.tensor, *tables, *caches, *rest
+        tensors: list[Tensor | Cache] = [query.tensor, result.tensor, *tables, *caches, *rest]
         self.calls.append(Call(kernel, ("threads", "tokens", first_head, *tensors)))
         return result
 
@@ -415,7 +415,7 @@ class _Selector:
         shared, result = self.interface, self.scratch(width)
         kernel = Attention(heads, heads, width // heads, scale, None, cache, all_heads, query.columns, result.columns)
         tables = shared.static_pages, shared.static_places, shared.paths, shared.too_old[Window()]
-        tensors = query.tensor, result.tensor, *tables, *shared.caches(len(shared.pools))
+        tensors: list[Tensor | Cache] = [query.tensor, result.tensor, *tables, *shared.caches(len(shared.pools))]
         self.calls.append(Call(kernel, ("threads", "tokens", first_head, *tensors)))
         return result
 
@@ -423,7 +423,7 @@ class _Selector:
         rows = dict(zip(("query", "key", "value", "result"), (*inputs, self.scratch(width)), strict=True))
         given |= {name: value.columns for name, value in rows.items()}
         kernel = whole_texts.EncoderAttention(
-            **given, head_size=width // given["heads"], bias=bias and self.format(bias)
+            **given, head_size=width // given["heads"], bias=self.format(bias) if bias else None
         )
         tensors = [value.tensor for value in rows.values()] + (self.stored(bias) if bias else [])
         return self.over_texts(kernel, rows["result"], *tensors)

@@ -132,6 +132,7 @@ def _dense(files: _Files, folder: str) -> nn.Module:
 
 def with_tokenizer(setup: EncoderSetup, files: TextFiles, tokenizer: Any) -> tuple[EncoderSetup, TextFiles]:
     """Both, completed by what the transformers tokenizer that `files` were made of does to a text."""
+    assert files.tokenizer
     own = tokenizers.Tokenizer.from_str(files.tokenizer)
     if setup.lowercases:
         own.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [own.normalizer])])

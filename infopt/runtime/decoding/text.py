@@ -120,7 +120,7 @@ class Tokenizer:
     def frame(self, texts: int) -> list[FramePlace]:
         """Where one text, or each of a pair, goes among the special tokens."""
         if texts not in self._frames:
-            sample, places = self._tokenizer.encode(*["a"] * texts), list[FramePlace]()
+            sample, places = self._tokenizer.encode("a", "a" if texts > 1 else None), list[FramePlace]()
             for place in map(FramePlace, sample.sequence_ids, sample.ids, sample.type_ids):
                 if place.text is None or not places or places[-1].text != place.text:
                     places.append(place)

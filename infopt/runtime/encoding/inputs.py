@@ -96,8 +96,10 @@ class EncoderInputs:
         return self._checked(Text(ids, types, min(unpooled, len(ids) - 1), sum(map(len, parts)) > room))
 
     def _of_ids(self, given: Any) -> Text:
+        if isinstance(given, bytes):
+            raise UsageError("A text cannot be bytes. Decode it first.")
         try:
-            ids = [operator.index(token) for token in ([None] if isinstance(given, bytes) else given)]
+            ids = [operator.index(token) for token in given]
         except TypeError:
             raise UsageError(f"A text must be a string or a list of token ids, not {given!r:.40}.") from None
         kept = ids[: self.max_context]

@@ -36,13 +36,13 @@ _NO_SPEECH, _UNSURE = 0.6, -1
 class TranscriptionOptions(Options):
     """The keyword arguments of `transcribe`."""
 
-    language: str | None = Field(None, max_length=32)
+    language: str | None = Field(default=None, max_length=32)
     """The code of the one that is spoken, such as "fr". By default it is detected in the first speech."""
     task: Literal["transcribe", "translate"] = "transcribe"
     """A translation is into English."""
-    prompt: str = Field("", max_length=2**16)
+    prompt: str = Field(default="", max_length=2**16)
     """Text that the speech is taken to follow, such as names to spell. Only its last 223 tokens count."""
-    temperature: float | None = Field(None, ge=0, le=2)
+    temperature: float | None = Field(default=None, ge=0, le=2)
     """By default it is 0, and rises for a window on which the model is stuck in a loop."""
 
     @classmethod

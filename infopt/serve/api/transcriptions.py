@@ -40,7 +40,7 @@ class SpeechBody(Body):
             raise ApiError(400, "A transcript is not streamed.", "unsupported_parameter", "stream")
         return body
 
-    def options(self, task: str) -> TranscriptionOptions:
+    def options(self, task: Any) -> TranscriptionOptions:
         """For OpenAI, a temperature of 0 is one that may rise."""
         return TranscriptionOptions(
             language=self.language, task=task, prompt=self.prompt, temperature=self.temperature or None
