@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import tempfile
+import weakref
 from pathlib import Path
 
 from . import ffi
@@ -36,4 +37,7 @@ def _load_copy(library: Path) -> ffi.Object:
         copy.flush()
         # The loader knows a library by its path, and descriptors are reused. So each load spells its path differently.
         detour = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
-        return load_library(f"/proc/self/fd/{detour}{copy.fileno()}", "so")
+        module = load_library(f"/proc/self/fd/{detour}{(kept := os.dup(copy.fileno()))}", "so")
+    # For the backtrace of any error, TVM reads each library by its path. Were that another file by then, it could crash.
+    weakref.finalize(module, os.close, kept)
+    return module
