@@ -43,6 +43,8 @@ class HarnessModel(TemplateLM):
         self._model = path if isinstance(path, Model) else load(path, threads=threads, backend=backend)
         self._tokenizer = self._model.engine.inputs.require_tokenizer("The harness")
         self.max_length = min(max_length, self._model.max_context)
+        self._start = self._model.engine.executor.signature.start_token
+        self.backend = "causal" if self._start is None else "seq2seq"  # By which the harness tokenizes a pair.
 
     @property
     def eot_token_id(self) -> int:
@@ -86,7 +88,10 @@ class HarnessModel(TemplateLM):
             return 0.0, True
         if len(ending) > self.max_length:
             raise UsageError(f"A continuation has {len(ending)} tokens, and max_length is {self.max_length}.")
-        logits = self._model.logits((context + ending)[-self.max_length - 1 : -1], last=len(ending))
+        if self._start is None:
+            logits = self._model.logits((context + ending)[-self.max_length - 1 : -1], last=len(ending))
+        else:
+            logits = self._model.logits([self._start, *ending[:-1]], source=context[-self.max_length :])
         logits -= logits.max(1, keepdims=True)
         chosen = logits[np.arange(len(ending)), ending]
         return float((chosen - np.log(np.exp(logits, out=logits).sum(1))).sum()), bool((chosen == 0).all())
@@ -101,7 +106,7 @@ class HarnessModel(TemplateLM):
         if not options.pop("do_sample"):
             options["temperature"] = 0
         options.setdefault("seed", int(np.random.randint(2**31)))  # The harness seeds NumPy.
-        if (room := self._model.max_context - count) < 1:
+        if (room := self._model.max_context - count * (self._start is None)) < 1:
             raise UsageError(f"The task asks for {count} new tokens, and the context holds {self._model.max_context}.")
         prompt = self.tok_encode(context)[-room:] or [self.prefix_token_id]
         out = self._model.generate(prompt, count, stop=stop, **options)

@@ -66,7 +66,9 @@ class InputProcessor:
         elif checked.num_beam_groups > 1 and options.get("num_beam_groups") is not None:
             raise UsageError("num_beam_groups needs num_beams, of which it must be a divisor.")
         rules = Rules.of(checked, self.max_context)
-        grammar = functools.cache(lambda plan: rules.grammar(plan, lambda: self._grammar_vocabulary))
+        # An encoder-decoder has never seen an output without it.
+        opening = self.tokenizer.hidden_opening if self._sources and self.tokenizer and rules.answer else ""
+        grammar = functools.cache(lambda plan: rules.grammar(plan, lambda: self._grammar_vocabulary, opening))
         requests = [
             request for prompt in prompts for request in self._samples(prompt, samples, checked, rules, grammar)
         ]
@@ -87,8 +89,9 @@ class InputProcessor:
             prompt = self._encode(prompt, continues, variables)
         (text,) = self._sources.texts([prompt])
         self._sources.warn_of_cuts(text.was_cut, 1)
+        source = SourceSequence(np.array(text.ids), self._sources.cut_notice(1, 1) if text.was_cut else None)
         assert self._signature.start_token is not None
-        return Conditioned([self._signature.start_token], SourceSequence(np.array(text.ids)))
+        return Conditioned([self._signature.start_token], source)
 
     def decoder_ids(self, token_ids: Sequence[int], source: Prompt | None) -> list[int]:
         """Checked, and joined with the `source` that an encoder-decoder needs."""
@@ -145,6 +148,8 @@ class InputProcessor:
         """Checked, with the model's own for those that are left out."""
         given = {name: value for name, value in asked.items() if value is not None}
         options = GenerationOptions(**self.defaults | given)
+        if options.prompt_logprobs and self._sources:
+            raise UsageError("An encoder-decoder does not predict its prompt, so that has no log probabilities.")
         if options.stop:
             self.require_tokenizer("A stop string")
         for name in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"):
@@ -167,7 +172,7 @@ class InputProcessor:
         ids, tokenizer = self.encode(prompt, options.continue_final_message, rules.variables), self.tokenizer
         plan = rules.plan(tokenizer, ids) if tokenizer and _is_chat(prompt) else None
         # A tokenizer that marks spaces drops the one that a reply starts with, but a grammar counts it.
-        is_reply = (_is_chat(prompt) or bool(self._sources)) and not (options.continue_final_message or rules.answer)
+        is_reply = bool(self._sources) or (_is_chat(prompt) and not (options.continue_final_message or rules.answer))
         if grammar(plan) and options.forces_tokens:  # A grammar knows only of text, and says itself when to end.
             ids += [options.forced_bos_token_id] if options.forced_bos_token_id is not None and len(ids) == 1 else []
             options = options.model_copy(update={"forced_bos_token_id": None, "forced_eos_token_id": None})

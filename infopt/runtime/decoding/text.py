@@ -103,6 +103,12 @@ class Tokenizer:
         except TypeError:
             raise UsageError(_NOT_UNICODE) from None
 
+    @property
+    def hidden_opening(self) -> str:
+        """The space that some tokenizers put before every text, and leave out again when they decode it."""
+        ids = self.encode_bare(["a"])[0]
+        return " " if self.decode(ids) == "a" and self.token_bytes(ids[0]).startswith(b" ") else ""
+
     def encode_plain(self, text: str) -> list[int]:
         """Without special tokens, even where the text spells one."""
         try:

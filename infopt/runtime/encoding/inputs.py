@@ -102,7 +102,7 @@ class EncoderInputs:
             ids = [operator.index(token) for token in given]
         except TypeError:
             raise UsageError(f"A text must be a string or a list of token ids, not {given!r:.40}.") from None
-        kept = ids[: self.max_context]
+        kept = ids[:-1][: self.max_context - 1] + ids[-1:]  # The last is usually a special token.
         return self._checked(Text(kept, [0] * len(kept), was_cut=len(kept) < len(ids)))
 
     def _checked(self, text: Text) -> Text:

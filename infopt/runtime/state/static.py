@@ -15,8 +15,9 @@ from infopt.ir.signature import MAIN, Signature
 class SourceSequence:
     """What an encoder reads: token ids, or a row for each frame of speech. Equal ones hash alike."""
 
-    def __init__(self, tokens: NDArray[Any]) -> None:
-        self.tokens = np.ascontiguousarray(tokens)
+    def __init__(self, tokens: NDArray[Any], warning: str | None = None) -> None:
+        """A `warning` says that it was cut."""
+        self.tokens, self.warning = np.ascontiguousarray(tokens), warning
         self.digest = hashlib.sha256(self.tokens.data).hexdigest()
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from infopt.serve.api.turn_clients import TurnClient
 Client = EngineClient | TurnClient
 
 _ROUTES = {
-    "generate": "/v1/chat/completions",
+    "generate": "/v1/completions or /v1/chat/completions",
     "embed": "/v1/embeddings",
     "rerank": "/v1/rerank",
     "transcribe": "/v1/audio/transcriptions",

@@ -84,7 +84,7 @@ class CompletionReply(Reply):
             **content,
             "logprobs": logprobs,
             "finish_reason": delta.finish_reason,
-            **delta.search,
+            **delta.extensions,
         }
 
     def _logprobs(self, index: int, tokens: list[Token]) -> Json:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
+from infopt.errors import UsageError
 from infopt.runtime.decoding.replies.pieces import Piece, joined
 from infopt.runtime.decoding.sampling import Logprob
 from infopt.runtime.engine import Engine
@@ -35,8 +36,8 @@ class Delta:
     """If logprobs were asked for."""
     finish_reason: FinishReason | None
     stop_string: str | None = None
-    search: Json = field(default_factory=dict)
-    """After a strategy, the `answer` and the `candidates`."""
+    extensions: Json = field(default_factory=dict)
+    """Fields of our own: after a strategy the `answer` and the `candidates`, and for a cut source a `warning`."""
 
     @property
     def text(self) -> str:
@@ -69,6 +70,8 @@ class RequestGroup:
     def __init__(self, engine: Engine, params: CompletionParams, group: Hashable = None) -> None:
         """It gets its own share of the cache slots, unless it shares the key `group` with others."""
         self.params, self._engine, self._tokenizer = params, engine, engine.inputs.require_tokenizer("Text")
+        if params.echoes and engine.executor.signature.encoder:
+            raise UsageError("An encoder-decoder does not continue its prompt, so it takes no echo.")
         asked = (params.prompts, params.samples, params.options, group)
         self._searches = searches(engine, *asked) or []
         self._error: Exception | None = None
@@ -136,8 +139,10 @@ class RequestGroup:
             text = prompt if isinstance(prompt, str) else self._tokenizer.decode(ids)
             pieces, tokens = [Piece("text", text), *pieces], [*self._prompt_tokens(request, text), *tokens]
         reported = tokens if request.reports_logprobs else None
-        search = _search_fields(self._searches[index].ranked) if "strategy" in self.params.options else {}
-        return Delta(index, pieces, reported, request.finish_reason, request.stop_string, search)
+        extensions = _search_fields(self._searches[index].ranked) if "strategy" in self.params.options else {}
+        if request.finish_reason and request.source and request.source.warning:
+            extensions["warning"] = request.source.warning
+        return Delta(index, pieces, reported, request.finish_reason, request.stop_string, extensions)
 
     def _prompt_tokens(self, request: Request, text: str) -> Iterator[Token]:
         """Each spelled as it is in `text`, so that offsets are right. A BOS that was added is spelled as nothing."""

@@ -72,7 +72,13 @@ def _outcome(task: _Task, settings: JobSettings) -> Json:
 
 def _choice(delta: Delta) -> Json:
     logprobs = {} if delta.tokens is None else {"logprobs": token_fields(delta.tokens)}
-    return {"text": delta.text, **other_parts(delta), "finish_reason": delta.finish_reason, **logprobs, **delta.search}
+    return {
+        "text": delta.text,
+        **other_parts(delta),
+        "finish_reason": delta.finish_reason,
+        **logprobs,
+        **delta.extensions,
+    }
 
 
 def _failure(error: Exception, fields: Json) -> Json:

@@ -1,14 +1,16 @@
 """Encoder-decoders on the engine, against transformers."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import infopt
 from infopt.errors import UsageError
+from infopt.harness import HarnessModel
 from tests.conftest import BACKENDS
-from tests.tiny import assert_close, random_ids
+from tests.tiny import assert_close, marking_tokenizer, random_ids
 from tests.tiny_encoder_decoders import CONTEXT, tiny_encoder_decoder
 
 SOURCES = [random_ids(count, count) for count in (1, 33, 7, 140, 33)]
@@ -85,6 +87,20 @@ def test_a_draft_model_reads_the_same_source(t5, artifact, cheap_steps):
 def test_a_grammar_holds_the_output_even_after_a_forced_token(model):
     for options in ({}, {"forced_bos_token_id": 1, "forced_eos_token_id": 2}):
         assert re.fullmatch("[a-c]{3}!", model.generate("some text", 9, regex="[a-c]{3}!", **options).text)
+
+
+def test_a_grammar_lets_an_output_start_as_the_tokenizer_starts_a_text():
+    tokenizer = marking_tokenizer()
+    model = infopt.optimize(tiny_encoder_decoder("bart"), "none", backend="ort", tokenizer=tokenizer)
+    found = model.generate("a time", 9, regex="once upon", forced_eos_token_id=2)
+    assert (found.text, found.token_ids) == ("once upon", tokenizer.encode("once upon", add_special_tokens=False))
+
+
+def test_the_harness_scores_an_ending_as_the_output_for_its_context(model):
+    harness = HarnessModel(model)
+    ((found, _),) = harness.loglikelihood([SimpleNamespace(args=("abc", " de"))])
+    source, ending = (torch.tensor([ids]) for ids in (harness.tok_encode("abc"), harness.tok_encode(" de", False)))
+    assert found == pytest.approx(-3 * tiny_encoder_decoder("flan-t5")(source, labels=ending).loss.item(), rel=1e-4)
 
 
 def test_a_long_source_is_cut_with_a_notice(model, caplog):

@@ -193,7 +193,7 @@ def test_models_health_and_metrics(api):
         ("completions", " " * (MAX_BODY_BYTES + 1), 413, "body_too_large", None),
         ("completions", (b" " * 2**20,) * 5, 413, "body_too_large", None),
         ("completions", None, 405, None, None),
-        ("embeddings", {}, 404, None, None),
+        ("moderations", {}, 404, None, None),
         ("models/other", None, 404, "model_not_found", "model"),
     ],
     ids=lambda value: ascii(value)[:24],

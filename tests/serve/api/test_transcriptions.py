@@ -56,3 +56,6 @@ def test_an_upload_must_be_a_form_within_the_limit(api):
 def test_an_encoder_decoder_completes_its_source(api, t5):
     reply = api.client.completions.create(model="t5", prompt="abc", max_tokens=5)
     assert (reply.choices[0].text, reply.usage.prompt_tokens) == (infopt.load(t5).generate("abc", 5).text, 4)
+    assert "cut" in api.client.completions.create(model="t5", prompt="a" * 999, max_tokens=1).choices[0].warning
+    with pytest.raises(openai.BadRequestError, match="no echo"):
+        api.client.completions.create(model="t5", prompt="abc", echo=True)

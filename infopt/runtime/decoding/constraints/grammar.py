@@ -48,11 +48,12 @@ class Answer:
             raise UsageError(f"The grammar has no Lark rule named 'start', and is not GBNF either: {cause}") from None
 
 
-def reply_grammar(plan: ReplyPlan | None, answer: Answer | None) -> str:
+def reply_grammar(plan: ReplyPlan | None, answer: Answer | None, before: str = "") -> str:
+    """`before` is text that comes first, where there is no `plan`."""
     lark = Lark(plan.markers.token_ids if plan else {})
     text = answer.rule(lark) if answer else lark.lexeme(ANY_TEXT)
     if plan is None:
-        return lark.finished(text)
+        return lark.finished(f"{lark.literal(before)} {text}" if before else text)
     space = f"{lark.lexeme(_SPACE)}?"
     ways = [] if plan.tools and plan.tools.is_required else [f"{lark.literal(plan.before_text)} {text}"]
     is_free = bool(ways) and not (answer or plan.before_text)

@@ -165,6 +165,8 @@ def _described(fault: str) -> str:
         return "no text can match it"
     if fault.startswith(("lexer precomputation", "lexer error")):
         return "its regexes are too complex"
+    if "forced bytes" in fault:
+        return "it dictates a character for which the model's tokenizer has no token"
     if "oneOf constraints" in fault:
         return "'oneOf' is supported only where no value can match two of its branches. Use 'anyOf'"
     if "regex parse error" in fault:

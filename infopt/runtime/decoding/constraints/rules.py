@@ -68,14 +68,14 @@ class Rules:
             has_answer_grammar=self.answer is not None,
         )
 
-    def grammar(self, plan: ReplyPlan | None, vocabulary: Callable[[], Vocabulary]) -> Grammar | None:
+    def grammar(self, plan: ReplyPlan | None, vocabulary: Callable[[], Vocabulary], before: str = "") -> Grammar | None:
         """None if the reply is free. `vocabulary` is slow the first time."""
         has_budget = plan and plan.reasoning and self.options.reasoning_budget is not None
         bars_calls = plan and self.tools and STAND_IN.match(plan.markers.format.calls[0].opening)
         if not (self.answer or (plan and plan.calls) or bars_calls or has_budget):
             return None
         try:
-            return Grammar(reply_grammar(plan, self.answer), vocabulary(), self._subject)
+            return Grammar(reply_grammar(plan, self.answer, before), vocabulary(), self._subject)
         except UsageError:
             for name, parameters in self.tools.parameters.items() if self.tools else ():  # To name the one at fault.
                 Grammar(reply_grammar(None, Answer(parameters)), vocabulary(), f"The schema of the tool '{name}'")
