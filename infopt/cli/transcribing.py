@@ -23,7 +23,7 @@ _SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 def transcribe(
     context: Context,
     model: options.ModelName,
-    audio: Annotated[list[Path], Argument(metavar="AUDIO...", help="Files of audio or video, or folders of audio.")],
+    audio: Annotated[list[Path], Argument(metavar="AUDIO...", help="Files of audio or video, or folders of them.")],
     format: Annotated[
         str | None, Option(help="text, json, srt or vtt. [default: text, or by --output's suffix]")
     ] = None,

@@ -24,6 +24,8 @@ class Transcript:
     duration: float
     """Of the recording, in seconds."""
     segments: list[Segment]
+    warning: str | None = None
+    """If a part of the file could not be decoded."""
 
     def formatted(self, format: str) -> str:
         """As the contents of a file: "text", "json", "srt" or "vtt"."""

@@ -1,5 +1,6 @@
 """Goes through a recording a window at a time, each of which starts where the last whole segment ended."""
 
+import logging
 import math
 import statistics
 import zlib
@@ -22,6 +23,8 @@ from infopt.runtime.speech.silence import is_silent, leading_pause
 from infopt.runtime.speech.transcript import Segment, Transcript
 from infopt.runtime.state.static import Conditioned, SourceSequence
 from infopt.support.options import Options
+
+_log = logging.getLogger("infopt")
 
 _FASTEST_SPEECH = 6
 """Tokens a second."""
@@ -75,20 +78,24 @@ class Transcription:
         if options.task == "translate" and not tokens.languages:
             raise UsageError("This model knows only English, so it does not translate.")
         self._samples_done, self._texts, self._segments = 0, list[str](), list[Segment]()
+        self._warning: str | None = None
 
     def windows(self, audio: Audio, most_seconds: float = math.inf) -> Generator[Window | None, None, None]:
         """Does the work. It yields after each window, with None for one that has no speech."""
         size, held = self._sizes.max_context * SAMPLES_PER_TOKEN, np.zeros(0, np.float32)
-        with closing(audio_blocks(audio, most_seconds)) as blocks:
+        with closing(audio_blocks(audio, most_seconds, self._warn)) as blocks:
             while len(held := _filled(held, blocks, size)):
                 window, used = self._window(held[:size])
                 self._samples_done, held = self._samples_done + min(used, len(held)), held[used:]
                 yield window
 
     def result(self) -> Transcript:
-        return Transcript(
-            "".join(self._texts).strip(), self._language, self._samples_done / SAMPLE_RATE, self._segments
-        )
+        text, seconds = "".join(self._texts).strip(), self._samples_done / SAMPLE_RATE
+        return Transcript(text, self._language, seconds, self._segments, self._warning)
+
+    def _warn(self, warning: str) -> None:
+        self._warning = warning
+        _log.warning(warning)
 
     def _previous_text(self, prompt: str) -> list[int]:
         if not prompt:

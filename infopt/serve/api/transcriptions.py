@@ -49,7 +49,7 @@ class SpeechBody(Body):
     def reply(self, transcript: Transcript, task: str) -> Response:
         if self.response_format not in ("json", "verbose_json"):
             return Response(transcript.formatted(self.response_format), media_type="text/plain")
-        content: Json = {"text": transcript.text}
+        content: Json = {"text": transcript.text} | ({"warning": transcript.warning} if transcript.warning else {})
         if self.response_format == "verbose_json":
             segments = [{"id": number} | asdict(each) for number, each in enumerate(transcript.segments)]
             content = {"task": task} | asdict(transcript) | {"segments": segments}

@@ -1,3 +1,4 @@
+import av
 import numpy as np
 import pytest
 import scipy.signal
@@ -53,6 +54,17 @@ def test_a_file_that_is_cut_off_gives_what_it_has_with_a_notice(tmp_path, caplog
     path.with_suffix(".wav").write_bytes(write_audio(tmp_path / "b.wav", SAMPLES).read_bytes()[:78])
     with pytest.raises(AudioError, match="has no samples"):
         read(path.with_suffix(".wav"))
+
+
+def test_a_gap_in_a_sound_track_is_silence(tmp_path, caplog):
+    with av.open(str(path := tmp_path / "a.mkv"), "w") as container:
+        stream = container.add_stream("pcm_f32le", rate=16_000, layout="mono")
+        for second in (0, 25):
+            frame = av.AudioFrame.from_ndarray(SAMPLES[None], format="flt", layout="mono")
+            frame.sample_rate, frame.pts = 16_000, 16_000 * second
+            container.mux(stream.encode(frame))
+    assert read(path) == pytest.approx(np.concatenate([SAMPLES, np.zeros(22 * 16_000), SAMPLES]), abs=1e-4)
+    assert not caplog.text
 
 
 def test_a_recording_past_the_limit_is_refused(tmp_path):

@@ -109,7 +109,8 @@ def test_bad_requests_are_refused(whisper, t5):
     for call, cause in [
         (lambda: model.transcribe(babble(1), language="french"), "codes: en, fr"),
         (lambda: model.transcribe(np.zeros((2, 100))), "one row"),
-        (lambda: model.transcribe(np.full(9, np.nan)), "NaN"),
+        (lambda: model.transcribe(np.full(9, np.nan)), "reach nan"),
+        (lambda: model.transcribe(babble(1) * 2**15), "between -1 and 1"),
         (lambda: model.generate("a"), "Use `transcribe`"),
         (lambda: infopt.load(t5).transcribe(babble(1)), "Use `generate`"),
     ]:

@@ -30,6 +30,11 @@ def test_each_format_has_what_transcribe_gives(api, whisper, recording):
     assert api.client.audio.translations.create(**given).text == model.transcribe(recording, task="translate").text
 
 
+def test_the_client_hears_of_a_file_that_is_cut_off(api, recording):
+    file = ("a.flac", recording.read_bytes()[:-9000])
+    assert "cut off" in api.client.audio.transcriptions.create(model="whisper", file=file).warning
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
