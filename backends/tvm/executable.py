@@ -38,6 +38,6 @@ def _load_copy(library: Path) -> ffi.Object:
         # The loader knows a library by its path, and descriptors are reused. So each load spells its path differently.
         detour = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
         module = load_library(f"/proc/self/fd/{detour}{(kept := os.dup(copy.fileno()))}", "so")
-    # For the backtrace of any error, TVM reads each library by its path. Were that another file by then, it could crash.
+    # For any error's backtrace, TVM reads each library by its path. Were that another file by then, it could crash.
     weakref.finalize(module, os.close, kept)
     return module
