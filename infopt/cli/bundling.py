@@ -6,8 +6,10 @@ from typing import Annotated
 
 from typer import Option
 
+from infopt.artifact.manifest import Manifest
 from infopt.cli.display import Bars, Device, Folder, JsonFlag, print_fields, print_json
 from infopt.compile.bundle import MODEL, write_bundle
+from infopt.compile.report.card import example_command
 from infopt.support.files import user_path
 from infopt.support.units import mebibytes
 
@@ -37,12 +39,13 @@ def bundle(
     if as_json:
         print_json({"folder": str(output.resolve()), "bytes": sizes} | record.model_dump(exclude={"files"}))
         return
+    task = Manifest.read(output / MODEL).signature.task
     print_fields(
         [
             ("Bundle", f"{output.resolve()}, for {record.architecture}"),
             ("Builds", ", ".join(record.builds)),
             ("Size", ", ".join(f"{mebibytes(size)} of {name}" for name, size in sizes.items())),
             ("Set up", shlex.join(["pip", "install", "-r", str(output / "requirements.txt")])),
-            ("Try", shlex.join(["python", str(output), "run", "Hello"])),
+            ("Try", example_command(task, shlex.quote(str(output)), is_bundle=True)),
         ]
     )

@@ -9,6 +9,7 @@ from infopt.cli import options
 from infopt.cli.display import Backend, Device, Draft, Rebuild, Threads
 from infopt.cli.running import load_model, opening, print_answer
 from infopt.errors import UsageError
+from infopt.runtime.encoding.encoder import wrong_task
 from infopt.runtime.model import Model
 
 
@@ -63,6 +64,8 @@ def chat(
 
 class Conversation:
     def __init__(self, model: Model, system: str | None, sampling: dict[str, Any]) -> None:
+        if model.task != "generate":
+            raise wrong_task(model.task, "generate")
         if not model.engine.inputs.require_tokenizer("A chat").has_chat_template:
             raise UsageError("This model has no chat template. Use `infopt run` to continue a text.")
         self._model, self._system, self._sampling = model, system, sampling

@@ -11,16 +11,17 @@ from infopt.ir.signature import Task
 from infopt.support.units import mebibytes, nats
 
 _USES = {
-    "generate": ("text-generation", 'infopt run {} "Hello"'),
-    "transcribe": ("automatic-speech-recognition", "infopt transcribe {} speech.mp3"),
-    "embed": ("sentence-similarity", "infopt embed {} texts.txt -o embeddings.npy"),
-    "rerank": ("text-ranking", 'infopt rerank {} "A query" documents.txt'),
+    "generate": ("text-generation", "run", '"Hello"'),
+    "transcribe": ("automatic-speech-recognition", "transcribe", "speech.mp3"),
+    "embed": ("sentence-similarity", "embed", "texts.txt -o embeddings.npy"),
+    "rerank": ("text-ranking", "rerank", '"A query" documents.txt'),
 }
-"""For each task, the Hub's name for it, and a command."""
+"""For each task, the Hub's name for it, a command, and its arguments after the model."""
 
 
-def example_command(task: Task, model: str) -> str:
-    return _USES[task][1].format(model)
+def example_command(task: Task, model: str, is_bundle: bool = False) -> str:
+    _, command, arguments = _USES[task]
+    return f"python {model} {command} {arguments}" if is_bundle else f"infopt {command} {model} {arguments}"
 
 
 def card_text(manifest: Manifest, report: CompileReport) -> str:
