@@ -56,7 +56,7 @@ def test_threads_spin_long_only_while_they_are_seldom_preempted(artifact, monkey
     now = SimpleNamespace(seconds=0.0, preemptions=0)
     monkeypatch.setattr(thread_pool, "time", SimpleNamespace(monotonic=lambda: now.seconds))
     monkeypatch.setattr(thread_pool, "_preemptions", lambda: now.preemptions)
-    (pool := with_threads(artifact, 2).engine.executor._thread_pool).prepare()
+    (pool := with_threads(artifact, 2).engine.executor._machine._thread_pool).prepare()
     for seconds, preemptions, is_idle in [(0.1, 3, True), (0.1, 20, False), (0.1, 0, True), (60, 0, False)]:
         now.seconds, now.preemptions = now.seconds + seconds, now.preemptions + preemptions
         pool.prepare()
@@ -68,7 +68,7 @@ def test_after_a_step_each_worker_reads_ahead_in_its_share_of_the_first_matmul(t
     weights, model = read_program(tmp_path).weights, with_threads(tmp_path, 4)
     model.logits(IDS)
     codes = b"".join(weights[f"model.layers.0.self_attn.{x}_proj.weight"].codes.numpy().tobytes() for x in "qkv")
-    ranges = model.engine.executor._thread_pool._workers._seats[1:, 4:6].tolist()
+    ranges = model.engine.executor._machine._thread_pool._workers._seats[1:, 4:6].tolist()
     assert b"".join(ctypes.string_at(*each) for each in ranges) == codes[len(codes) // 4 :]
 
 
