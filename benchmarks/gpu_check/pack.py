@@ -115,6 +115,7 @@ def build_shape(shape: Shape, arch: str, tunings: dict[str, Tuning], on_cpus: li
 def unchecked(programs: list[Program]) -> set[str]:
     """The ops, activations and widths that have kernels and appear in none of these."""
     primitives = {op for op, spec in SPECS.items() if not (spec.decomposition or spec.reads_whole_texts)}
+    primitives.remove(ops.cross_attention)  # A GPU runs no model that has an encoder.
     nodes = [node for program in programs for each in (program, fuse(program)) for node in each.nodes(*SPECS)]
     weights = [weight for program in programs for weight in program.weights.values()]
     found = {node.target for node in nodes} | {node.kwargs.get("kind") for node in nodes}
