@@ -11,12 +11,14 @@ from tvm import relax, tirx
 from infopt.ir import Program
 from infopt.ir.exact_head import with_exact_head
 
+from .calls import Cache, Call, Count, Kernel, RowCall, Tensor, Value
+from .interface import Interface
 from .kernels.isa import Isa
 from .kernels.low_rank import LowRank
 from .kernels.matmul import PackedMatmul, ReadAhead
 from .kernels.rowwise import Operand, RowKernel
 from .plan import FILL_STATIC, Io, Outputs, Plan, Scratch, Stored
-from .selection import Cache, Call, Count, Interface, Kernel, RowCall, Selection, Tensor, Value, select
+from .selection import Selection, select
 
 _GET_ITEM = relax.ExternFunc("vm.builtin.tuple_getitem")
 _WIDEST_LOCAL = 32_768

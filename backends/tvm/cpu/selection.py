@@ -1,100 +1,37 @@
 """Chooses kernels for a graph's nodes, giving a list of calls on tensors that have no memory yet."""
 
-import itertools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 from torch import fx
 
 from infopt.ir import MAIN, Program, ops, widths
-from infopt.ir.analysis import windows
 from infopt.ir.ops.two_stage import RESCORED
-from infopt.ir.ports import INPUTS, all_outputs, graph_outputs
+from infopt.ir.ports import all_outputs
 from infopt.ir.program import attributes, operands, weight_names
 from infopt.ir.signature import Window
-from infopt.ir.state import NO_STATE, RecurrentState
-from infopt.ir.verifier import kv_caches, recurrent_states, static_state
 from infopt.ir.weights import InputMajor
 from infopt.ir.weights.packing import BLOCK, STRIP, round_up
-from infopt.runtime.encoding.executor import STEP_TOKENS
 from infopt.runtime.executor import MAX_STEP_TOKENS, MAX_TOP_K
 
-from ..pages import Pool, most_pages
-from ..updates import MAX_UPDATES, Spans, Updates
+from .calls import Cache, Call, Count, Kernel, RowCall, Tensor, Value
+from .interface import Interface, step_tokens
 from .kernels import recurrent, routing, rowwise, whole_texts
-from .kernels.append import Append, FillStatic
+from .kernels.append import Append
 from .kernels.attention import Attention
-from .kernels.dsl import Array, Columns
 from .kernels.experts import ExpertMatmul
 from .kernels.formats import Floats, FloatSheet, Packed, PackedSheet, Rounded
 from .kernels.functions import POINTWISE
 from .kernels.isa import Isa
 from .kernels.low_rank import LowRank
-from .kernels.matmul import CHUNK_TOKENS, FloatMatmul, PackedMatmul, output_starts
+from .kernels.matmul import FloatMatmul, PackedMatmul, output_starts
 from .kernels.page_choice import ChoosePages, table_length
 from .kernels.rescore import Rescore
 from .kernels.sparse import PARTIAL_ROWS, SparseMatmul
 from .kernels.top_k import TopK
-from .plan import Place
 from .weights import format_of
-
-Count = Literal["threads", "tokens", "rows", "spans", "k"]
-"""The integers that a step passes in."""
-
-
-@dataclass(frozen=True, eq=False)
-class Tensor:
-    """Stored under a name in the artifact, or else scratch. Scratch that is `pinned` is never shared."""
-
-    shape: tuple[int, ...]
-    dtype: str = "float32"
-    stored: str | None = None
-    pinned: bool = False
-
-    @property
-    def array(self) -> Array:
-        return Array(self.shape if self.stored else (None, *self.shape[1:]), self.dtype)
-
-
-@dataclass(frozen=True)
-class Value:
-    """Columns of a tensor that has a row for each of the step's tokens, or for each wanted one."""
-
-    tensor: Tensor
-    count: Count
-    start: int = 0
-
-    @property
-    def columns(self) -> Columns:
-        return Columns(self.tensor.shape[1], self.start)
-
-
-@dataclass(frozen=True)
-class Cache:
-    """An index into the VM function's `caches`."""
-
-    index: int
-
-
-class Kernel(Protocol):
-    def build(self, isa: Isa) -> Any: ...
-
-
-@dataclass(frozen=True)
-class Call:
-    kernel: Kernel
-    arguments: tuple[Count | int | Tensor | Cache, ...]
-
-
-@dataclass(frozen=True)
-class RowCall:
-    """An op that has yet to be fused with its neighbours. Its result is the first operand."""
-
-    op: rowwise.RowOp
-    count: Count
-    operands: tuple[Value | Tensor, ...]
 
 
 @dataclass
@@ -109,75 +46,6 @@ class Selection:
         return [self.hidden, self.logits, *filter(None, [self.features])]
 
 
-def _step_tokens(program: Program) -> int:
-    return round_up(max(STEP_TOKENS, program.max_context), CHUNK_TOKENS) if program.is_encoder else MAX_STEP_TOKENS
-
-
-def _per_token(*inner: int, dtype: str = "int32") -> Tensor:
-    return Tensor((MAX_STEP_TOKENS, *inner), dtype, pinned=True)
-
-
-@dataclass
-class Interface:
-    """What all of a program's graphs share: the tensors of `plan.Io`, and the layout of the cache."""
-
-    inputs: dict[str, Tensor]
-    pages: Tensor
-    places: Tensor = field(default_factory=lambda: _per_token(len(Place)))
-    paths: Tensor = field(default_factory=lambda: _per_token(MAX_STEP_TOKENS))
-    spans: Tensor = field(default_factory=lambda: _per_token(len(Spans), dtype="int64"))
-    updates: Tensor = field(default_factory=lambda: Tensor((MAX_UPDATES, len(Updates)), "int64", pinned=True))
-    expert_bytes: Tensor = field(default_factory=lambda: Tensor((1,), "int64", pinned=True))
-    top_logits: Tensor = field(default_factory=lambda: _per_token(MAX_TOP_K, dtype="float32"))
-    top_ids: Tensor = field(default_factory=lambda: _per_token(MAX_TOP_K))
-    too_old: dict[Window, Tensor] = field(default_factory=dict)
-    pools: list[Pool] = field(default_factory=list)
-    layers: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """For each layer, its pool and its first head there."""
-    offsets: dict[fx.Node, RecurrentState] = field(default_factory=dict)
-    """Where each recurrent node's part of the state and of the log starts."""
-    static_pool: Pool | None = None
-    static_pages: Tensor = field(default_factory=lambda: Tensor((1,), "int32", pinned=True))
-    static_places: Tensor = field(default_factory=lambda: _per_token(len(Place)))
-
-    @classmethod
-    def of(cls, program: Program) -> "Interface":
-        hidden = widths(program, program.main)[graph_outputs(program.main)["hidden"]]
-        rows = _step_tokens(program) + program.is_encoder  # After an encoder's wanted rows comes the number of tokens.
-        floats = ("generated", "is_long", "adapter", "pooled")
-        inputs = {name: Tensor((rows, 1), "float32" if name in floats else "int32", pinned=True) for name in INPUTS}
-        inputs["states"] = _per_token(round_up(hidden, BLOCK), dtype="float32")
-        inputs["frames"] = Tensor((rows, round_up(program.frame_width or 1, BLOCK)), pinned=True)
-        interface = cls(inputs, Tensor((MAX_STEP_TOKENS * most_pages(program.max_context),), "int32", pinned=True))
-        heads: dict[tuple[int, str], int] = {}
-        for layer, cache in kv_caches(program).items():
-            first = heads.setdefault(kind := (cache.head_size, cache.dtype), 0)
-            interface.layers[layer] = (list(heads).index(kind), first)
-            heads[kind] += cache.kv_heads
-        interface.too_old = {window: _per_token() for window in windows(program)}
-        interface.pools = [Pool(count, *kind) for kind, count in heads.items()]
-        states = recurrent_states(program)
-        interface.offsets = dict(zip(states, itertools.accumulate(states.values(), initial=NO_STATE), strict=False))
-        if program.encoder and (static := static_state(program)):
-            interface.static_pool = Pool(static.heads, static.head_size, static.dtype)
-            pages = MAX_STEP_TOKENS * most_pages(program.encoder.max_context)
-            interface.static_pages = Tensor((pages,), "int32", pinned=True)
-            interface.too_old.setdefault(Window(), _per_token())
-            inputs["static"] = _per_token(static.values_per_token, dtype="float32")
-        return interface
-
-    def caches(self, pool: int) -> list[Cache]:
-        """The static pool's number comes after those of the others."""
-        sizes = [len(each.page_arrays) for each in (*self.pools, self.static_pool) if each]
-        return [Cache(sum(sizes[:pool]) + number) for number in range(sizes[pool])]
-
-    def static_filling(self) -> Call:
-        assert self.static_pool
-        rows, caches = self.inputs["static"], self.caches(len(self.pools))
-        tensors: list[Tensor | Cache] = [rows, self.static_pages, self.static_places, *caches]
-        return Call(FillStatic(self.static_pool, rows.shape[1]), ("threads", "tokens", *tensors))
-
-
 def select(program: Program, interface: Interface, isa: Isa, graph: str = MAIN) -> Selection:
     return _Selector(program, interface, isa, program.graphs[graph]).run()
 
@@ -185,7 +53,7 @@ def select(program: Program, interface: Interface, isa: Isa, graph: str = MAIN) 
 class _Selector:
     def __init__(self, program: Program, interface: Interface, isa: Isa, graph: fx.Graph) -> None:
         self.program, self.interface, self.isa, self.graph = program, interface, isa, graph
-        self.widths, self.tokens = widths(program, graph), _step_tokens(program)
+        self.widths, self.tokens = widths(program, graph), step_tokens(program)
         self.calls: list[Call | RowCall] = []
         self.waves: dict[tuple[str, float], Value] = {}
 
