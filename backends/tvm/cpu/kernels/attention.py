@@ -79,10 +79,6 @@ class _Query:
     """Of the partial results."""
 
 
-def _ceil_div(count: Expr, size: Expr) -> Expr:
-    return tirx.truncdiv(count + size - 1, size)
-
-
 @dataclass(frozen=True)
 class Attention:
     """`(threads, tokens, first_head, query, result, pages, places, paths, too_old, *pool, key, value, sinks, bias)`.
@@ -154,8 +150,8 @@ class Attention:
 
         # As large as leaves each thread its tasks, and all of one size.
         largest = tirx.min(tirx.truncdiv(pairs, threads * _TASKS_PER_THREAD), self._largest_cohort)
-        cohorts = let(_ceil_div(tokens, let(tirx.max(largest, 1))))
-        size = let(_ceil_div(tokens, cohorts))
+        cohorts = let(dsl.ceil_div(tokens, let(tirx.max(largest, 1))))
+        size = let(dsl.ceil_div(tokens, cohorts))
 
         def shared_segments(leader: Expr, end: Expr) -> Expr:
             """How many of their first segments these tokens see whole, and in the same pages."""
@@ -231,7 +227,7 @@ class Attention:
     ) -> None:
         """The same for the tokens from the segment's own to `end`. The last query is repeated to fill the registers."""
         total = let((end - segment.token) * self._group)
-        with loop(_ceil_div(total, dsl.index(_QUERIES_AT_ONCE))) as number:
+        with loop(dsl.ceil_div(total, _QUERIES_AT_ONCE)) as number:
             queries = []
             for row in (let(tirx.min(number * _QUERIES_AT_ONCE + x, total - 1)) for x in range(_QUERIES_AT_ONCE)):
                 token, member = let(segment.token + tirx.truncdiv(row, self._group)), tirx.truncmod(row, self._group)
@@ -345,7 +341,7 @@ class Attention:
         """Add the values of the segment's consecutive entries, a page at a time."""
         first, stop = segment.start, let(tirx.min(segment.stop, segment.run))
         last = let(tirx.truncdiv(segment.entry, PAGE))
-        with loop(tirx.truncdiv(first, PAGE), tirx.truncdiv(stop + (PAGE - 1), PAGE)) as number:
+        with loop(tirx.truncdiv(first, PAGE), dsl.ceil_div(stop, PAGE)) as number:
             page, following = cache.page(number), cache.page(tirx.min(number + 1, last))
             base = let(number * PAGE)
             with loop(tirx.max(first - base, 0), tirx.min(stop - base, PAGE)) as line:

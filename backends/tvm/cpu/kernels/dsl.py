@@ -68,6 +68,10 @@ def index(value: Expr | int) -> Expr:
     return tirx.const(value, "int64") if isinstance(value, int) else cast(value, "int64")
 
 
+def ceil_div(count: Expr, size: Expr | int) -> Expr:
+    return tirx.truncdiv(count + (size - 1), size)
+
+
 def let(value: Expr) -> Expr:
     """Compute `value` here, once."""
     return T.Bind(value)

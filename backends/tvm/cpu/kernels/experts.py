@@ -86,7 +86,7 @@ class ExpertMatmul:
         pairs, count = Register(index(0)), Register(index(0))
         with loop(self.experts + 1) as number:
             first, stop = let(pairs.value), let(pairs.value + load(ends, number))
-            with loop(tirx.truncdiv(stop - first + (CHUNK_TOKENS - 1), CHUNK_TOKENS)) as part:
+            with loop(dsl.ceil_div(stop - first, CHUNK_TOKENS)) as part:
                 start = let(first + part * CHUNK_TOKENS)
                 for field, value in enumerate((number - 1, start, tirx.min(start + CHUNK_TOKENS, stop))):
                     store(chunks, count.value, field, value=value)
@@ -128,7 +128,7 @@ class ExpertMatmul:
         pairs: tuple[Expr, Expr],
         rows: Callable[[Expr], tuple[Row, Row]],
     ) -> None:
-        with loop(tirx.truncdiv(real + (FLOAT_OUTPUTS - 1), FLOAT_OUTPUTS)) as step:
+        with loop(dsl.ceil_div(real, FLOAT_OUTPUTS)) as step:
             outputs = [let(tirx.min(step * FLOAT_OUTPUTS + each, real - 1)) for each in range(FLOAT_OUTPUTS)]
             weights = [dsl.buffer_at(dsl.address(stored, row + x, 0), form.shape[1:], form.element) for x in outputs]
             for pair, count in dsl.row_groups(*pairs, FLOAT_TOKENS):

@@ -41,7 +41,7 @@ def output_starts(weights: tuple[Floats | Packed, ...]) -> list[int]:
 def _tiles(columns: int, tokens: Expr, threads: Expr, at_once: int = 1) -> Iterator[tuple[Expr, Expr, Expr]]:
     """For each chunk of tokens and each tile: the tile's first column, and the chunk's bounds."""
     tiles = columns // TILE
-    with shared_loop(tirx.truncdiv(tokens + (CHUNK_TOKENS - 1), CHUNK_TOKENS) * tiles, threads, at_once) as task:
+    with shared_loop(dsl.ceil_div(tokens, CHUNK_TOKENS) * tiles, threads, at_once) as task:
         first = let(tirx.truncdiv(task, tiles) * CHUNK_TOKENS)
         yield let(tirx.truncmod(task, tiles) * TILE), first, let(tirx.min(first + CHUNK_TOKENS, tokens))
 

@@ -138,7 +138,7 @@ class ChoosePages:
             yield from ((first + row, dsl.fold(tirx.Max, own)) for row, own in best.items())
 
     def _sum_softmaxes(self, estimates: Buffer, count: Expr, shares: Buffer) -> None:
-        steps = let(tirx.truncdiv(count + (_LANES - 1), _LANES))
+        steps = let(dsl.ceil_div(count, _LANES))
         with loop(steps) as step:
             store(shares, step * _LANES, value=splat(0, _LANES))
         with loop(self._group) as member:
@@ -170,7 +170,7 @@ def _greatest(values: Buffer, count: Expr, k: int) -> Iterator[tuple[Expr, Expr]
 
     def above(bound: Expr) -> Expr:
         found = Register(splat(0, _LANES, "int32"))
-        with loop(tirx.truncdiv(count + (_LANES - 1), _LANES)) as step:
+        with loop(dsl.ceil_div(count, _LANES)) as step:
             found.value += cast(read(step * _LANES, _LANES) > splat(bound, _LANES), "int32")
         return dsl.fold(operator.add, found.value)
 

@@ -58,9 +58,9 @@ class SparseMatmul:
                 else PackedStrips(sheet, isa, x, *stored)
             )
             # A round is a part of the inputs in a small step, and otherwise a chunk of the tokens.
-            rounds = let(tirx.Select(is_small, index(parts), _ceiling(tokens, CHUNK_TOKENS)))
-            for_prompt = tirx.max(threads, _ceiling(index(len(self.strips)), _PROMPT_STRIPS))
-            pieces = let(tirx.min(tirx.Select(is_small, _ceiling(threads, parts), for_prompt), len(self.strips)))
+            rounds = let(tirx.Select(is_small, index(parts), dsl.ceil_div(tokens, CHUNK_TOKENS)))
+            for_prompt = tirx.max(threads, dsl.ceil_div(index(len(self.strips)), _PROMPT_STRIPS))
+            pieces = let(tirx.min(tirx.Select(is_small, dsl.ceil_div(threads, parts), for_prompt), len(self.strips)))
             with shared_loop(rounds * pieces, threads) as task:
                 round_, piece = let(tirx.truncdiv(task, pieces)), let(tirx.truncmod(task, pieces))
                 first_token = let(tirx.Select(is_small, index(0), round_ * CHUNK_TOKENS))
@@ -89,15 +89,11 @@ class SparseMatmul:
 
     def _patch(self, part: Expr, strips: tuple[Expr, Expr], tokens: tuple[Expr, Expr], isa: Isa) -> Patch:
         blocks, count = range(round_up(self.sheet.shape[1], BLOCK) // BLOCK), tokens[1] - tokens[0]
-        rows = let(tirx.Select(count <= 4, count, _ceiling(count, isa.rows) * isa.rows))  # As `row_groups` needs.
+        rows = let(tirx.Select(count <= 4, count, dsl.ceil_div(count, isa.rows) * isa.rows))  # As `row_groups` needs.
         sums = dsl.scratch(strips[1] - strips[0], rows, STRIP)
         with loop(strips[1] - strips[0]) as strip, loop(rows) as row:
             store(sums, strip, row, 0, value=splat(0, STRIP))
         return Patch(_share(blocks, part, self._parts), -(-len(blocks) // self._parts), strips, tokens, sums)
-
-
-def _ceiling(count: Expr, divisor: int) -> Expr:
-    return tirx.truncdiv(count + (divisor - 1), divisor)
 
 
 def _share(whole: range, number: Expr, shares: Expr | int) -> tuple[Expr, Expr]:

@@ -69,7 +69,7 @@ class _Active:
         length = let(self._length.value)
         store(self.values, length, value=splat(0, _ROWS, self._element))
         store(self._inputs, length, value=splat(load(self._inputs, tirx.max(length - 1, 0)), 2 * _ROWS))
-        bundles = let(tirx.truncdiv(length + (_ROWS - 1), _ROWS))
+        bundles = let(dsl.ceil_div(length, _ROWS))
         self._length.value = _ROWS * bundles
         return bundles
 

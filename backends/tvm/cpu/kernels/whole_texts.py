@@ -32,10 +32,6 @@ def _start(starts: Buffer, text: Expr) -> Expr:
     return dsl.index(load(starts, text, 0))
 
 
-def _groups(count: Expr, size: int) -> Expr:
-    return tirx.truncdiv(count + (size - 1), size)
-
-
 @dataclass(frozen=True)
 class _Block:
     """Queries of one head, from token `first` on, in the text from `start` to `stop`."""
@@ -101,7 +97,8 @@ class EncoderAttention:
     def _attend(self, tile: _Block, query: Buffer, key: Buffer, value: Buffer, result: Buffer, *bias: Buffer) -> None:
         """`tile` is its first block. A block's state has its queries, its sums, and two rows for the softmax."""
         size, width, last = tile.size, self.head_size, let(tirx.min(tile.first + self._tile, tile.stop))
-        states, blocks = dsl.scratch(self._tile // size, 2 * width + 2, size), let(_groups(last - tile.first, size))
+        states = dsl.scratch(self._tile // size, 2 * width + 2, size)
+        blocks = let(dsl.ceil_div(last - tile.first, size))
         keys, values = (dsl.scratch(_SEGMENT + tile.rows_at_once, width) for _ in range(2))
 
         @contextmanager
@@ -115,10 +112,11 @@ class EncoderAttention:
         shared = let(tirx.truncdiv(tile.head, self.heads // self.kv_heads) * width)
         oldest = tile.start if self.behind is None else let(tirx.max(tile.start, tile.first - self.behind))
         end = tile.stop if self.ahead is None else let(tirx.min(tile.stop, last + self.ahead))
-        with loop(_groups(end - oldest, _SEGMENT)) as segment:
+        with loop(dsl.ceil_div(end - oldest, _SEGMENT)) as segment:
             base = let(oldest + segment * _SEGMENT)
             count = let(tirx.min(end - base, _SEGMENT))
-            with loop(_groups(count, tile.rows_at_once) * tile.rows_at_once) as row:  # The last fills the registers.
+            # The last row is repeated to fill the registers.
+            with loop(dsl.ceil_div(count, tile.rows_at_once) * tile.rows_at_once) as row:
                 token = let(base + tirx.min(row, count - 1))
                 for copy, source, columns in ((keys, key, self.key), (values, value, self.value)):
                     for column, n in sweep(width, 16):
@@ -147,7 +145,7 @@ class EncoderAttention:
     def _score(self, block: _Block, state: Buffer, keys: Buffer, count: Expr, scores: Buffer) -> None:
         """A row of scores for each of `count` keys."""
         rows = block.rows_at_once
-        with loop(_groups(count, rows)) as group:
+        with loop(dsl.ceil_div(count, rows)) as group:
             sums = Sums(rows, block.size, block.lanes)
             with loop(self.head_size) as column:
                 sums.add([load(keys, group * rows + row, column) for row in range(rows)], state, (column,), 0)
