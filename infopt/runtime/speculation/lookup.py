@@ -27,17 +27,17 @@ class Lookup(Drafter):
         return cls(target.executor)
 
     def reset(self) -> None:
-        self._known: dict[int, tuple[list[int], str]] = {}
-        """By slot: the sequence, and the part of it that has been converted to a string."""
+        self._known: dict[int, tuple[list[int], int, str]] = {}
+        """By slot: the sequence, how many of its tokens have been converted, and their string after any source's."""
         self._text = ""
 
     def begin(self, tokens: list[int], hidden: Floats, slot: int) -> None:
-        sequence, text = self._known.get(slot, (None, ""))
-        known = text if tokens is sequence else ""
-        self._text = known + "".join(map(chr, tokens[len(known) :]))
-        self._known[slot] = (tokens, self._text)
-        if self._executor and (source := self._executor.source(slot)):
-            self._text = "".join(map(chr, source.ids)) + self._text
+        sequence, count, text = self._known.get(slot, (None, 0, ""))
+        if tokens is not sequence:
+            source = self._executor.source(slot) if self._executor else None
+            count, text = 0, "".join(map(chr, source.ids)) if source else ""
+        self._text = text + "".join(map(chr, tokens[count:]))
+        self._known[slot] = (tokens, len(tokens), self._text)
 
     def propose(self, path: Path) -> list[Proposal]:
         text = self._text + "".join(map(chr, path))
