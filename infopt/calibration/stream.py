@@ -17,7 +17,7 @@ from infopt.ir.ops.experts import by_expert
 from infopt.ir.ports import graph_input, graph_outputs
 from infopt.ir.program import attributes, operands
 from infopt.ir.weights import unstack
-from infopt.runtime.state.static import SourceSequence, source_of
+from infopt.runtime.state.static import Conditioned, SourceSequence, source_of
 
 Sequences = list[list[int]]
 
@@ -150,7 +150,8 @@ def _sources(sequences: Sequences) -> list[SourceSequence]:
 def _static(encoder: Program, sequences: Sequences) -> Any:
     """The static state of each."""
     digest = encoder.digest()
-    if new := [x for x in sequences if _static_states.get(_sources([x])[0], ("",))[0] != digest]:
-        states = torch.cat(Stream(encoder, new).logits()).split([*map(len, _sources(new))])
-        _static_states.update({source: (digest, state) for source, state in zip(_sources(new), states, strict=True)})
+    if new := [source for source in _sources(sequences) if _static_states.get(source, ("",))[0] != digest]:
+        states = torch.cat(Stream(encoder, [Conditioned([], source) for source in new]).logits())
+        for source, state in zip(new, states.split([*map(len, new)]), strict=True):
+            _static_states[source] = digest, state
     return [_static_states[source][1] for source in filter(None, map(source_of, sequences))]

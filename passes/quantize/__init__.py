@@ -114,10 +114,10 @@ class Quantize(Pass):
         return busy_bits
 
     def check(self, program: Program) -> None:
-        if not any(step._chosen(half)[0] for step, half in self._by_half(program)):
+        chosen = [step._chosen(half)[0] for step, half in self._by_half(program)]
+        if not any(chosen):
             raise UsageError("The pass 'quantize' has nothing to do: every weight is excluded or already quantized.")
-        chosen = self._by_half(program)[-1][0]._chosen(program)[0]
-        if self.busy_bits and not _splittable(program, chosen):
+        if self.busy_bits and not _splittable(program, chosen[-1]):
             raise UsageError("quantize's busy_bits is for routed experts, and there are none to quantize.")
 
     def foresee(self, program: Program) -> Change:

@@ -44,13 +44,8 @@ class LadderSearch(ABC):
     """For each pass, its options on each rung."""
 
     def __init__(self, auto: Auto, start: Run, context: Context, deadline: Deadline, most_loss: float | None) -> None:
-        self._auto, self._start, self._context, self._deadline, self._most_loss = (
-            auto,
-            start,
-            context,
-            deadline,
-            most_loss,
-        )
+        self._auto, self._start, self._context = auto, start, context
+        self._deadline, self._most_loss = deadline, most_loss
         self.tried: list[ReportRow] = []
 
     @abstractmethod

@@ -27,23 +27,8 @@ Blocks = Generator[Floats, None, None]
 _CONTAINERS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,flac,flv,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav,wv"
 """By FFmpeg's names. None of them can send it on to another file or a URL, as a playlist does."""
 _SUFFIXES = {
-    *(
-        ".aac",
-        ".aif",
-        ".aiff",
-        ".amr",
-        ".caf",
-        ".flac",
-        ".m4a",
-        ".m4b",
-        ".mka",
-        ".mp3",
-        ".oga",
-        ".ogg",
-        ".opus",
-        ".wav",
-    ),
-    *(".wma", ".avi", ".m4v", ".mkv", ".mov", ".mp4", ".webm"),
+    *(".aac", ".aif", ".aiff", ".amr", ".caf", ".flac", ".m4a", ".m4b", ".mka", ".mp3", ".oga", ".ogg", ".opus"),
+    *(".wav", ".wma", ".avi", ".m4v", ".mkv", ".mov", ".mp4", ".webm"),
 }
 _FULL_SCALE = np.float32(2**15)
 _BLOCK = 10 * SAMPLE_RATE
